@@ -1,0 +1,1 @@
+"""One program per system, run in the system's own environment. See `protocol`."""

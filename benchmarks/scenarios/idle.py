@@ -1,0 +1,40 @@
+"""How much processor time a worker uses when there is nothing to do. Runs once."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from benchmarks.bench import Bench
+from benchmarks.measures import Bar, Measure
+from benchmarks.methods import idle_worker
+from benchmarks.processes import Worker
+from benchmarks.systems import HUEY, OARLOCK, OARLOCK_SQLITE, POSTGRESQL_PEERS
+
+SETTLING_SECONDS = 3
+ON_SQLITE = OARLOCK_SQLITE.variant("SQLite")
+
+
+def run(bench: Bench) -> Iterator[Measure]:
+    seconds = bench.scaled(15)
+    systems = bench.chosen(OARLOCK, ON_SQLITE, *POSTGRESQL_PEERS, HUEY)
+    # Idle workers do not compete, so all are watched over the same period.
+    with ExitStack() as stack:
+        workers = {system.label: stack.enter_context(idle_worker(bench, system))[0] for system in systems}
+        bench.status(f"watching for {seconds} s")
+        time.sleep(SETTLING_SECONDS)
+        before = {label: _processor_seconds(worker) for label, worker in workers.items()}
+        time.sleep(seconds)
+        used = {label: _processor_seconds(worker) - before[label] for label, worker in workers.items()}
+    yield Measure(
+        "An idle worker",
+        "% of a core",
+        {label: [100 * spent / seconds] for label, spent in used.items()},
+        bars=[Bar(1), Bar(1, subject=ON_SQLITE.label)],
+        note=f"One run of {seconds} s. All of a worker's processes count; PostgreSQL's do not.",
+        lower_is_better=True,
+    )
+
+
+def _processor_seconds(worker: Worker) -> float:
+    times = [process.cpu_times() for process in worker.processes()]
+    return sum(each.user + each.system for each in times)
