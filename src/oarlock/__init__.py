@@ -1,0 +1,48 @@
+"""A durable job queue whose jobs are rows in SQLite or PostgreSQL."""
+
+from oarlock.app import App
+from oarlock.errors import (
+    ClaimLost,
+    ConfigurationError,
+    DatabaseUnavailable,
+    Fail,
+    InvalidJob,
+    JobCancelled,
+    JobFailed,
+    JobNotFound,
+    OarlockError,
+    SchemaError,
+    Snooze,
+)
+from oarlock.flow import Limit
+from oarlock.job import Job
+from oarlock.records import JobError, JobInfo, QueueInfo, WorkerInfo
+from oarlock.retry import Retry
+from oarlock.running import RunningJob, current
+from oarlock.task import Call, Task
+
+__all__ = [
+    "App",
+    "Call",
+    "ClaimLost",
+    "ConfigurationError",
+    "DatabaseUnavailable",
+    "Fail",
+    "InvalidJob",
+    "Job",
+    "JobCancelled",
+    "JobError",
+    "JobFailed",
+    "JobInfo",
+    "JobNotFound",
+    "Limit",
+    "OarlockError",
+    "QueueInfo",
+    "Retry",
+    "RunningJob",
+    "SchemaError",
+    "Snooze",
+    "Task",
+    "WorkerInfo",
+    "current",
+]

@@ -1,0 +1,253 @@
+"""The application: its database, its tasks, and the calls that enqueue and inspect jobs."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+
+from oarlock import checks, codec
+from oarlock.errors import ConfigurationError, InvalidJob, JobNotFound
+from oarlock.hooks import Hooks
+from oarlock.job import Job
+from oarlock.managers.jobs import Jobs
+from oarlock.managers.queues import Queues
+from oarlock.managers.workers import Workers
+from oarlock.options import Options, Settings
+from oarlock.records import JobInfo
+from oarlock.signature import dump_arguments
+from oarlock.store import migrations, reads
+from oarlock.store.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
+from oarlock.store.location import configured_url, open_database
+from oarlock.store.operation import Op
+from oarlock.task import Call, RetryRule, Task
+
+if TYPE_CHECKING:
+    from oarlock.worker.settings import WorkerOptions
+    from oarlock.worker.worker import Worker
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+# A bulk enqueue is sent in pieces of about this size, within one transaction.
+_PIECE_JOBS = 10_000
+_PIECE_BYTES = 16 * 1024 * 1024
+
+
+class _Declare(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Task[P, R, Coroutine[Any, Any, R]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Task[P, R]: ...
+
+
+class App:
+    """Opens no connection until it is first used. Safe to share between threads, loops and forks."""
+
+    def __init__(
+        self,
+        database: str | os.PathLike[str] | None = None,
+        *,
+        schema: str | None = None,
+        migrate: bool = True,
+        pool_size: int = 3,
+        max_payload_bytes: int = codec.DEFAULT_MAX_BYTES,
+        notify: bool = True,
+        listen_url: str | None = None,
+    ) -> None:
+        if pool_size < 1 or max_payload_bytes < 1:
+            raise ConfigurationError("pool_size and max_payload_bytes must be at least 1")
+        self._url = database
+        self._directory = Path.cwd()
+        self._settings = DatabaseSettings(
+            schema or os.environ.get("OARLOCK_SCHEMA") or "oarlock",
+            migrate,
+            pool_size,
+            notify,
+            listen_url or os.environ.get("OARLOCK_LISTEN_URL"),
+        )
+        self._max_payload_bytes = max_payload_bytes
+        self._opened: Database | None = None
+        self._opening = threading.Lock()
+        self._tasks: dict[str, Task[..., Any, Any]] = {}
+        self._hooks = Hooks()
+        # By name and by alias.
+        self.tasks: Mapping[str, Task[..., Any, Any]] = MappingProxyType(self._tasks)
+        self.jobs = Jobs(self)
+        self.queues = Queues(self)
+        self.workers = Workers(self)
+
+    @overload
+    def task(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Task[P, R, Coroutine[Any, Any, R]]: ...
+    @overload
+    def task(self, function: Callable[P, R], /) -> Task[P, R]: ...
+    @overload
+    def task(
+        self,
+        *,
+        name: str | None = None,
+        aliases: Sequence[str] = (),
+        retry_on: RetryRule | None = None,
+        **options: Unpack[Options],
+    ) -> _Declare: ...
+    def task(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        aliases: Sequence[str] = (),
+        retry_on: RetryRule | None = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        """Declare a task. Jobs stored under one of its `aliases` run it too, which makes renaming safe."""
+
+        def declare(function: Callable[..., Any]) -> Task[..., Any, Any]:
+            if not callable(function):
+                raise checks.refuse("what @app.task decorates", "a function (a name goes in name=)", function)
+            return self._register(Task(self, function, name, retry_on, options), aliases)
+
+        return declare if function is None else declare(function)
+
+    def on_startup(self, function: F) -> F:
+        """Run a function, sync or async, in each worker process before it claims a job."""
+        self._hooks.startup.append(function)
+        return function
+
+    def on_shutdown(self, function: F) -> F:
+        """Run a function, sync or async, in each worker process after its last job."""
+        self._hooks.shutdown.append(function)
+        return function
+
+    def middleware(self, function: F) -> F:
+        """Wrap every attempt in a generator, sync or async, that takes the job and yields once."""
+        self._hooks.add_middleware(function)
+        return function
+
+    def bind(self, task: str, args: Mapping[str, Any] | None = None, **options: Unpack[Options]) -> Call[Any]:
+        """A call of a task by name. The task's declaration applies if this app has it."""
+        name = checks.name("a task's name", task)
+        if not isinstance(args, Mapping | None) or not all(isinstance(field, str) for field in args or ()):
+            raise checks.refuse("args", "a mapping from parameter names to values", args)
+        arguments = dict(args or {})
+        stored = dump_arguments(name, arguments, self._max_payload_bytes)
+        if declared := self._tasks.get(name):
+            return declared.using(**options)._call_stored(stored, declared._signature.load(stored))
+        return Call(Settings().overridden(options).spec(name, arguments), stored)
+
+    def enqueue(
+        self,
+        task: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        tx: object = None,
+        **options: Unpack[Options],
+    ) -> Job[Any]:
+        """Enqueue by name, with or without the task's code."""
+        return self.enqueue_many([self.bind(task, args, **options)], tx=tx)[0]
+
+    async def aenqueue(
+        self,
+        task: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        tx: object = None,
+        **options: Unpack[Options],
+    ) -> Job[Any]:
+        return (await self.aenqueue_many([self.bind(task, args, **options)], tx=tx))[0]
+
+    def enqueue_many(self, calls: Iterable[Call[R]], tx: object = None) -> list[Job[R]]:
+        """Enqueue all the calls or none. The jobs come back in the same order."""
+        pieces = _in_pieces(calls)
+        return self._database.run(self._put(pieces), tx=tx, single=len(pieces) == 1)
+
+    async def aenqueue_many(self, calls: Iterable[Call[R]], tx: object = None) -> list[Job[R]]:
+        pieces = _in_pieces(calls)
+        return await self._database.arun(self._put(pieces), tx=tx, single=len(pieces) == 1)
+
+    def job(self, job_id: int) -> JobInfo:
+        """A snapshot of a job. Raises JobNotFound."""
+        return self._database.run(_one_job(job_id))
+
+    async def ajob(self, job_id: int) -> JobInfo:
+        return await self._database.arun(_one_job(job_id))
+
+    def migrate(self) -> list[int]:
+        """Bring the schema up to date. Gives the versions that were applied."""
+        return migrations.migrate(self._database, timeout=DEFAULT_TIMEOUT)
+
+    async def amigrate(self) -> list[int]:
+        return await asyncio.to_thread(self.migrate)
+
+    def worker(self, **options: Unpack["WorkerOptions"]) -> "Worker":
+        """A worker in this process: `await worker.run()`, or `async with worker:` beside a server."""
+        from oarlock.worker.settings import WorkerSettings
+        from oarlock.worker.worker import Worker
+
+        return Worker(self, WorkerSettings.checked(options))
+
+    def close(self) -> None:
+        """Close idle connections. The app connects again if it is used afterwards."""
+        if self._opened:
+            self._opened.close()
+
+    @property
+    def _database(self) -> Database:
+        if self._opened is None:
+            with self._opening:
+                if self._opened is None:
+                    self._opened = open_database(configured_url(self._url), self._settings, self._directory)
+        return self._opened
+
+    def _point_at(self, url: str, schema: str | None = None) -> None:
+        """Use another database than the one the code names, as `--database` asks."""
+        self.close()
+        self._url, self._opened = url, None
+        self._settings = self._settings._replace(schema=schema or self._settings.schema)
+
+    def _register(self, task: Task[..., Any, Any], aliases: Sequence[str]) -> Task[..., Any, Any]:
+        if isinstance(aliases, str):
+            raise checks.refuse("aliases", "a list of names", aliases)
+        names = [task.name, *(checks.name("an alias", alias) for alias in aliases)]
+        for name in names:
+            if name in self._tasks:
+                raise InvalidJob(f"two tasks are named {name!r}: give one of them another name=")
+        self._tasks.update(dict.fromkeys(names, task))
+        return task
+
+    def _put(self, pieces: list[list[Call[R]]]) -> Op[list[Job[R]]]:
+        jobs: list[Job[R]] = []
+        for calls in pieces:
+            placed = yield from self._database.dialect.put([(call._spec, call._args) for call in calls])
+            jobs += [Job(self, *place, call._load_result) for call, place in zip(calls, placed, strict=True)]
+        return jobs
+
+
+def _in_pieces(calls: Iterable[Call[R]]) -> list[list[Call[R]]]:
+    pieces: list[list[Call[R]]] = []
+    size = _PIECE_BYTES
+    keyed = False
+    for call in calls:
+        if not isinstance(call, Call):
+            raise checks.refuse("each of the calls", "made by task.bind(...)", call)
+        if size >= _PIECE_BYTES:
+            pieces.append([])
+            size = 0
+        pieces[-1].append(call)
+        size += len(call._args) + _PIECE_BYTES // _PIECE_JOBS
+        keyed = keyed or call._spec.key is not None or call._spec.idempotency_key is not None
+    # Keys are locked in one order within a piece only, and two pieces could deadlock with a rival's.
+    return [[call for piece in pieces for call in piece]] if keyed and len(pieces) > 1 else pieces
+
+
+def _one_job(job_id: int) -> Op[JobInfo]:
+    for info in (yield from reads.jobs(reads.Selection({"ids": [job_id]}), 1)):
+        return info
+    raise JobNotFound(job_id)

@@ -1,0 +1,30 @@
+"""The `oarlock` command."""
+
+import sys
+
+import typer
+
+from oarlock.cli import enqueue, jobs, migrate, queues, worker, workers
+from oarlock.errors import OarlockError
+from oarlock.logs import printable
+
+cli = typer.Typer(
+    help="A durable job queue on SQLite or PostgreSQL.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # they would print local variables, the database URL among them
+)
+cli.command()(worker.worker)
+cli.command()(enqueue.enqueue)
+cli.add_typer(jobs.cli, name="jobs")
+cli.add_typer(queues.cli, name="queues")
+cli.command()(workers.workers)
+cli.command()(migrate.migrate)
+
+
+def main() -> None:
+    try:
+        cli(prog_name="oarlock")
+    except OarlockError as error:
+        sys.exit(f"oarlock: {printable(str(error))}")

@@ -1,0 +1,100 @@
+"""The options that commands share, and how they print."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from oarlock.app import App
+from oarlock.errors import InvalidJob
+from oarlock.logs import printable
+
+DatabaseOption = Annotated[
+    str | None,
+    typer.Option(
+        "--database",
+        metavar="URL",
+        help="Defaults to $OARLOCK_DATABASE_URL, then $DATABASE_URL, then sqlite:///oarlock.db.",
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+STATE_COLOURS = {
+    "scheduled": "blue",
+    "ready": "cyan",
+    "blocked": "magenta",
+    "running": "yellow",
+    "completed": "green",
+    "failed": "red",
+    "cancelled": "bright_black",
+}
+
+
+def command_group(help: str) -> typer.Typer:
+    return typer.Typer(help=help, no_args_is_help=True, rich_markup_mode=None)
+
+
+def open_app(database: str | None) -> App:
+    return App(database)
+
+
+def parse_time(option: str, text: str | None) -> datetime | None:
+    try:
+        return None if text is None else datetime.fromisoformat(text)
+    except ValueError:
+        raise InvalidJob(
+            f"{option} must be an ISO 8601 time, such as 2030-01-31T09:00:00Z, not {text!r}"
+        ) from None
+
+
+def comma_list(values: Iterable[str] | None) -> list[str]:
+    """The values of an option that may be repeated, or separated by commas."""
+    return [item.strip() for value in values or () for item in value.split(",") if item.strip()]
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def cell(value: object) -> Text:
+    """Users' text stays text: it is neither markup nor terminal codes."""
+    match value:
+        case Text():
+            return value
+        case None:
+            return Text("")
+        case datetime():
+            return Text(value.astimezone().strftime("%Y-%m-%d %H:%M:%S"))
+        case int() if not isinstance(value, bool):
+            return Text(str(value), justify="right")
+    return Text(printable(str(value)))
+
+
+def console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else 1000, highlight=False)
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]], empty: str) -> None:
+    if not rows:
+        print(empty)
+        return
+    table = Table(*headings, box=None, pad_edge=False, header_style="bold")
+    for row in rows:
+        table.add_row(*map(cell, row))
+    console().print(table)
+
+
+def print_fields(fields: Iterable[tuple[str, object]]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    for name, value in fields:
+        if value not in (None, ""):
+            table.add_row(name, cell(str(value) if isinstance(value, int) else value))
+    console().print(table)

@@ -1,0 +1,154 @@
+"""`oarlock jobs`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from rich.text import Text
+
+from oarlock.cli.common import (
+    STATE_COLOURS,
+    DatabaseOption,
+    JsonOption,
+    comma_list,
+    command_group,
+    open_app,
+    parse_time,
+    print_fields,
+    print_json,
+    print_table,
+)
+from oarlock.errors import InvalidJob, OarlockError
+from oarlock.logs import printable
+from oarlock.records import JobInfo
+
+cli = command_group("Find, inspect and change jobs.")
+
+Filters = dict[str, Any]
+Ids = Annotated[list[int] | None, typer.Argument(help="Job ids. Without any, the filters select the jobs.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count the jobs that match.")]
+
+
+def _filters(
+    state: Annotated[list[str] | None, typer.Option(help="One or more states, separated by commas.")] = None,
+    queue: str | None = None,
+    task: str | None = None,
+    tenant: str | None = None,
+    key: str | None = None,
+    label: str | None = None,
+    reason: Annotated[str | None, typer.Option(help="Why it failed or was cancelled.")] = None,
+    created_after: Annotated[str | None, typer.Option(metavar="TIME")] = None,
+    created_before: Annotated[str | None, typer.Option(metavar="TIME")] = None,
+) -> Filters:
+    names = {"queue": queue, "task": task, "tenant": tenant, "key": key, "label": label, "reason": reason}
+    return names | {
+        "state": comma_list(state) or None,
+        "created_after": parse_time("--created-after", created_after),
+        "created_before": parse_time("--created-before", created_before),
+    }
+
+
+def filtered(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the filter options, which it receives as its first parameter."""
+    options = inspect.signature(_filters).parameters
+
+    @functools.wraps(command)
+    def with_filters(**values: Any) -> None:
+        command(_filters(**{name: values.pop(name) for name in options}), **values)
+
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [*own, *options.values()]
+    vars(with_filters)["__signature__"] = inspect.Signature(parameters)
+    with_filters.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_filters
+
+
+def _state(job: JobInfo) -> Text:
+    detail = job.blocked_on or job.reason or ("cancelling" if job.cancelling else None)
+    return Text(printable(f"{job.state} ({detail})" if detail else job.state), style=STATE_COLOURS[job.state])
+
+
+@cli.command("list")
+@filtered
+def list_jobs(
+    filters: Filters,
+    limit: int = 50,
+    before: Annotated[int | None, typer.Option(help="Only jobs with a lower id: the next page.")] = None,
+    database: DatabaseOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List jobs, the newest first."""
+    jobs = open_app(database).jobs.list(limit=limit, before=before, **filters)
+    if as_json:
+        return print_json(jobs)
+    rows = [(j.id, j.task, j.queue, _state(j), j.attempts, j.run_at, (j.last_error or "")[:60]) for j in jobs]
+    return print_table(
+        ["id", "task", "queue", "state", "attempts", "due", "last error"], rows, "No jobs match."
+    )
+
+
+@cli.command()
+def show(job_id: int, database: DatabaseOption = None, as_json: JsonOption = False) -> None:
+    """Show one job, with every attempt's error."""
+    job = open_app(database).job(job_id)
+    if as_json:
+        print_json(job)
+        return
+
+    def as_text(value: object) -> str | None:
+        return None if value in (None, [], {}) else msgspec.json.encode(value).decode()
+
+    print_fields(
+        [
+            *[(name, getattr(job, name)) for name in ("id", "task", "queue", "tenant")],
+            ("state", _state(job)),
+            *[
+                (name, as_text(getattr(job, name)))
+                for name in ("args", "result", "progress", "limits", "labels")
+            ],
+            ("attempts", f"{job.attempts} of {job.retry.attempts}"),
+            *[
+                (name, getattr(job, name) or None)
+                for name in ("priority", "crashes", "key", "group", "parent_id")
+            ],
+            *[(name, getattr(job, name)) for name in ("created_at", "run_at", "expires_at", "started_at")],
+            ("finished_at", job.finished_at),
+            ("last_error", job.last_error),
+        ]
+    )
+    for error in job.errors:
+        print(f"\nAttempt {error.attempt}, {error.at.astimezone():%Y-%m-%d %H:%M:%S}")
+        print(printable(error.traceback or f"{error.type}: {error.message}", keep="\n").rstrip())
+
+
+def _bulk_command(action: str, done: str, summary: str) -> None:
+    def change(
+        filters: Filters,
+        ids: Ids = None,
+        dry_run: DryRun = False,
+        database: DatabaseOption = None,
+        as_json: JsonOption = False,
+    ) -> None:
+        if not ids and all(value is None for value in filters.values()):
+            raise InvalidJob("give job ids, or a filter such as --state failed")
+        app = open_app(database)
+        count = getattr(app.jobs, action)(**filters, ids=ids or None, dry_run=dry_run)
+        if ids and not count:
+            job = app.job(ids[0])
+            raise OarlockError(f"job {job.id} is {job.state}, and was not {done}")
+        if as_json:
+            print_json({"matched" if dry_run else done: count})
+        else:
+            print(f"{count} job{'' if count == 1 else 's'} {'would be ' if dry_run else ''}{done}.")
+
+    cli.command(action, help=summary)(filtered(change))
+
+
+_bulk_command(
+    "retry", "retried", "Run failed jobs again; by id or --state, also cancelled and scheduled ones."
+)
+_bulk_command("cancel", "cancelled", "Cancel waiting and running jobs.")
+_bulk_command("delete", "deleted", "Delete jobs that are not running, with their records.")

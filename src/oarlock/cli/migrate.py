@@ -1,0 +1,22 @@
+"""`oarlock migrate`."""
+
+from typing import Annotated
+
+import typer
+
+from oarlock.cli.common import DatabaseOption, open_app
+from oarlock.store import migrations
+
+
+def migrate(
+    database: DatabaseOption = None,
+    sql: Annotated[bool, typer.Option("--sql", help="Print the migrations, without connecting.")] = False,
+) -> None:
+    """Create or upgrade Oarlock's tables."""
+    app = open_app(database)
+    if sql:
+        print(migrations.script(app._database.dialect))
+    elif applied := app.migrate():
+        print(f"Migrated {app._database.label} to version {applied[-1]}.")
+    else:
+        print(f"{app._database.label} is up to date.")

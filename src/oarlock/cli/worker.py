@@ -1,0 +1,114 @@
+"""`oarlock worker`."""
+
+import logging
+import os
+import shlex
+import sys
+from typing import Annotated, Literal
+
+import typer
+
+from oarlock.cli.common import DatabaseOption, comma_list
+from oarlock.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
+from oarlock.loading import load_app
+from oarlock.logs import LogFormat, configure_logging
+from oarlock.worker.settings import DEFAULT_CONCURRENCY, DEFAULT_GRACE, DEFAULT_LEASE, WorkerSettings
+
+log = logging.getLogger("oarlock")
+
+FIRST_CONTACT_TIMEOUT = 10.0
+
+LogFormatOption = Annotated[LogFormat, typer.Option(help="Readable lines, or one JSON object a line.")]
+LogLevelOption = Annotated[Literal["debug", "info", "warning", "error"], typer.Option(case_sensitive=False)]
+
+
+def worker(
+    target: Annotated[str, typer.Argument(metavar="MODULE:APP", help="Where the App is.")],
+    database: DatabaseOption = None,
+    queues: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[=N],...", help="Serve only these queues; =N gives one N slots of its own."
+        ),
+    ] = None,
+    labels: Annotated[
+        list[str] | None, typer.Option(help="Take only jobs that have all these labels.")
+    ] = None,
+    exclude_labels: Annotated[
+        list[str] | None, typer.Option(help="Take no job with any of these labels.")
+    ] = None,
+    concurrency: Annotated[int, typer.Option(help="Jobs at once in each process.")] = DEFAULT_CONCURRENCY,
+    processes: Annotated[int, typer.Option(min=1, max=1024, help="Worker processes.")] = 1,
+    lease: Annotated[
+        float, typer.Option(help="Seconds until a dead machine's jobs pass on.")
+    ] = DEFAULT_LEASE,
+    grace: Annotated[float, typer.Option(help="Seconds that jobs get at shutdown.")] = DEFAULT_GRACE,
+    drain: Annotated[bool, typer.Option("--drain", help="Exit once nothing is ready or running.")] = False,
+    health_port: Annotated[int | None, typer.Option(help="Serve /health and /ready on this port.")] = None,
+    health_host: Annotated[str, typer.Option(help="The address of the health port.")] = "0.0.0.0",
+    reload: Annotated[bool, typer.Option("--reload", help="Restart when a Python file changes.")] = False,
+    log_format: LogFormatOption = "text",
+    log_level: LogLevelOption = "info",
+) -> None:
+    """Run jobs."""
+    from oarlock.worker.health import HealthServer
+    from oarlock.worker.supervisor import Supervisor
+
+    settings = WorkerSettings.checked(
+        {
+            "queues": dict(map(_queue_and_concurrency, comma_list(queues))) if queues else None,
+            "labels": comma_list(labels),
+            "exclude_labels": comma_list(exclude_labels),
+            "concurrency": concurrency,
+            "lease": lease,
+            "grace": grace,
+            "drain": drain,
+        }
+    )
+    if reload:
+        return _run_reloading(grace)
+    # Before the import, which may be slow: some hosts kill a container that opens no port.
+    health = None if health_port is None else HealthServer(health_host, health_port)
+    app = load_app(target)
+    if not app.tasks:
+        raise ConfigurationError(f"{target} declares no task: import the modules that hold your tasks there")
+    if database:
+        app._point_at(database)
+    configure_logging(log_format, log_level)
+    supervisor = Supervisor(app, target, settings, processes)
+    if health:
+        health.is_ready = lambda: supervisor.ready
+    try:
+        app._database.ensure_schema(FIRST_CONTACT_TIMEOUT)
+    except DatabaseUnavailable as error:
+        # A locked file is no mistake, and a health port means that something is watching for readiness.
+        if not health and not isinstance(error, DatabaseLocked):
+            raise
+    app.close()
+    served = "every queue" if settings.queues is None else ", ".join(settings.queues)
+    log.info("Serving %s of %s, with %d tasks", served, app._database.label, len(set(app.tasks.values())))
+    supervisor.run()
+    log.info("Stopped")
+    return None
+
+
+def _queue_and_concurrency(text: str) -> tuple[str, int | None]:
+    name, _, number = text.rpartition("=")
+    return (name, int(number)) if name and number.isdecimal() else (text, None)
+
+
+def _run_reloading(grace: float) -> None:
+    try:
+        import watchfiles
+    except ImportError:
+        raise ConfigurationError("--reload needs Oarlock's 'reload' extra") from None
+    command = shlex.join(
+        [sys.executable, "-m", "oarlock", *(arg for arg in sys.argv[1:] if arg != "--reload")]
+    )
+    watchfiles.run_process(
+        os.getcwd(),
+        target=command,
+        target_type="command",
+        watch_filter=watchfiles.PythonFilter(),
+        sigint_timeout=int(grace) + 10,
+    )

@@ -1,0 +1,141 @@
+"""Plain records: what is enqueued, and the snapshots that reads return."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any, Literal, TypedDict, overload
+
+import msgspec
+
+from oarlock.flow import Limit
+from oarlock.retry import Retry
+
+State = Literal["scheduled", "ready", "blocked", "running", "completed", "failed", "cancelled"]
+FINAL_STATES = ("completed", "failed", "cancelled")
+
+
+class Spec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Everything about a new job but its arguments. None leaves a value to the queue's defaults."""
+
+    task: str
+    queue: str = "default"
+    tenant: str = ""
+    priority: int | None = None
+    delay: float | None = None
+    run_at: float | None = None
+    expires: float | None = None
+    expires_at: float | None = None
+    timeout: float | None = None
+    retention: float | None = None
+    retry: str | None = None
+    dead_letter: str | None = None
+    key: str | None = None
+    on_conflict: str | None = None
+    key_while: str | None = None
+    append: str | None = None
+    max_wait: float | None = None
+    throttle: float | None = None
+    idempotency_key: str | None = None
+    flow: str | None = None
+    line: str | None = None
+    parent_id: int | None = None
+    blocked_on: str | None = None
+    meta: str | None = None
+
+
+class JobError(msgspec.Struct, frozen=True):
+    """Why one attempt did not complete."""
+
+    attempt: int
+    at: datetime
+    type: str
+    message: str
+    traceback: str | None
+
+
+class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A job as it was when it was read. Arguments, result and progress are plain JSON values."""
+
+    id: int
+    task: str
+    queue: str
+    tenant: str | None
+    state: State
+    blocked_on: str | None
+    reason: str | None
+    cancelling: bool
+    args: Any
+    result: Any
+    progress: Any
+    priority: int
+    attempts: int
+    crashes: int
+    last_error: str | None
+    errors: list[JobError]
+    retry: Retry
+    timeout: float | None
+    key: str | None
+    limits: list[Limit]
+    group: str | None
+    labels: list[str]
+    parent_id: int | None
+    worker_id: int | None
+    meta: dict[str, Any]
+    created_at: datetime
+    run_at: datetime
+    expires_at: datetime | None
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+class JobFilter(TypedDict, total=False):
+    """Selects the jobs that match every field given."""
+
+    ids: Sequence[int] | None
+    state: State | Sequence[State] | None
+    queue: str | None
+    task: str | None
+    tenant: str | None
+    key: str | None
+    label: str | None
+    reason: str | None
+    parent_id: int | None
+    created_after: datetime | None
+    created_before: datetime | None
+
+
+class QueueInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A queue's unfinished and failed jobs, and who serves it."""
+
+    name: str
+    paused: bool
+    ready: int
+    scheduled: int
+    blocked: int
+    running: int
+    failed: int
+    oldest_ready_age: float | None
+    workers: int
+    unserved_tasks: list[str]
+
+
+class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A worker process, as its lease describes it. `queues` is None if it serves them all."""
+
+    id: int
+    host: str
+    pid: int
+    queues: list[str] | None
+    tasks: list[str]
+    concurrency: int
+    running: int
+    alive: bool
+    started_at: datetime
+    seen_at: datetime
+
+
+@overload
+def moment(timestamp: float) -> datetime: ...
+@overload
+def moment(timestamp: float | None) -> datetime | None: ...
+def moment(timestamp: float | None) -> datetime | None:
+    return None if timestamp is None else datetime.fromtimestamp(timestamp, UTC)

@@ -1,0 +1,124 @@
+"""The job that the calling code is running as."""
+
+import logging
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Literal
+
+from oarlock import codec
+from oarlock.errors import InvalidJob, OarlockError
+from oarlock.store import settling
+from oarlock.store.claim import Claim
+from oarlock.store.operation import Op
+
+if TYPE_CHECKING:
+    from oarlock.task import Task
+
+# The job was cancelled; it ran out of time; or the worker must give it up.
+Interruption = Literal["cancel", "timeout", "release"]
+
+running_job: ContextVar["RunningJob | None"] = ContextVar("oarlock_job", default=None)
+
+
+def current() -> "RunningJob":
+    """The job that is running here. Raises OarlockError outside a job."""
+    job = running_job.get()
+    if job is None:
+        raise OarlockError("oarlock.current() works only inside a task that a worker is running")
+    return job
+
+
+class RunningJob:
+    """One attempt at a job. Its writes are refused, with ClaimLost, once the attempt has lost the job."""
+
+    # These start as class attributes, so that an attempt that needs none pays for none.
+    _interruption: Interruption | None = None
+    _interrupted_at = 0.0
+    # Whether the task saw the interruption, and so may have returned with its work undone.
+    _noticed = False
+    _completed_in_transaction = False
+    # Stops the attempt, where that can be done from outside.
+    _stop: Callable[[], object] | None = None
+    _started_at = 0.0
+
+    def __init__(self, task: "Task[..., Any, Any]", claim: Claim) -> None:
+        self._task = task
+        self._claim = claim
+
+    def __repr__(self) -> str:
+        return f"<RunningJob {self.id} of {self.task}, attempt {self.attempt}>"
+
+    @property
+    def id(self) -> int:
+        return self._claim.id
+
+    @property
+    def attempt(self) -> int:
+        """Counted from 1."""
+        return self._claim.attempt
+
+    @property
+    def task(self) -> str:
+        return self._task.name
+
+    @property
+    def queue(self) -> str:
+        return self._claim.queue
+
+    @property
+    def tenant(self) -> str | None:
+        return self._claim.tenant or None
+
+    @property
+    def args(self) -> Any:
+        """The arguments as stored: plain JSON values."""
+        return codec.peek(self._claim.args)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the task should stop: it was cancelled, it timed out, or its worker is giving it up."""
+        self._noticed = self._interruption is not None
+        return self._noticed
+
+    @property
+    def logger(self) -> logging.LoggerAdapter[logging.Logger]:
+        """A logger whose records carry `job_id`, `task` and `attempt`."""
+        return logging.LoggerAdapter(logging.getLogger("oarlock.job"), log_fields(self._claim))
+
+    def progress(self, value: Any = None, /, **fields: Any) -> None:
+        """Publish progress, as any JSON value or as keyword fields. The latest replaces the last."""
+        self._task._app._database.run(self._progress(value, fields))
+
+    async def aprogress(self, value: Any = None, /, **fields: Any) -> None:
+        await self._task._app._database.arun(self._progress(value, fields))
+
+    def complete(self, *, tx: object, result: Any = None) -> None:
+        """Complete the job inside your transaction, so that it and your writes commit together.
+
+        On ClaimLost, let the transaction roll back: another attempt has the job.
+        """
+        self._task._app._database.run(self._complete(result), tx=tx)
+
+    async def acomplete(self, *, tx: object, result: Any = None) -> None:
+        await self._task._app._database.arun(self._complete(result), tx=tx)
+
+    def _progress(self, value: Any, fields: dict[str, Any]) -> Op[None]:
+        if value is not None and fields:
+            raise InvalidJob("progress takes one value or keyword fields, not both")
+        try:
+            stored = codec.dump(fields or value, self._task._app._max_payload_bytes)
+        except codec.Unstorable as error:
+            raise InvalidJob(f"the progress cannot be stored: {error}") from None
+        yield from settling.save_progress(self._claim, stored)
+
+    def _complete(self, result: Any) -> Op[None]:
+        try:
+            stored = self._task._signature.dump_result(result, self._task._app._max_payload_bytes)
+        except codec.Unstorable as error:
+            raise InvalidJob(f"the result cannot be stored: {error}") from None
+        yield from settling.complete_now(self._claim, stored)
+        self._completed_in_transaction = True
+
+
+def log_fields(claim: Claim) -> dict[str, object]:
+    return {"job_id": claim.id, "task": claim.task, "attempt": claim.attempt}

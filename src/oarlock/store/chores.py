@@ -1,0 +1,67 @@
+"""Upkeep that any process may do, in bounded batches. Each chore says whether there is more."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+from oarlock.store import controls, endings, hints, keys, lanes, leases, limiters
+from oarlock.store.claim import Failure
+from oarlock.store.endings import Ending, Locked
+from oarlock.store.operation import Op, column, query, ring
+
+BATCH = 1000
+# How soon a hint is tried again when what it concerns is locked.
+RETRY_DELAY = 0.05
+EXPIRED = Failure("Expired", "the job did not start before it expired")
+
+# A handler takes subjects, never waits for a lock, and gives back those it must try again.
+# Lanes come first: theirs is the one insert that can wait, which is safe only before any update.
+HANDLERS: list[tuple[str, Callable[[set[str]], Op[set[str]]]]] = [
+    ("lane", lanes.announce),
+    ("limit", limiters.wake),
+    ("key", keys.put_in_order),
+    ("lease", leases.recover),
+    ("remote_lease", partial(leases.recover, remote=True)),
+    ("cancel_children", controls.cancel_children),
+    ("child_ended", endings.adopt_orphans),
+]
+
+
+def reconcile(since: float) -> Op[bool]:
+    taken = yield query("take_hints", since=since, count=BATCH)
+    subjects = defaultdict(set)
+    for kind, subject in taken:
+        subjects[kind].add(subject)
+    again: list[hints.Hint] = []
+    for kind, handle in HANDLERS:
+        if kind in subjects:
+            again += [(kind, subject) for subject in (yield from handle(subjects[kind]))]
+    yield from hints.leave(*again, delay=RETRY_DELAY)
+    # A newer version left these, and one of its workers will know what they mean.
+    unknown = subjects.keys() - {kind for kind, _ in HANDLERS}
+    yield from hints.leave(*((kind, each) for kind in unknown for each in subjects[kind]), delay=1.0)
+    if taken:
+        yield from ring("work")
+    return len(taken) == BATCH
+
+
+def promote(since: float) -> Op[bool]:
+    promoted = yield from column("promote_due", since=since, count=BATCH)
+    if promoted:
+        yield from hints.leave(*hints.about_lanes(promoted))
+        yield from ring("work")
+    return len(promoted) == BATCH
+
+
+def expire(since: float) -> Op[bool]:
+    if not (yield query("any_expired", since=since)):  # so that an idle SQLite worker takes no write lock
+        return False
+    jobs = [Locked(*row) for row in (yield query("lock_expired", since=since, count=BATCH))]
+    yield from endings.end([Ending(job, "failed", "expired", failure=EXPIRED) for job in jobs])
+    return len(jobs) == BATCH
+
+
+def prune(since: float) -> Op[bool]:
+    if not (yield query("any_prunable", since=since)):
+        return False
+    return (yield from endings.purge((yield from column("lock_prunable", since=since, count=BATCH)))) == BATCH

@@ -1,0 +1,72 @@
+"""What differs between the databases: how statements are spelled, and the few hot procedures."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import lru_cache
+
+from oarlock.records import Spec
+from oarlock.store.claim import Claim, Stream, Survey
+from oarlock.store.operation import Op, Topic
+from oarlock.store.statements import Statement, read_statements, writes
+
+
+class Dialect(ABC):
+    name: str
+    package: str
+    # Whether a hot procedure is a single statement, and so atomic with no transaction around it.
+    atomic_procedures: bool
+
+    def __init__(self, schema: str, macros: dict[str, str]) -> None:
+        self.schema = schema
+        self._macros = macros
+        self.sources = dict(read_statements("oarlock.store")) | dict(read_statements(self.package))
+        self.statement = lru_cache(maxsize=1024)(self._compile)
+
+    def _compile(self, name_or_text: str) -> Statement:
+        source = name_or_text if " " in name_or_text else self.sources[name_or_text]
+        while "{@" in source:
+            source = re.sub(r"\{@(\w+)\}", lambda match: "\n" + self.sources[match[1]], source)
+        return Statement(self.expand(source), writes=writes(source))
+
+    def expand(self, source: str) -> str:
+        source = re.sub(r"\{([a-z_]+)\}", lambda m: self._macros.get(m[1], self.object_name(m[1])), source)
+        source = re.sub(r"\bin (bigint|text)\[(:\w+)\]", lambda m: self.membership(m[2], m[1]), source)
+        return re.sub(
+            r"\brows\((:\w+) as ([^)]+)\)",
+            lambda m: self.table_of(m[1], [field.split(None, 1) for field in m[2].split(",")]),
+            source,
+        )
+
+    @abstractmethod
+    def object_name(self, name: str) -> str: ...
+
+    @abstractmethod
+    def membership(self, parameter: str, kind: str) -> str: ...
+
+    @abstractmethod
+    def table_of(self, parameter: str, columns: list[list[str]]) -> str: ...
+
+    @abstractmethod
+    def ring(self, topic: Topic) -> Op[None]: ...
+
+    @abstractmethod
+    def put(self, jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
+        """Enqueue jobs, applying their keys. Gives each one's id and whether it is new, in order."""
+
+    @abstractmethod
+    def survey(self, since: float, *, streams: bool) -> Op[Survey]:
+        """Look for work. Timers and hints older than `since` are passed over."""
+
+    @abstractmethod
+    def claim(self, lease: int, streams: list[Stream], count: int) -> Op[tuple[float, list[Claim], bool]]:
+        """Claim from the streams in order. Gives the time, the claims, and whether any tenant is paused."""
+
+    @abstractmethod
+    def archive(
+        self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, plain_only: bool
+    ) -> Op[list[int]]:
+        """Move jobs, given as (id, claim number, result or error), to the history. Gives the ids moved.
+
+        With `plain_only`, it moves only running jobs whose ending concerns nothing else.
+        """

@@ -1,0 +1,132 @@
+"""One of Oarlock's own PostgreSQL connections."""
+
+import math
+import select
+from collections.abc import Generator
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from oarlock.errors import ConfigurationError, DatabaseUnavailable
+from oarlock.store.operation import Rows
+from oarlock.store.statements import Statement
+
+T = TypeVar("T")
+
+MAX_CONNECT_SECONDS = 10
+_TICK = 0.1
+# A standby answers this way until it is promoted, and an old primary after it is demoted.
+_CURABLE = (
+    psycopg.OperationalError,
+    psycopg.errors.ReadOnlySqlTransaction,
+    psycopg.errors.IdleInTransactionSessionTimeout,
+)
+
+
+def parse_conninfo(conninfo: str) -> dict[str, Any]:
+    try:
+        # asyncpg spells sslmode this way, and dropping it would weaken TLS.
+        for separator in "?&":
+            conninfo = conninfo.replace(f"{separator}ssl=", f"{separator}sslmode=")
+        settings: dict[str, Any] = conninfo_to_dict(conninfo.replace("sslmode=true", "sslmode=require"))
+    except psycopg.Error as error:
+        # libpq quotes the part it could not read, which may be the password.
+        cause = str(error).strip()
+        if not cause.startswith("invalid URI query parameter"):
+            cause = cause.split('"')[0].rstrip(": ")
+        raise ConfigurationError(f"bad database URL: {cause}") from None
+    ports = str(settings.get("port", "")).replace(",", "")
+    hosts = str(settings.get("host", ""))
+    if (ports and not ports.isdigit()) or "@" in hosts[1:] or "@" in str(settings.get("dbname", "")):
+        raise ConfigurationError(
+            "bad database URL: the host or port is malformed; percent-encode any @, / or : in the password"
+        )
+    return settings
+
+
+class _Impatient(psycopg.Connection[Any]):
+    """Gives up on a server that has gone silent, which TCP alone may never notice."""
+
+    patience = math.inf
+
+    def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().wait(self._watched(gen), *args, **kwargs)
+
+    def _watched(self, gen: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
+        # Silent ticks are counted instead of time, which also passes while another thread holds the GIL.
+        silence = 0.0
+        try:
+            wanted = next(gen)
+            while silence < self.patience:
+                ready = yield wanted
+                silence = 0.0 if ready else silence + _TICK
+                wanted = gen.send(ready)
+        except StopIteration as done:
+            result: T = done.value
+            return result
+        raise TimeoutError
+
+
+class PostgresConnection:
+    def __init__(self, settings: dict[str, Any], label: str, timeout: float) -> None:
+        self.timeout = timeout
+        self._label = label
+        defaults = {
+            "fallback_application_name": "oarlock",
+            "connect_timeout": math.ceil(min(timeout, MAX_CONNECT_SECONDS)),
+        }
+        if "," in str(settings.get("host", "")):
+            defaults["target_session_attrs"] = "read-write"
+        options: dict[str, Any] = defaults | settings | {"client_encoding": "utf8"}
+        try:
+            self.raw = _Impatient.connect(autocommit=True, prepare_threshold=None, **options)
+        except psycopg.Error as error:
+            raise self.unavailable(error) from None
+        self._cursor = psycopg.RawCursor(self.raw)
+        # A pooler makes up the process id it announces, and may not carry prepared statements along.
+        self.direct = self.execute(_BACKEND_PID, {})[0][0] == self.raw.info.backend_pid
+        if self.direct:
+            self.raw.prepare_threshold = 1
+
+    def execute(self, statement: Statement, parameters: Any) -> Rows:
+        sql, cursor = statement.text["numbered"], self._cursor
+        self.raw.patience = self.timeout
+        try:
+            if isinstance(parameters, list):
+                cursor.executemany(sql, [statement.values(each, "numbered") for each in parameters])
+                return []
+            values = statement.values(parameters, "numbered")
+            cursor.execute(sql, values or None, prepare=None if values else False)
+            return cursor.fetchall() if cursor.rownumber is not None else []
+        except TimeoutError:
+            self.close()
+            raise DatabaseUnavailable(f"{self._label} did not answer within {self.timeout:g} s") from None
+        except _CURABLE as error:
+            self.close()
+            raise self.unavailable(error) from None
+
+    def run_script(self, script: str) -> None:
+        self.raw.patience = math.inf  # building an index takes as long as it takes
+        try:
+            self._cursor.execute(script, prepare=False)
+        except _CURABLE as error:
+            raise self.unavailable(error) from None
+
+    def unavailable(self, error: Exception) -> DatabaseUnavailable:
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        return DatabaseUnavailable(f"{self._label} is unavailable: {cause}")
+
+    def usable(self) -> bool:
+        if self.raw.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+            return False
+        # An idle session has nothing to say, unless it is that the server has ended it.
+        poller = select.poll()
+        poller.register(self.raw.pgconn.socket, select.POLLIN)
+        return not poller.poll(0)
+
+    def close(self) -> None:
+        self.raw.close()
+
+
+_BACKEND_PID = Statement("select pg_backend_pid()", writes=False)

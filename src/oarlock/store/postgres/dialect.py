@@ -1,0 +1,117 @@
+"""PostgreSQL's hot procedures are SQL functions. A batch travels as a few long strings each way."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from oarlock.records import Spec
+from oarlock.store.claim import INLINE_ARGUMENT_BYTES, Claim, Stream, Survey
+from oarlock.store.dialect import Dialect
+from oarlock.store.operation import Op, Topic, query
+
+# Cannot occur in JSON text or in a stored error.
+_BETWEEN = "\x1e"
+
+_encode = msgspec.json.Encoder().encode
+_decode_claims = msgspec.json.Decoder(list[Claim]).decode
+_decode_streams = msgspec.json.Decoder(list[Stream]).decode
+_decode = msgspec.json.Decoder().decode
+
+
+def _array(numbers: list[int]) -> str:
+    return "{" + _encode(numbers)[1:-1].decode() + "}"
+
+
+class PostgresDialect(Dialect):
+    name = "postgresql"
+    package = "oarlock.store.postgres"
+    atomic_procedures = True
+
+    def __init__(self, schema: str, *, notify: bool) -> None:
+        macros = {
+            "now": f'"{schema}".now()',
+            "lock": "for update",
+            "lock_or_skip": "for update skip locked",
+            "among": "= any(array",
+            "once": ")",
+            "schema": schema,
+            "pinned_plans": (
+                "set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off\n"
+                "set enable_hashjoin = off set enable_mergejoin = off set jit = off\n"
+                "set plan_cache_mode = force_generic_plan"
+            ),
+        }
+        super().__init__(schema, macros)
+        self._notify = notify
+
+    def object_name(self, name: str) -> str:
+        return f'"{self.schema}".{name}'
+
+    def membership(self, parameter: str, kind: str) -> str:
+        elements = f"json_array_elements_text(cast(cast({parameter} as text) as json))"
+        return f"= any(array(select cast(value as {kind}) from {elements}))"
+
+    def table_of(self, parameter: str, columns: list[list[str]]) -> str:
+        fields = ", ".join(
+            f"cast(value ->> {n} as {kind}) as {name}" for n, (name, kind) in enumerate(columns)
+        )
+        return f"(select {fields} from json_array_elements(cast(cast({parameter} as text) as json)))"
+
+    def ring(self, topic: Topic) -> Op[None]:
+        if self._notify:
+            yield query("ring", topic=topic)
+
+    def put(self, jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
+        if len(jobs) == 1:
+            spec, args = jobs[0]
+            [(job_id, created)] = yield query(
+                "put", spec=_encode(spec).decode(), args=args, ring=self._notify
+            )
+            return [(job_id, created)]
+        specs: dict[Spec, int] = {}
+        picks = []
+        last, pick = None, 0
+        for spec, _ in jobs:
+            if spec is not last:
+                last, pick = spec, specs.setdefault(spec, len(specs) + 1)
+            picks.append(pick)
+        [(ids,)] = yield query(
+            "put_many",
+            specs=list(specs),
+            picks=_array(picks),
+            args=_BETWEEN.join([args for _, args in jobs]),
+            ring=self._notify,
+        )
+        return [(abs(signed), signed > 0) for signed in _decode(ids)]
+
+    def survey(self, since: float, *, streams: bool) -> Op[Survey]:
+        [(now, next_due, next_hint, has_lanes, found)] = yield query("survey", since=since, streams=streams)
+        return Survey(now, next_due, next_hint, has_lanes, _decode_streams(found))
+
+    def claim(self, lease: int, streams: list[Stream], count: int) -> Op[tuple[float, list[Claim], bool]]:
+        [(now, headers, arguments, paused)] = yield query(
+            "claim", lease=lease, streams=streams, count=count, inline_bytes=INLINE_ARGUMENT_BYTES
+        )
+        if headers is None:
+            return now, [], paused
+        claims = _decode_claims(headers)
+        for claim, args in zip(claims, arguments.split(_BETWEEN), strict=True):
+            stream = streams[claim.stream]
+            claim.queue, claim.task, claim.args = stream.queue, stream.task, args
+        return now, claims, paused
+
+    def archive(
+        self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, plain_only: bool
+    ) -> Op[list[int]]:
+        ids, claims, texts = zip(*jobs, strict=True)
+        [(moved,)] = yield query(
+            "archive",
+            ids=_array(list(ids)),
+            claims=_array(list(claims)),
+            texts=_BETWEEN.join(texts),
+            state=state,
+            reason=reason,
+            plain_only=plain_only,
+            ring=self._notify,
+        )
+        return list(_decode(moved))

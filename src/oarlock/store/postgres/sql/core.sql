@@ -1,0 +1,58 @@
+-- name: begin
+-- A queue's statistics are always out of date, so the planner is held to the indexes. The timeout
+-- frees the locks of a process that is stopped in the middle of a transaction.
+begin isolation level read committed;
+set local enable_seqscan = off; set local enable_bitmapscan = off; set local enable_sort = off;
+set local enable_hashjoin = off; set local enable_mergejoin = off; set local jit = off;
+set local plan_cache_mode = force_generic_plan;
+set local idle_in_transaction_session_timeout = '10s'
+
+-- name: begin_migration
+-- While DDL waits for a lock, everything else queues behind it: hence the short lock timeout.
+begin isolation level read committed;
+select pg_advisory_xact_lock(hashtext('oarlock migrations of {schema}'));
+set local lock_timeout = '200ms'; set local statement_timeout = 0
+
+-- name: has_schema
+-- Read from the table: to_regclass can answer from a cache that predates another process's migration.
+select exists (
+    select from pg_class c join pg_namespace n on n.oid = c.relnamespace
+    where n.nspname = '{schema}' and c.relname = 'migration'
+)
+
+-- name: ring
+select cast({ring}(cast(:topic as text)) as text)
+
+-- name: put
+-- writes
+select id, created from {put}(
+    json_populate_record(cast(null as {spec}), cast(cast(:spec as text) as json)),
+    cast(:args as text), cast(:ring as boolean)
+)
+
+-- name: put_many
+-- writes
+select {put_many}(cast(:specs as text), cast(:picks as text), cast(:args as text), cast(:ring as boolean))
+
+-- name: survey
+select * from {survey}(cast(:since as double precision), cast(:streams as boolean))
+
+-- name: claim
+-- writes
+select * from {claim}(
+    cast(:lease as bigint), cast(:streams as text), cast(:count as integer), cast(:inline_bytes as integer)
+)
+
+-- name: archive
+-- writes
+select {archive}(
+    cast(:ids as text), cast(:claims as text), cast(:texts as text), cast(:state as text),
+    cast(:reason as text), cast(:plain_only as boolean), cast(:ring as boolean)
+)
+
+-- name: hold_lease
+-- Keeps the reaper out until this claim commits, without holding up a renewal.
+select id from {lease} where id = :lease for key share
+
+-- name: has_label
+cast(flow as jsonb) -> 'labels' @> to_jsonb(cast(:label as text))

@@ -1,0 +1,23 @@
+-- name: lock_lanes_of_groups
+select taken.* from rows(:groups as name text) turn cross join lateral (
+    select {@lane_columns} from {lane} lane
+    where {@open_to_claimer} and rank = :rank and group_name = turn.name
+    order by turn_at limit :count {lock_or_skip}
+) taken
+
+-- name: lock_lane_jobs
+select head.* from rows(:lanes as id text) wanted cross join lateral (
+    select lane, rank, run_at, id from {job}
+    where state = 'ready' and lane = wanted.id order by rank, run_at, id limit :count {lock_or_skip}
+) head
+
+-- name: lane_heads
+select head.* from rows(:lanes as id text) wanted cross join lateral (
+    select lane, rank, run_at, queue, task, tenant, flow from {job}
+    where state = 'ready' and lane = wanted.id order by rank, run_at, id limit 1
+) head
+
+-- name: lock_gated_lanes
+select waiting.* from rows(:limits as id text) wanted cross join lateral (
+    select gate, id from {lane} where gate = wanted.id order by rank, turn_at limit :count {lock_or_skip}
+) waiting

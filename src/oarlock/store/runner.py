@@ -1,0 +1,91 @@
+"""Drives an operation on a connection, sync or async."""
+
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
+
+from oarlock.store.dialect import Dialect
+from oarlock.store.operation import DIALECT, Op, Rows, T
+from oarlock.store.statements import Statement, Style
+
+BEGIN = Statement("begin", writes=False)
+COMMIT = Statement("commit", writes=False)
+ROLLBACK = Statement("rollback", writes=False)
+
+
+class Transacting(NamedTuple):
+    """What an operation does about a transaction before its first write, and after its last."""
+
+    begin: Statement | None = None
+    commit: bool = False
+
+
+class Step(NamedTuple):
+    statement: Statement
+    parameters: Any
+
+
+Steps = Generator[Step, Rows, T]
+
+
+def steps(op: Op[T], dialect: Dialect, transacting: Transacting) -> Steps[T]:
+    """The operation's queries as statements, with the transaction's own around them."""
+    begun = False
+    answer: Any = None
+    try:
+        while True:
+            try:
+                query = op.send(answer)
+            except StopIteration as done:
+                result = cast(T, done.value)
+                break
+            if query is DIALECT:
+                answer = dialect
+                continue
+            statement = dialect.statement(query.statement)
+            if statement.writes and transacting.begin and not begun:
+                yield Step(transacting.begin, {})
+                begun = True
+            answer = yield Step(statement, query.parameters)
+        if begun and transacting.commit:
+            yield Step(COMMIT, {})
+    except Exception:
+        if begun and transacting.commit:
+            with suppress(Exception):  # the first error is the one to report
+                yield Step(ROLLBACK, {})
+        raise
+    return result
+
+
+def drive(work: Steps[T], execute: Callable[[Statement, Any], Rows]) -> T:
+    try:
+        step = next(work)
+        while True:
+            try:
+                rows = execute(*step)
+            except Exception as error:
+                step = work.throw(error)
+            else:
+                step = work.send(rows)
+    except StopIteration as done:
+        return cast(T, done.value)
+
+
+async def adrive(work: Steps[T], execute: Callable[[Statement, Any], Awaitable[Rows]]) -> T:
+    try:
+        step = next(work)
+        while True:
+            try:
+                rows = await execute(*step)
+            except Exception as error:
+                step = work.throw(error)
+            else:
+                step = work.send(rows)
+    except StopIteration as done:
+        return cast(T, done.value)
+
+
+def calls(statement: Statement, parameters: Any, style: Style) -> list[tuple[str, Any]]:
+    """The (text, values) of each execution that a step stands for."""
+    each = parameters if isinstance(parameters, list) else [parameters]
+    return [(statement.text[style], statement.values(one, style)) for one in each]

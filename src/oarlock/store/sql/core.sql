@@ -1,0 +1,37 @@
+-- name: now
+select {now}
+
+-- name: schema_version
+select max(version), max(oldest_reader) from {migration}
+
+-- name: leave_hints
+insert into {hint} (at, kind, subject)
+select {now} + delay, kind, subject from rows(:hints as kind text, subject text, delay double precision) given
+
+-- name: take_hints
+-- Newest first, so that a backlog of old hints does not hold up a job enqueued just now.
+delete from {hint} where id {among}(
+    select id from {hint} where at between :since and {now} order by at desc limit :count {lock_or_skip}
+){once}
+returning kind, subject
+
+-- name: promote_due
+update {job} set state = 'ready' where id {among}(
+    select id from {job} where state = 'scheduled' and run_at between :since and {now}
+    order by run_at limit :count {lock_or_skip}
+){once}
+returning lane
+
+-- name: any_expired
+select 1 from {job} where expires_at between :since and {now} and lease is null order by expires_at limit 1
+
+-- name: lock_expired
+select {@job_columns} from {job} where expires_at between :since and {now} and lease is null
+order by expires_at limit :count {lock_or_skip}
+
+-- name: any_prunable
+select 1 from {history} where delete_at between :since and {now} order by delete_at limit 1
+
+-- name: lock_prunable
+select id, delete_at from {history} where delete_at between :since and {now}
+order by delete_at limit :count {lock_or_skip}

@@ -1,0 +1,111 @@
+-- name: lane_columns
+lane.id, lane.rank, lane.turn_at, lane.queue, lane.task, lane.tenant, lane.group_name, lane.labels, lane.gate,
+lane.flow
+
+-- name: open_to_claimer
+-- Labels are stored with a separator on each side, as they are given here.
+lane.gate is null and lane.queue = :queue
+and (:any_task or lane.task in text[:tasks])
+and (:no_pauses or not lane.tenant in text[:paused_tenants])
+and (:no_labels or not exists (
+    select 1 from rows(:labels as label text, wanted boolean) given
+    where (replace(lane.labels, label, '') <> lane.labels) <> wanted
+))
+
+-- name: queues_with_open_lanes
+with recursive found (queue) as (
+    select (select queue from {lane} where gate is null order by queue limit 1)
+    union all
+    select (select queue from {lane} where gate is null and queue > found.queue order by queue limit 1)
+    from found where found.queue is not null
+)
+select queue from found where queue is not null
+
+-- name: best_open_rank
+select rank from {lane} lane where {@open_to_claimer} order by rank limit 1
+
+-- name: groups_in_turn
+-- One index descent for each group, however many lanes it has.
+with recursive found (name, n) as (
+    select (
+        select group_name from {lane} lane where {@open_to_claimer} and rank = :rank and group_name >= :first
+        order by group_name limit 1
+    ), 1
+    union all
+    select (
+        select group_name from {lane} lane where {@open_to_claimer} and rank = :rank and group_name > found.name
+        order by group_name limit 1
+    ), n + 1
+    from found where found.name is not null and n < :count
+)
+select name from found where name is not null
+
+-- name: lock_lanes
+select {@lane_columns} from {lane} lane where id in text[:ids] {lock_or_skip}
+
+-- name: insert_lanes
+insert into {lane} (id, rank, turn_at, queue, task, tenant, group_name, labels, gate, flow)
+select * from rows(:lanes as id text, rank bigint, turn_at double precision, queue text, task text,
+    tenant text, group_name text, labels text, gate text, flow text) given
+where true
+
+-- name: add_lanes
+{@insert_lanes} on conflict do nothing returning id
+
+-- name: save_lanes
+{@insert_lanes} on conflict (id) do update set rank = excluded.rank, turn_at = excluded.turn_at, gate = excluded.gate
+
+-- name: drop_lanes
+delete from {lane} where id in text[:ids]
+
+-- name: open_lanes
+update {lane} set gate = null where id in text[:ids]
+
+-- name: lock_limiters
+select
+    id, declared, override, starts
+from {limiter} where id in text[:ids] {lock_or_skip}
+
+-- name: existing_limiters
+select id from {limiter} where id in text[:ids]
+
+-- name: add_limiters
+insert into {limiter} (id) select id from rows(:limiters as id text) given where true
+on conflict do nothing returning id
+
+-- name: save_limiters
+insert into {limiter} (id, declared, starts)
+select * from rows(:limiters as id text, declared text, starts text) given where true
+on conflict (id) do update set declared = excluded.declared, starts = excluded.starts
+
+-- name: drop_limiters
+delete from {limiter} where id in text[:ids]
+
+-- name: count_holds
+select limit_id, count(*) from {hold} where limit_id in text[:ids] group by limit_id
+
+-- name: add_holds
+insert into {hold} (limit_id, job_id) select * from rows(:holds as limit_id text, job_id bigint) given
+
+-- name: drop_holds
+delete from {hold} where limit_id in text[:limits] and job_id in bigint[:ids]
+
+-- name: join_lines
+insert into {line} (limit_id, job_id) select * from rows(:places as limit_id text, job_id bigint) given
+where true on conflict do nothing
+
+-- name: leave_line
+delete from {line} where limit_id = :limit_id and job_id = :job_id
+
+-- name: line_heads
+select given.id, (select job_id from {line} where limit_id = given.id order by job_id limit 1)
+from rows(:limits as id text) given
+
+-- name: lanes_of_jobs
+select state, lane from {job} where id in bigint[:ids]
+
+-- name: existing_lanes
+select id from {lane} where id in text[:ids]
+
+-- name: lock_line_heads
+select id, state, lane, run_at from {job} where id in bigint[:ids] {lock_or_skip}

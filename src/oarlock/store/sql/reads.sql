@@ -1,0 +1,42 @@
+-- name: info_columns
+id, task, queue, tenant, state, blocked_on, reason, cancelling, args, result, rank, attempts, crashes,
+last_error, retry, timeout, key, flow, parent_id, lease, meta, created_at, run_at, expires_at, started_at,
+finished_at
+
+-- name: errors_of
+select job_id, attempt, at, type, message, traceback from {job_error}
+where job_id in bigint[:ids] order by job_id, claim
+
+-- name: progress_of
+select job_id, value from {job_progress} where job_id in bigint[:ids]
+
+-- name: endings_of
+select id, cast(null as text), cast(null as text), cast(null as text), cast(null as text)
+from {job} where id in bigint[:ids]
+union all
+select id, state, result, reason, last_error from {history} where id in bigint[:ids]
+
+-- name: queue_counts
+select
+    j.queue, j.task,
+    case when gated.gate is null then j.state else 'blocked' end, count(*), {now} - min(j.run_at)
+from {job} j
+left join {lane} gated on gated.id = j.lane and j.state = 'ready' and gated.gate <> ''
+where :any_tenant or j.tenant = :tenant
+group by 1, 2, 3
+union all
+select queue, task, 'failed', count(*), 0 from {history}
+where state = 'failed' and state <> 'completed' and (:any_tenant or tenant = :tenant)
+group by 1, 2
+
+-- name: configured_queues
+select name from {queue}
+
+-- name: workers
+select
+    id, about, started_at, renewed_at, renewed_at + period > {now},
+    (select count(*) from {job} where state = 'running' and lease = l.id)
+from {lease} l where kind = 'worker' order by id
+
+-- name: newest_ids
+select (select max(id) from {job}), (select max(id) from {history})

@@ -1,0 +1,1 @@
+"""SQLite: its connections, its SQL and its migrations."""

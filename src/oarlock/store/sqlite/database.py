@@ -1,0 +1,79 @@
+"""The handle on a SQLite file, and the watch that stands in for notifications."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from oarlock.errors import DatabaseUnavailable, InvalidJob
+from oarlock.store.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
+from oarlock.store.listener import Listener
+from oarlock.store.runner import Step, Steps
+from oarlock.store.sqlite.connection import SQLiteConnection
+from oarlock.store.sqlite.dialect import SQLiteDialect
+from oarlock.store.statements import Statement
+
+# The watch looks often just after a change, and settles to the longer pause.
+SHORTEST_PAUSE = 0.002
+LONGEST_PAUSE = 0.015
+
+_FILES = Statement("pragma database_list", writes=False)
+
+
+class SQLite(Database):
+    remote = False
+
+    def __init__(self, path: Path, settings: DatabaseSettings) -> None:
+        self.path = path
+        dialect = SQLiteDialect(settings.schema)
+        self.begin = self.begin_for_caller = dialect.statement("begin")
+        super().__init__(dialect, f"sqlite:///{quote(str(path))}", f"sqlite:///{path}", settings)
+
+    def _start_afresh(self) -> None:
+        self._writer = threading.Lock()
+        super()._start_afresh()
+
+    def before_fork(self) -> None:
+        # A child inherits SQLite's record of the file locks it holds, but not the locks themselves.
+        self.pool.close_idle()
+
+    def connect(self, timeout: float) -> SQLiteConnection:
+        return SQLiteConnection(self.path, self._writer, timeout)
+
+    def make_listener(self) -> Listener:
+        return _Watch(self.path)
+
+    def check_caller(self) -> Steps[None]:
+        file = (yield Step(_FILES, {}))[0][2]
+        with suppress(OSError):
+            if os.path.samefile(file, self.path):
+                return
+        raise InvalidJob(
+            f"tx is a connection to {file or 'an in-memory database'}, but the jobs are in {self.path}"
+        )
+
+
+class _Watch(Listener):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+        self._data_version = Statement("pragma data_version", writes=False)
+
+    def listen(self) -> None:
+        if not self._path.exists():  # connecting would create it
+            raise DatabaseUnavailable(f"{self._path} does not exist")
+        connection = SQLiteConnection(self._path, threading.Lock(), DEFAULT_TIMEOUT)
+        try:
+            seen, pause = None, SHORTEST_PAUSE
+            self.hearing = True
+            while self.wanted():
+                version = connection.execute(self._data_version, {})
+                if version != seen:
+                    seen, pause = version, SHORTEST_PAUSE
+                    self.announce()
+                time.sleep(pause)
+                pause = min(pause * 1.25, LONGEST_PAUSE)
+        finally:
+            connection.close()

@@ -1,0 +1,27 @@
+-- name: lock_lanes_of_groups
+select {@lane_columns} from json_each(:groups) turn cross join {lane} lane
+where lane.rowid in (
+    select rowid from {lane} lane
+    where {@open_to_claimer} and rank = :rank and group_name = json_extract(turn.value, '$[0]')
+    order by turn_at limit :count {lock}
+)
+
+-- name: lock_lane_jobs
+select j.lane, j.rank, j.run_at, j.id from json_each(:lanes) wanted cross join {job} j
+where j.id in (
+    select id from {job} where state = 'ready' and lane = json_extract(wanted.value, '$[0]')
+    order by rank, run_at, id limit :count
+)
+
+-- name: lane_heads
+select j.lane, j.rank, j.run_at, j.queue, j.task, j.tenant, j.flow from json_each(:lanes) wanted cross join {job} j
+where j.id = (
+    select id from {job} where state = 'ready' and lane = json_extract(wanted.value, '$[0]')
+    order by rank, run_at, id limit 1
+)
+
+-- name: lock_gated_lanes
+select waiting.gate, waiting.id from json_each(:limits) wanted cross join {lane} waiting
+where waiting.rowid in (
+    select rowid from {lane} where gate = json_extract(wanted.value, '$[0]') order by rank, turn_at limit :count
+)

@@ -1,0 +1,15 @@
+"""Marking jobs that are already locked as running."""
+
+from oarlock.errors import DatabaseUnavailable
+from oarlock.store.claim import INLINE_ARGUMENT_BYTES, Claim
+from oarlock.store.operation import Op, now, query
+
+
+def take(lease: int, ids: list[int]) -> Op[tuple[float, list[Claim]]]:
+    moment = yield from now()
+    if not ids:
+        return moment, []
+    taken = yield query("take_jobs", lease=lease, ids=ids, inline_bytes=INLINE_ARGUMENT_BYTES)
+    if not (yield query("hold_lease", lease=lease)):
+        raise DatabaseUnavailable(f"lease {lease} has lapsed")
+    return moment, [Claim(*row) for row in taken]

@@ -1,0 +1,1 @@
+"""Claiming and running jobs. See docs/architecture.md."""

@@ -1,0 +1,158 @@
+"""Running an attempt in a process that has nothing else to lose, and that can be killed alone."""
+
+import asyncio
+import importlib
+import os
+import subprocess
+import sys
+import time
+from contextlib import AsyncExitStack, suppress
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Self
+
+import msgspec
+
+from oarlock.app import App
+from oarlock.errors import ConfigurationError
+from oarlock.hooks import hooked
+from oarlock.loading import load_app
+from oarlock.running import RunningJob
+from oarlock.store.claim import Claim, Outcome
+from oarlock.task import Task, importable_name
+from oarlock.worker import attempt, spawning
+from oarlock.worker.spawning import Inheritance
+from oarlock.worker.threads import in_thread, start_thread
+
+MAX_IDLE = os.cpu_count() or 1
+EXIT_WAIT = 1.0
+
+
+class _Assignment(msgspec.Struct):
+    inheritance: Inheritance
+    # The application's `module:app`, if the worker was given one; else the task is found in its module.
+    target: str | None
+    module: str
+    claim: Claim
+
+
+class _Process(NamedTuple):
+    popen: subprocess.Popen[bytes]
+    line: Connection
+
+    def exchange(self, assignment: _Assignment) -> Outcome | None:
+        try:
+            self.line.send_bytes(msgspec.msgpack.encode(assignment))
+            # A process that the task forked may hold the line open after the task's own has died.
+            while not self.line.poll(0.5):
+                if self.popen.poll() is not None:
+                    raise EOFError
+            return msgspec.msgpack.decode(self.line.recv_bytes(), type=Outcome)
+        except (EOFError, OSError):
+            self.end()
+            return None
+
+    def end(self) -> None:
+        self.line.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.popen.wait(EXIT_WAIT)
+        self.popen.kill()
+        self.popen.wait()
+
+
+class Isolation:
+    """Processes run one attempt at a time, and are used again."""
+
+    def __init__(self, app: App, target: str | None) -> None:
+        self._app = app
+        self._target = target
+        self._idle: list[_Process] = []
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.gather(*(in_thread(process.end) for process in self._idle))
+
+    async def run(self, job: RunningJob) -> Outcome:
+        claim = job._claim
+        self._idle = [process for process in self._idle if process.popen.poll() is None]
+        try:
+            process = self._idle.pop() if self._idle else _Process(*spawning.spawn(__name__))
+        except OSError as error:
+            return Outcome(claim, "error", failure=attempt.describe(error))
+        module = importable_name(job._task.function.__module__)
+        assignment = _Assignment(spawning.inheritance(self._app), self._target, module, claim)
+        answer = in_thread(lambda: process.exchange(assignment))
+        try:
+            outcome = await asyncio.shield(answer)
+        except asyncio.CancelledError:
+            process.popen.kill()
+            await answer
+            return attempt.interrupted(job)
+        if outcome is None:
+            return Outcome(claim, "crashed", failure=spawning.death(process.popen.returncode), reason="alone")
+        if len(self._idle) < MAX_IDLE:
+            self._idle.append(process)
+        else:
+            start_thread("reaper", process.end)
+        outcome.claim = claim
+        return outcome
+
+
+def main() -> None:
+    line, _ = spawning.attach()
+    spawning.run_and_exit(_serve(line))
+
+
+async def _serve(line: Connection) -> int:
+    assignments: SimpleQueue[_Assignment | None] = SimpleQueue()
+
+    def listen() -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                assignments.put(msgspec.msgpack.decode(line.recv_bytes(), type=_Assignment))
+        assignments.put(None)
+        time.sleep(EXIT_WAIT)  # for the shutdown hooks; a task that is still running has lost its worker
+        os._exit(1)
+
+    start_thread("line", listen)
+    loop = asyncio.get_running_loop()
+    async with AsyncExitStack() as stack:
+        prepared: set[App] = set()
+        while assignment := await in_thread(assignments.get):
+            try:
+                task = _find_task(assignment)
+                if task._app not in prepared:
+                    assignment.inheritance.take_up(task._app)
+                    await stack.enter_async_context(hooked(task._app._hooks))
+                    prepared.add(task._app)
+            except Exception as error:
+                outcome = Outcome(assignment.claim, "error", failure=attempt.describe(error))
+            else:
+                job = RunningJob(task, assignment.claim)
+                if task._is_async:
+                    outcome = await asyncio.create_task(attempt.run_on_loop(job))
+                else:
+                    outcome = await asyncio.to_thread(attempt.run_on_thread, job, loop)
+            sys.stdout.flush()
+            line.send_bytes(msgspec.msgpack.encode(outcome))
+    return 0
+
+
+def _find_task(assignment: _Assignment) -> Task[..., Any, Any]:
+    """The names imported here come from the worker's own code, never from the database."""
+    sys.path[:] = assignment.inheritance.path
+    apps = [load_app(assignment.target)] if assignment.target else []
+    name = assignment.claim.task
+    if not apps or name not in apps[0].tasks:
+        members = vars(importlib.import_module(assignment.module)).values()
+        apps = [
+            each if isinstance(each, App) else each._app for each in members if isinstance(each, App | Task)
+        ]
+    for app in apps:
+        if name in app.tasks:
+            return app.tasks[name]
+    raise ConfigurationError(
+        f"importing {assignment.module} does not declare {name}, so it cannot run in a process"
+    )

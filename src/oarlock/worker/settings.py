@@ -1,0 +1,68 @@
+"""What a worker is told to do."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import msgspec
+
+from oarlock import checks
+from oarlock.errors import ConfigurationError, InvalidJob
+
+DEFAULT_CONCURRENCY = 32
+DEFAULT_LEASE = 15.0
+DEFAULT_GRACE = 25.0
+MAX_CONCURRENCY = 100_000
+
+
+class WorkerOptions(TypedDict, total=False):
+    # Names, or names with a concurrency of their own: {"emails": 5, "default": None}.
+    queues: Sequence[str] | Mapping[str, int | None] | None
+    labels: Sequence[str]
+    exclude_labels: Sequence[str]
+    concurrency: int
+    lease: checks.Duration
+    grace: checks.Duration
+    drain: bool
+
+
+class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
+    queues: dict[str, int | None] | None = None
+    labels: frozenset[str] = frozenset()
+    exclude_labels: frozenset[str] = frozenset()
+    concurrency: int = DEFAULT_CONCURRENCY
+    lease: float = DEFAULT_LEASE
+    grace: float = DEFAULT_GRACE
+    drain: bool = False
+
+    @classmethod
+    def checked(cls, options: Mapping[str, Any]) -> "WorkerSettings":
+        try:
+            settings = cls(**{option: _check(option, value) for option, value in options.items()})
+        except InvalidJob as error:
+            raise ConfigurationError(str(error)) from None
+        if both := settings.labels & settings.exclude_labels:
+            raise ConfigurationError(f"the label {min(both)!r} is both required and excluded")
+        return settings
+
+
+def _check(option: str, value: Any) -> Any:
+    match checks.choice("a worker option", option, WorkerOptions.__annotations__):
+        case "queues" if value is not None:
+            if isinstance(value, str) or not value:
+                raise checks.refuse(option, "a list of names", value)
+            limits = value if isinstance(value, Mapping) else dict.fromkeys(value)
+            return {
+                checks.name("a queue", queue): None if n is None else _check("concurrency", n)
+                for queue, n in limits.items()
+            }
+        case "labels" | "exclude_labels":
+            if isinstance(value, str):
+                raise checks.refuse(option, "a list of labels", value)
+            return frozenset(checks.name("a label", label) for label in value)
+        case "concurrency":
+            return checks.integer(option, value, 1, MAX_CONCURRENCY)
+        case "lease":
+            return checks.number(option, checks.duration(option, value), 0.5, 86400)
+        case "grace":
+            return checks.duration(option, value)
+    return value

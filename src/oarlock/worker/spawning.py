@@ -1,0 +1,105 @@
+"""Starting a Python process that talks over a socket and dies with its parent.
+
+A fresh interpreter, not a fork: the parent has threads, and perhaps the application's connections.
+"""
+
+import asyncio
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Coroutine, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import msgspec
+
+from oarlock import logs
+from oarlock.app import App
+from oarlock.logs import LogFormat, configure_logging
+from oarlock.store.claim import Failure
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Inheritance(msgspec.Struct, kw_only=True):
+    """What a new process needs in order to see the application as its parent does."""
+
+    path: list[str]
+    url: str
+    schema: str
+    logging: tuple[LogFormat, str] | None
+
+    def take_up(self, app: App) -> None:
+        app._point_at(self.url, self.schema)
+        if self.logging:
+            configure_logging(*self.logging)
+
+
+def inheritance(app: App) -> Inheritance:
+    database = app._database
+    return Inheritance(
+        path=sys.path, url=database.url, schema=database.settings.schema, logging=logs.configured
+    )
+
+
+def spawn(module: str, more_files: Sequence[int] = ()) -> tuple[subprocess.Popen[bytes], Connection]:
+    """Call from a thread that lasts: on Linux, the child is killed when that thread ends."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        files = [theirs.fileno(), *more_files]
+        # -P keeps the working directory off the path until Oarlock itself is imported.
+        command = [
+            sys.executable,
+            "-P",
+            "-c",
+            f"import {module} as m; m.main()",
+            str(os.getpid()),
+            *map(str, files),
+        ]
+        return subprocess.Popen(command, pass_fds=files, stdin=subprocess.DEVNULL), Connection(ours.detach())
+
+
+def attach() -> tuple[Connection, list[int]]:
+    """In the child: gives the line to the parent, and the other files that it passed."""
+    parent, line, *files = map(int, sys.argv[1:])
+    if sys.platform == "linux":  # works even while a task holds the GIL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # The parent decides what a signal to the whole group means. SIG_IGN would pass to subprocesses.
+        signal.signal(number, lambda *_: None)
+    for file in (line, *files):
+        os.set_inheritable(file, False)
+    return Connection(line), files
+
+
+def run_and_exit(main: Coroutine[Any, Any, int]) -> NoReturn:
+    """Exits without waiting for threads, which may be stuck in a task."""
+    try:
+        from uvloop import new_event_loop
+    except ImportError:
+        from asyncio import new_event_loop  # type: ignore[assignment]
+    loop = new_event_loop()
+    asyncio.set_event_loop(loop)
+    task = loop.create_task(main)
+    while not task.done():
+        try:
+            loop.run_until_complete(asyncio.wait([task]))
+        except (SystemExit, KeyboardInterrupt):  # asyncio lets these escape from any task that a job starts
+            continue
+    status = task.result()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(status)
+
+
+def death(returncode: int) -> Failure:
+    if returncode >= 0:
+        return Failure("ProcessDied", f"its process exited with status {returncode}")
+    return Failure(
+        "ProcessDied", f"its process was killed by signal {-returncode} ({signal.strsignal(-returncode)})"
+    )

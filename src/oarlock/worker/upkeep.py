@@ -1,0 +1,54 @@
+"""Chores that no claim waits for: expiring jobs and pruning the history. Any process may do them."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from oarlock.store import chores
+from oarlock.store.claimer import TIMEOUT
+from oarlock.store.database import Database
+from oarlock.store.operation import Op, now
+from oarlock.store.positions import Sweep
+from oarlock.worker.threads import riding_out
+
+INTERVAL = 1.0
+# A backlog of chores gets this share of the time, so that it does not slow claims.
+DUTY = 0.2
+
+
+class _Chore:
+    def __init__(self, do: Callable[[float], Op[bool]]) -> None:
+        self._do = do
+        self._sweep = Sweep()
+
+    def run(self) -> Op[bool]:
+        sweep = self._sweep
+        rescan = sweep.rescan_due()
+        moment, started = (yield from now()), time.monotonic()
+        more = yield from self._do(0.0 if rescan else sweep.since)
+        if more:
+            sweep.since = 0.0 if rescan else sweep.since
+        elif rescan:
+            sweep.rescanned(moment, [], time.monotonic() - started)
+        else:
+            sweep.caught_up(moment)
+        return more
+
+
+class Upkeep:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._chores = [_Chore(chores.expire), _Chore(chores.prune)]
+        self._stopping = threading.Event()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def run(self) -> None:
+        pause = 0.0
+        while not self._stopping.wait(pause):
+            started, more = time.monotonic(), False
+            for chore in self._chores:
+                with riding_out("doing upkeep"):
+                    more |= self._database.run(chore.run(), timeout=TIMEOUT)
+            pause = (time.monotonic() - started) * (1 / DUTY - 1) if more else INTERVAL

@@ -1,0 +1,106 @@
+"""The thread that watches running jobs: their time limits, their cancellation, and the loop they share."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from oarlock.running import Interruption, RunningJob, log_fields
+from oarlock.worker.crew import Crew
+
+log = logging.getLogger("oarlock")
+
+BUSY_TICK = 0.05
+IDLE_TICK = 0.25
+# A loop, or the whole interpreter, that stands still for this long is reported.
+STALL = 1.0
+# An interrupted attempt that is still running after this long will not stop by itself.
+PATIENCE = 5.0
+
+
+def running(crews: list[Crew]) -> Iterator[tuple[Crew, RunningJob]]:
+    for crew in crews:
+        for job in crew.running.copy():
+            yield crew, job
+
+
+def interrupt_all(crews: list[Crew], why: Interruption) -> None:
+    for crew, job in running(crews):
+        crew.interrupt(job, why)
+
+
+class Watchdog:
+    def __init__(
+        self, crews: list[Crew], check_lease: Callable[[], None], on_stuck: Callable[[RunningJob], None]
+    ) -> None:
+        self._crews = crews
+        self._check_lease = check_lease
+        self._on_stuck = on_stuck
+        self._loop = asyncio.get_running_loop()
+        self._stopping = threading.Event()
+        self._pinged_at: float | None = None
+        self._reported_ping: float | None = None
+        self._stuck: set[RunningJob] = set()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def run(self) -> None:
+        last = time.monotonic()
+        while not self._stopping.wait(BUSY_TICK if any(crew.running for crew in self._crews) else IDLE_TICK):
+            now = time.monotonic()
+            if now - last > STALL + IDLE_TICK:
+                # The lease's keeper may have stood still too, and gets a moment to catch up.
+                self._report_standstill(last, now)
+                self._pinged_at = None
+                self._stopping.wait(IDLE_TICK)
+            else:
+                self._check_lease()
+                self._check_jobs(now)
+                self._check_loop(now)
+            last = time.monotonic()
+
+    def _check_jobs(self, now: float) -> None:
+        self._stuck &= {job for _, job in running(self._crews)}
+        for crew, job in running(self._crews):
+            timeout = job._claim.timeout
+            if job._interruption is None:
+                if timeout and job._started_at and now - job._started_at > timeout:
+                    crew.interrupt(job, "timeout")
+            elif now - job._interrupted_at > PATIENCE and job not in self._stuck:
+                self._stuck.add(job)
+                self._on_stuck(job)
+
+    def _check_loop(self, now: float) -> None:
+        pinged_at = self._pinged_at
+        if pinged_at is None:
+            if any(crew.running for crew in self._crews):
+                self._pinged_at = now
+                self._loop.call_soon_threadsafe(self._pong)
+        elif now - pinged_at > STALL and self._reported_ping != pinged_at:
+            self._reported_ping = pinged_at
+            handle = asyncio.current_task(self._loop)
+            for job in filter(None, (crew.job_of(handle) for crew in self._crews)):
+                log.warning(
+                    "%s is blocking the event loop: make it a plain def, or await the slow call",
+                    job.task,
+                    extra=log_fields(job._claim),
+                )
+
+    def _pong(self) -> None:
+        self._pinged_at = None
+
+    def _report_standstill(self, began: float, now: float) -> None:
+        jobs = {job for _, job in running(self._crews)} | {
+            crew.last_slow for crew in self._crews if crew.last_slow
+        }
+        suspects = {job.task for job in jobs if job._started_at and job._started_at < now - STALL}
+        if suspects:
+            log.warning(
+                'This process stood still for %.1f s. If %s held the GIL, give it executor="process"',
+                now - began,
+                " or ".join(sorted(suspects)),
+            )
+        for crew in self._crews:
+            crew.last_slow = None

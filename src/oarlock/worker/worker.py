@@ -1,0 +1,158 @@
+"""A worker inside a process: its hooks, its lease, and one shift after another."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Protocol, Self
+
+from oarlock.errors import DatabaseUnavailable
+from oarlock.hooks import hooked
+from oarlock.store import leases
+from oarlock.store.claim import Outcome
+from oarlock.store.claimer import TIMEOUT
+from oarlock.worker.isolation import Isolation
+from oarlock.worker.keeper import Keeper, Kept
+from oarlock.worker.settings import WorkerSettings
+from oarlock.worker.shift import FLUSH, Shift
+from oarlock.worker.threads import complain, in_thread, start_thread
+
+if TYPE_CHECKING:
+    from oarlock.app import App
+
+
+class Custodian(Protocol):
+    """Whoever renews a worker's lease: a supervisor, or a thread beside it."""
+
+    retire: Callable[[], None] | None
+
+    def keep(self, lease: int, valid_until: float) -> Kept: ...
+
+    async def give_up(self, lease: int, unsaved: Sequence[Outcome], *, drained: bool) -> None: ...
+
+
+class Worker:
+    """Made by `app.worker(...)`. A thread renews its lease, so no task may hold the GIL for long."""
+
+    def __init__(self, app: "App", settings: WorkerSettings, target: str | None = None) -> None:
+        self._app = app
+        self._settings = settings
+        self._target = target
+        self._shift: Shift | None = None
+        self._grace: float | None = None
+        self._working = asyncio.Event()
+
+    async def run(self) -> None:
+        """Work until `stop` is called or, with `drain`, nothing is left. Cancelling it stops it too."""
+        work = asyncio.create_task(self._run_with_own_keeper())
+        try:
+            await asyncio.shield(work)
+        except asyncio.CancelledError:
+            self.stop()
+            try:
+                await asyncio.shield(work)
+            except asyncio.CancelledError:
+                self.stop(grace=0)
+                await work
+            raise
+
+    def stop(self, grace: float | None = None) -> None:
+        """Stop claiming, wait for running jobs, and hand back the rest. Safe from any thread."""
+        self._grace = self._settings.grace if grace is None else grace
+        if self._shift:
+            self._shift.stop(self._grace)
+
+    async def __aenter__(self) -> Self:
+        self._running = asyncio.create_task(self.run())
+        working = asyncio.create_task(self._working.wait())
+        try:
+            await asyncio.wait([self._running, working], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            await self.__aexit__()
+            raise
+        finally:
+            working.cancel()
+        if self._running.done():
+            self._running.result()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+        await self._running
+
+    async def _run_with_own_keeper(self) -> None:
+        await in_thread(self._app._database.ensure_schema)
+        with _own_keeper(self._app, self._settings) as custodian:
+            await self._work(custodian)
+
+    async def _work(self, custodian: Custodian) -> None:
+        async with hooked(self._app._hooks), Isolation(self._app, self._target) as isolation:
+            while lease := await self._open_lease(custodian):
+                shift = self._shift = Shift(self._app, self._settings, lease, isolation, custodian.retire)
+                if self._grace is not None:
+                    shift.stop(self._grace)
+                self._working.set()
+                unsaved = await shift.run()
+                await custodian.give_up(lease.id, unsaved, drained=shift.drained)
+                if shift.drained or custodian.retire:  # under a supervisor, a new lease gets a new process
+                    break
+
+    async def _open_lease(self, custodian: Custodian) -> Kept | None:
+        settings, database = self._settings, self._app._database
+        queues = None if settings.queues is None else sorted(settings.queues)
+        about = leases.About(
+            socket.gethostname(), os.getpid(), queues, sorted(self._app.tasks), settings.concurrency
+        )
+        while self._grace is None:
+            asked_at = time.monotonic()
+            opening = in_thread(
+                lambda: database.run(leases.open_lease("worker", settings.lease, about), timeout=TIMEOUT)
+            )
+            while not opening.done() and self._grace is None:
+                await asyncio.wait([opening], timeout=0.1)
+            if opening.cancel():
+                break
+            try:
+                return custodian.keep(opening.result(), asked_at + settings.lease)
+            except DatabaseUnavailable as error:
+                complain("starting", error)
+                await asyncio.sleep(0.5)
+        return None
+
+
+class _ThreadCustodian:
+    retire: Callable[[], None] | None = None
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+
+    def keep(self, lease: int, valid_until: float) -> Kept:
+        kept = Kept(lease, memoryview(bytearray(8)).cast("d"))
+        kept.valid_until[0] = valid_until
+        self._keeper.keep(kept)
+        return kept
+
+    async def give_up(self, lease: int, unsaved: Sequence[Outcome], *, drained: bool) -> None:
+        self._keeper.give_up(lease, unsaved)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH):
+                while not self._keeper.has_closed_all:
+                    await asyncio.sleep(0.005)
+
+
+@contextmanager
+def _own_keeper(app: "App", settings: WorkerSettings) -> Iterator[Custodian]:
+    database = app._database
+    keeper = Keeper(database, settings.lease)
+
+    def run() -> None:
+        with database.pool.one_fewer():  # the keeper's connection counts against the pool's size
+            keeper.run()
+
+    start_thread("keeper", run)
+    try:
+        yield _ThreadCustodian(keeper)
+    finally:
+        keeper.stop()

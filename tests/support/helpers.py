@@ -1,0 +1,49 @@
+"""Waiting, draining and moving the database's clock."""
+
+import asyncio
+import time
+
+from oarlock.store.operation import now, rows
+
+
+def eventually(condition, timeout=30):
+    """Gives the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(0.02)
+    return value
+
+
+async def aeventually(condition, timeout=30):
+    return await asyncio.to_thread(eventually, condition, timeout)
+
+
+def drain(app, **options):
+    """Run a real worker in this process until nothing is ready or running."""
+    asyncio.run(app.worker(drain=True, **options).run())
+
+
+def sql(app, statement, **parameters):
+    """Run SQL in the store's portable spelling, such as `select count(*) from {job}`."""
+    return app._database.run(rows(statement, **parameters))
+
+
+def advance_clock(app, seconds):
+    database = app._database
+    offset = database.run(now()) - time.time() + seconds
+    if database.remote:
+        script = f"""
+            create or replace function {{now}} returns double precision language sql stable
+            as $$ select date_part('epoch', statement_timestamp()) + {offset} $$;
+        """
+    else:
+        script = f"""
+            drop view {{clock}};
+            create view {{clock}} as select (julianday('now') - 2440587.5) * 86400 + {offset} as now;
+        """
+    connection = database.connect(30)
+    connection.execute(database.begin, {})
+    connection.run_script(database.dialect.expand(script))
+    connection.run_script("commit;")
+    connection.close()
