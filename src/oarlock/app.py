@@ -91,6 +91,7 @@ class App:
     @overload
     def task(
         self,
+        /,
         *,
         name: str | None = None,
         aliases: Sequence[str] = (),

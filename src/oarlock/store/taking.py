@@ -12,4 +12,7 @@ def take(lease: int, ids: list[int]) -> Op[tuple[float, list[Claim]]]:
     taken = yield query("take_jobs", lease=lease, ids=ids, inline_bytes=INLINE_ARGUMENT_BYTES)
     if not (yield query("hold_lease", lease=lease)):
         raise DatabaseUnavailable(f"lease {lease} has lapsed")
-    return moment, [Claim(*row) for row in taken]
+    claims = [Claim(*row) for row in taken]
+    for claim in claims:
+        claim.linked = bool(claim.linked)  # SQLite gives a number
+    return moment, claims

@@ -109,12 +109,14 @@ async def _serve(line: Connection) -> int:
     assignments: SimpleQueue[_Assignment | None] = SimpleQueue()
 
     def listen() -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                assignments.put(msgspec.msgpack.decode(line.recv_bytes(), type=_Assignment))
-        assignments.put(None)
-        time.sleep(EXIT_WAIT)  # for the shutdown hooks; a task that is still running has lost its worker
-        os._exit(1)
+        try:
+            with suppress(EOFError, OSError):
+                while True:
+                    assignments.put(msgspec.msgpack.decode(line.recv_bytes(), type=_Assignment))
+            assignments.put(None)
+            time.sleep(EXIT_WAIT)  # for the shutdown hooks; a task that is still running has lost its worker
+        finally:
+            os._exit(1)
 
     start_thread("line", listen)
     loop = asyncio.get_running_loop()
