@@ -3,10 +3,13 @@
 import argparse
 import functools
 import inspect
+import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
 
+import psycopg
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -76,6 +79,8 @@ def _show_progress(progress: Progress, task: int, activity: str, fraction_done: 
 
 def main() -> None:
     arguments = parse_arguments()
+    # Unwind on SIGTERM as on Ctrl-C, or the server and the workers would outlive the run.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 160)
     if results.scratch_filesystem() == "tmpfs":
         console.print(
@@ -85,7 +90,7 @@ def main() -> None:
     for name in arguments.scenarios or SCENARIOS:
         try:
             run_scenario(name, arguments, console)
-        except (BenchmarkError, ClusterError) as error:
+        except (BenchmarkError, ClusterError, psycopg.Error, subprocess.TimeoutExpired) as error:
             # A long run is worth finishing without one of its scenarios.
             console.print(f"{name}: {error}", style="red", markup=False)
             failed.append(name)

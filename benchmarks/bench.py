@@ -70,10 +70,9 @@ class Bench(ExitStack):
     def database(self, system: System, jobs: int = 0) -> Iterator[Database]:
         """A fresh database with the system's schema and a vacuumed, analysed backlog of `jobs`."""
         database = self._template(system, jobs).copy()
-        try:
-            yield database
-        finally:
-            database.drop()
+        yield database
+        # After an error the whole server is about to go, and after Ctrl-C it has gone already.
+        database.drop()
 
     def _template(self, system: System, jobs: int) -> Database:
         """Backlogs take longer to enqueue than to drain, so each is built once and copied."""

@@ -19,7 +19,7 @@ def def_job(n: int) -> None:
     observe(n)
 
 
-def declare(**settings: int) -> tuple[App, Task[[int], None]]:
+def declare(**settings: int) -> tuple[App, Task]:
     app = App(DATABASE, notify=OPTIONS.get("notify", True), **settings)
     return app, app.task(name="job")(def_job if OPTIONS.get("def_task") else async_job)
 
@@ -29,6 +29,7 @@ app, _ = declare()
 
 async def install() -> None:
     await app.amigrate()
+    app.close()
 
 
 @asynccontextmanager
@@ -39,6 +40,7 @@ async def connect(connections: int) -> AsyncIterator[Producer]:
         await app.aenqueue_many([job.bind(n) for n in numbers])
 
     yield Producer(job.aenqueue, enqueue_many)
+    app.close()
 
 
 @asynccontextmanager

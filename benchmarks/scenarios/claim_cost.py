@@ -58,8 +58,9 @@ def run(bench: Bench) -> Iterator[Measure]:
     if not bench.chosen(OARLOCK):
         return
     jobs, many = bench.scaled(JOBS), FEW + bench.scaled(MANY - FEW)
-    cases = {f"{rows:,} {name}": (kind, rows) for name, kind in KINDS.items() for rows in (FEW, many)}
-    bars = [Bar(1.5, against=[f"{FEW:,} {name}"], subject=f"{many:,} {name}") for name in KINDS]
+    baseline = f"{FEW:,} of each"
+    cases = {baseline: (READY, FEW)} | {f"{many:,} {name}": (kind, many) for name, kind in KINDS.items()}
+    bars = [Bar(1.5, against=[baseline], subject=label) for label in cases if label != baseline]
 
     with ExitStack() as stack:
         databases = {label: stack.enter_context(bench.database(OARLOCK, jobs=1)) for label in cases}
@@ -80,7 +81,7 @@ def run(bench: Bench) -> Iterator[Measure]:
                 "µs of database time a job",
                 bench.interleave(trials),
                 bars,
-                note=f"Over {jobs:,} more jobs. Stale statistics date from when there were {FEW:,} rows.",
+                note=f"Over {jobs:,} more jobs. Stale statistics date from when there were {baseline}.",
                 lower_is_better=True,
             )
 
@@ -91,7 +92,8 @@ def _populate(database: PostgresDatabase, kind: Kind, rows: int, jobs: int) -> N
         connection.execute("create table sample as select * from oarlock.job")
         for table in ("job", "history"):
             connection.execute(f"alter table oarlock.{table} set (autovacuum_enabled = false)")
-        _add_rows(connection, kind, FEW)
+        for each in KINDS.values():
+            _add_rows(connection, each, FEW)
         connection.execute("analyze")
         _add_rows(connection, kind, rows - FEW)
         _add_rows(connection, READY, jobs)

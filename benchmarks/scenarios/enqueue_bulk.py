@@ -11,7 +11,7 @@ BATCH = 1000
 
 
 def run(bench: Bench) -> Iterator[Measure]:
-    jobs = bench.scaled(30) * BATCH
+    jobs = bench.scaled(20) * BATCH
 
     def trial(system: System) -> float:
         with bench.database(system) as database:
