@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib.resources import files
 from typing import TYPE_CHECKING, NamedTuple
 
 from oarlock.errors import DatabaseLocked, DatabaseUnavailable, SchemaError
 from oarlock.store.dialect import Dialect
-from oarlock.store.operation import Op, query
+from oarlock.store.operation import Op, column, query
 from oarlock.store.runner import COMMIT, ROLLBACK
 
 if TYPE_CHECKING:
@@ -88,6 +88,15 @@ def migrate(database: "Database", migrations: Sequence[Migration] = (), *, timeo
         finally:
             database.pool.discard(connection)
     return applied
+
+
+def remove(database: "Database", timeout: float = 30.0) -> None:
+    """Drop the schema with every job in it."""
+    drops = database.run_unchecked(column("removal_script"), timeout=timeout)
+    with closing(database.connect(timeout)) as connection:
+        connection.execute(database.begin, {})
+        connection.run_script("\n".join(drops))
+        connection.execute(COMMIT, {})
 
 
 def _apply_next(

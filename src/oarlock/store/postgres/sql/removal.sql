@@ -1,0 +1,2 @@
+-- name: removal_script
+select 'drop schema "{schema}" cascade;'
