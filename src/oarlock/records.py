@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict, overload
 
 import msgspec
 
+from oarlock.checks import Duration
 from oarlock.flow import Limit
 from oarlock.retry import Retry
 
@@ -85,6 +86,9 @@ class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
     expires_at: datetime | None
     started_at: datetime | None
     finished_at: datetime | None
+    # The new job that was made from this failed one, and when.
+    replay_id: int | None = None
+    replayed_at: datetime | None = None
 
 
 class JobFilter(TypedDict, total=False):
@@ -98,9 +102,22 @@ class JobFilter(TypedDict, total=False):
     key: str | None
     label: str | None
     reason: str | None
+    replayed: bool | None
     parent_id: int | None
     created_after: datetime | None
     created_before: datetime | None
+
+
+class QueueDefaults(TypedDict, total=False):
+    """The options that a queue can supply to jobs that do not give them."""
+
+    priority: int | None
+    retry: Retry | None
+    timeout: Duration | None
+    # Counted from when the job is due.
+    expires: Duration | None
+    retention: Duration | None
+    dead_letter: str | None
 
 
 class QueueInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -116,6 +133,32 @@ class QueueInfo(msgspec.Struct, frozen=True, kw_only=True):
     oldest_ready_age: float | None
     workers: int
     unserved_tasks: list[str]
+    paused_tenants: list[str]
+    defaults: QueueDefaults
+
+
+class LimitInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A limit that is in use or overridden, with the bounds in force."""
+
+    name: str
+    tenant: str | None
+    concurrency: int | None
+    rate: int | None
+    per: float | None
+    ordered: bool
+    overridden: bool
+    running: int
+    blocked: int
+    # The job that an ordered limit runs next, or is held up by.
+    head: int | None
+
+
+class Subscription(msgspec.Struct, frozen=True):
+    """`options` are plain JSON values."""
+
+    event: str
+    task: str
+    options: dict[str, Any]
 
 
 class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):

@@ -3,15 +3,18 @@
 import asyncio
 import builtins
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 from oarlock import checks
 from oarlock.errors import DatabaseUnavailable, InvalidJob
 from oarlock.job import Job
+from oarlock.options import Settings
 from oarlock.records import FINAL_STATES, JobFilter, JobInfo
-from oarlock.store import controls, reads
-from oarlock.store.controls import Changed
+from oarlock.store import controls, dead_letters, reads
+from oarlock.store.controls import Change
 from oarlock.store.database import DEFAULT_TIMEOUT
 from oarlock.store.operation import Op
 from oarlock.store.reads import MAX_ID, Selection
@@ -37,6 +40,13 @@ class Jobs:
         """The handle on a job whose id you kept."""
         return Job(self._app, checks.integer("a job id", job_id, 1, MAX_ID), created=False)
 
+    def find(self, key: str, *, tenant: str | None = None) -> Job[Any] | None:
+        """The unfinished job that holds a key: the waiting one, if there is also one running."""
+        return self._app._database.run(self._holder(key, tenant))
+
+    async def afind(self, key: str, *, tenant: str | None = None) -> Job[Any] | None:
+        return await self._app._database.arun(self._holder(key, tenant))
+
     def list(
         self, *, limit: int = 100, before: int | None = None, **filters: Unpack[JobFilter]
     ) -> list[JobInfo]:
@@ -55,7 +65,7 @@ class Jobs:
         return await self._app._database.arun(reads.count(Selection(filters)))
 
     def cancel(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
-        return self._change(controls.cancel, filters, [*_WAITING, "running"], dry_run)
+        return self._change(controls.cancel, _select(filters, [*_WAITING, "running"]), dry_run)
 
     async def acancel(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
         return await asyncio.to_thread(self.cancel, dry_run=dry_run, **filters)
@@ -63,33 +73,114 @@ class Jobs:
     def retry(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
         """Run failed jobs again. Cancelled and scheduled ones too, if `ids` or `state` selects them."""
         named = filters.get("ids") is not None or filters.get("state") is not None
-        states = ["failed", "cancelled", "scheduled"] if named else ["failed"]
-        return self._change(controls.retry, filters, states, dry_run)
+        selection = _select(filters, ["failed", "cancelled", "scheduled"] if named else ["failed"])
+        selection.add("replayed", False)
+        if dry_run:
+            return self._app._database.run(reads.count(selection))
+        # It takes keys before it locks jobs, as producers do, so the jobs cannot be locked for it.
+        return self._in_batches(partial(controls.retry_selected, selection), selection)
 
     async def aretry(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
         return await asyncio.to_thread(self.retry, dry_run=dry_run, **filters)
 
     def delete(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
         """Delete jobs and their records. Running jobs are left alone."""
-        return self._change(controls.delete, filters, [*_WAITING, *FINAL_STATES], dry_run)
+        return self._change(controls.delete, _select(filters, [*_WAITING, *FINAL_STATES]), dry_run)
 
     async def adelete(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
         return await asyncio.to_thread(self.delete, dry_run=dry_run, **filters)
 
-    def _change(
+    def update(
         self,
-        change: Callable[[Collection[int]], Op[Changed]],
-        filters: Mapping[str, Any],
-        states: builtins.list[str],
-        dry_run: bool,
+        *,
+        args: Mapping[str, Any] | None = None,
+        priority: int | None = None,
+        delay: checks.Duration | None = None,
+        run_at: datetime | None = None,
+        dry_run: bool = False,
+        **filters: Unpack[JobFilter],
     ) -> int:
-        if all(value is None for value in filters.values()):
-            raise InvalidJob("give at least one filter, such as state=, to say which jobs you mean")
-        selection = Selection(filters)
-        selection.add("state", states)
-        database = self._app._database
+        """Give jobs that have not started other arguments, another priority or another time."""
+        given = Settings().overridden({"priority": priority, "delay": delay, "run_at": run_at}).values
+        if args is None and not given:
+            raise InvalidJob("give args, priority, delay or run_at to say what to change")
+        selection, stored = _select(filters, _WAITING), None
+        selection.conditions.append("not {@is_suspended}")
+        if args is not None:
+            for (task,) in self._app._database.run(selection.select("distinct task")):
+                stored = self._app.bind(task, args)._args  # refuses what a declared task could not take
+        change = partial(
+            controls.update,
+            args=stored,
+            priority=priority,
+            delay=given.get("delay"),
+            run_at=given.get("run_at"),
+        )
+        return self._change(change, selection, dry_run)
+
+    async def aupdate(
+        self,
+        *,
+        args: Mapping[str, Any] | None = None,
+        priority: int | None = None,
+        delay: checks.Duration | None = None,
+        run_at: datetime | None = None,
+        dry_run: bool = False,
+        **filters: Unpack[JobFilter],
+    ) -> int:
+        return await asyncio.to_thread(
+            self.update, args=args, priority=priority, delay=delay, run_at=run_at, dry_run=dry_run, **filters
+        )
+
+    def replay(self, *, to: str | None = None, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
+        """Enqueue a new job for each failed one, in its queue or in `to`. A job is replayed only once."""
+        selection = _select(filters, ["failed"])
+        selection.add("replayed", False)
+        return self._change(partial(dead_letters.replay, to=_destination(to)), selection, dry_run)
+
+    async def areplay(
+        self, *, to: str | None = None, dry_run: bool = False, **filters: Unpack[JobFilter]
+    ) -> int:
+        return await asyncio.to_thread(self.replay, to=to, dry_run=dry_run, **filters)
+
+    def redrive(self, *, to: str | None = None, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
+        """Move the copies that wait in a dead-letter queue back to where they failed, or to `to`."""
+        selection, to = _select(filters, _WAITING), _destination(to)
+        selection.conditions.append("{@is_dead_letter_copy}")
         if dry_run:
-            return database.run(reads.count(selection))
+            return self._in_batches(partial(dead_letters.preview_redrive, selection), selection)
+        return self._change(partial(dead_letters.redrive, to=to), selection, dry_run=False)
+
+    async def aredrive(
+        self, *, to: str | None = None, dry_run: bool = False, **filters: Unpack[JobFilter]
+    ) -> int:
+        return await asyncio.to_thread(self.redrive, to=to, dry_run=dry_run, **filters)
+
+    def fail_unknown(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
+        """Fail the waiting jobs of a `task` that no longer exists. Refused while a live worker has it."""
+        task = filters.get("task")
+        if task is None:
+            raise InvalidJob("give the task that no longer exists")
+        selection = _select(filters, _WAITING)
+        for worker in self._app.workers.list():
+            if worker.alive and task in worker.tasks:
+                raise InvalidJob(f"{task} is not unknown: worker {worker.id} on {worker.host} declares it")
+        return self._change(dead_letters.fail_unknown, selection, dry_run)
+
+    async def afail_unknown(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
+        return await asyncio.to_thread(self.fail_unknown, dry_run=dry_run, **filters)
+
+    def _holder(self, key: str, tenant: str | None) -> Op[Job[Any] | None]:
+        job_id = yield from reads.holder_of(checks.key("key", key), tenant and checks.name("tenant", tenant))
+        return None if job_id is None else self.handle(job_id)
+
+    def _change(self, change: Change, selection: Selection, dry_run: bool) -> int:
+        if dry_run:
+            return self._app._database.run(reads.count(selection))
+        return self._in_batches(partial(controls.if_selected, change, selection), selection)
+
+    def _in_batches(self, change: Change, selection: Selection) -> int:
+        database = self._app._database
         # Jobs enqueued from now on are not meant, or a busy queue would never let this end.
         newest = database.run(reads.newest_id())
         changed, after = 0, -MAX_ID
@@ -103,6 +194,18 @@ class Jobs:
                 if ids:
                     time.sleep(0.02)
         return changed
+
+
+def _select(filters: Mapping[str, Any], states: Collection[str]) -> Selection:
+    if all(value is None for value in filters.values()):
+        raise InvalidJob("give at least one filter, such as state=, to say which jobs you mean")
+    selection = Selection(filters)
+    selection.add("state", states)
+    return selection
+
+
+def _destination(queue: str | None) -> str | None:
+    return None if queue is None else checks.name("to", queue)
 
 
 def _page(filters: Mapping[str, Any], limit: int, before: int | None) -> Op[list[JobInfo]]:

@@ -1,17 +1,42 @@
-"""What an operator or an application does to jobs: cancel, retry and delete."""
+"""What an operator or an application does to jobs: cancel, retry, update and delete."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from oarlock.store import endings, hints, keys
 from oarlock.store.endings import Ending
-from oarlock.store.operation import Op, column, query, ring
+from oarlock.store.operation import Op, column, now, query, ring
+from oarlock.store.reads import Selection
 
 
 class Changed(NamedTuple):
     done: list[int]
     # Locked by another transaction, and to be tried again.
     busy: list[int]
+
+
+Change = Callable[[Collection[int]], Op[Changed]]
+
+
+def if_selected(change: Change, selection: Selection, ids: Collection[int]) -> Op[Changed]:
+    """Change the jobs that still match once they are locked. One may have started since it was chosen."""
+    locked = {*(yield from endings.lock(ids)), *(yield from column("lock_history", ids=list(ids)))}
+    matching = set((yield from selection.among(ids)))
+    done, busy = yield from change(matching & locked)
+    return Changed(done, [*busy, *(matching - locked)])
+
+
+def update(
+    ids: Collection[int], args: str | None, priority: int | None, delay: float | None, run_at: float | None
+) -> Op[Changed]:
+    """Edit jobs that are locked, and wait to start."""
+    if delay is not None:
+        run_at = (yield from now()) + delay
+    rank = None if priority is None else -priority
+    lanes = yield from column("update_waiting", ids=list(ids), args=args, rank=rank, run_at=run_at)
+    yield from hints.leave(*hints.about_lanes(lanes))
+    yield from ring("work")
+    return Changed(list(ids), [])
 
 
 def cancel(ids: Collection[int], reason: str = "requested") -> Op[Changed]:
@@ -35,11 +60,18 @@ def cancel_children(parents: set[str]) -> Op[set[str]]:
     return parents if busy else set()
 
 
+def retry_selected(selection: Selection, ids: Collection[int]) -> Op[Changed]:
+    return (yield from retry((yield from selection.among(ids))))
+
+
 def retry(ids: Collection[int]) -> Op[Changed]:
     """Run failed and cancelled jobs again with fresh attempts, and scheduled ones now."""
     found = [row for row in (yield query("finished_among", ids=list(ids))) if row[1] != "completed"]
     superseded = yield from _superseded([(key, tenant, job_id) for job_id, _, tenant, key in found if key])
-    finished = [row for row in (yield query("lock_history", ids=list(ids))) if row[1] != "completed"]
+    # Only those whose keys were just taken, and none that was replayed in the meantime.
+    locked = yield query("lock_history", ids=[row[0] for row in found])
+    replayed = set((yield from column("replayed_among", ids=[row[0] for row in found])))
+    finished = [row for row in locked if row[1] != "completed" and row[0] not in replayed]
     revived = [row[0] for row in finished]
     lanes: list[str | None] = []
     if revived:
@@ -59,7 +91,7 @@ def retry(ids: Collection[int]) -> Op[Changed]:
     yield from hints.leave(*about_keys, *hints.about_lanes(lanes))
     yield from keys.put_in_order({subject for _, subject in about_keys})
     yield from ring("work")
-    busy = [row[0] for row in found if row[0] not in revived]
+    busy = [row[0] for row in found if row[0] not in revived and row[0] not in replayed]
     return Changed([job_id for job_id in revived if job_id not in superseded] + scheduled, busy)
 
 

@@ -12,7 +12,8 @@ from oarlock.flow import Limit, load_flow
 from oarlock.records import FINAL_STATES, JobError, JobFilter, JobInfo, QueueInfo, State, WorkerInfo, moment
 from oarlock.retry import load_retry
 from oarlock.store.leases import About
-from oarlock.store.operation import Op, column, query
+from oarlock.store.operation import Op, query
+from oarlock.store.queues import defaults
 
 MAX_ID = 2**63 - 1
 
@@ -44,6 +45,10 @@ class Selection:
                 condition, value = _state_condition([value] if isinstance(value, str) else value), None
             case "label":
                 condition, value = "{@has_label}", checks.name(field, value)
+            case "replayed":
+                if not isinstance(value, bool):
+                    raise checks.refuse(field, "True or False", value)
+                condition = "{@is_replayed}" if value else "not {@is_replayed}"
             case "created_after":
                 condition, value = "created_at >= :created_after", checks.timestamp(field, value)
             case "created_before":
@@ -58,8 +63,12 @@ class Selection:
         self.conditions.append(condition)
         self.parameters[field] = value
 
+    def among(self, ids: Collection[int]) -> Op[list[int]]:
+        """Those of the jobs that match now."""
+        return [row[0] for row in (yield from self.select("id", "and id in bigint[:among]", among=list(ids)))]
+
     def select(self, columns: str, tail: str = "", **more: Any) -> Op[list[Any]]:
-        sql = f"select {columns} from {{any_job}} where {' and '.join(self.conditions)} {tail}"
+        sql = f"select {columns} from {{any_job}} listed where {' and '.join(self.conditions)} {tail}"
         return (yield query(sql, **self.parameters, **more))
 
 
@@ -79,6 +88,15 @@ def _state_condition(states: Collection[str]) -> str:
 
 def count(selection: Selection) -> Op[int]:
     return int((yield from selection.select("count(*)"))[0][0])
+
+
+def holder_of(key: str, tenant: str | None) -> Op[int | None]:
+    holders = [
+        (blocked_on == "key", job_id)
+        for owner, _, job_id, _, blocked_on in (yield query("jobs_with_keys", keys=[key]))
+        if owner == (tenant or "")
+    ]
+    return max(holders)[1] if holders else None
 
 
 def newest_id() -> Op[int]:
@@ -118,7 +136,8 @@ def _info(row: Any, errors: list[JobError], progress: str | None) -> JobInfo:
     job_id, task, queue, tenant, state, blocked_on, reason, cancelling, args, result, rank, *rest = row
     attempts, crashes, last_error, retry, timeout, key, stored_flow, parent_id, lease, meta, *times = rest
     created_at, run_at, expires_at, started_at, finished_at = times
-    flow = load_flow(stored_flow)
+    flow, notes = load_flow(stored_flow), codec.peek(meta) or {}
+    replay_id, replayed_at = notes.pop("replay_id", None), notes.pop("replayed_at", None)
     return JobInfo(
         id=job_id,
         task=task,
@@ -144,12 +163,14 @@ def _info(row: Any, errors: list[JobError], progress: str | None) -> JobInfo:
         labels=list(flow.labels),
         parent_id=parent_id,
         worker_id=lease,
-        meta=codec.peek(meta) or {},
+        meta=notes,
         created_at=moment(created_at),
         run_at=moment(run_at),
         expires_at=moment(expires_at),
         started_at=moment(started_at),
         finished_at=moment(finished_at),
+        replay_id=replay_id,
+        replayed_at=moment(replayed_at),
     )
 
 
@@ -184,16 +205,21 @@ def queues(tenant: str | None = None) -> Op[list[QueueInfo]]:
         if state == "ready":
             oldest[queue] = max(age, oldest.get(queue, 0.0))
             ready_tasks[queue].add(task)
-    paused = {queue for queue, who in (yield query("pauses")) if who in ("", tenant)}
-    configured = yield from column("configured_queues")
+    pauses = defaultdict(set)
+    for queue, who in (yield query("pauses")):
+        if tenant is None or who in ("", tenant):
+            pauses[queue].add(who)
+    configured = yield from defaults()
     alive = [worker for worker in (yield from workers()) if worker.alive]
     described = []
-    for name in sorted({*counts, *paused, *configured}):
+    for name in sorted({*counts, *pauses, *configured}):
         serving = [worker for worker in alive if worker.queues is None or name in worker.queues]
         described.append(
             QueueInfo(
                 name=name,
-                paused=name in paused,
+                paused=not pauses[name].isdisjoint(("", tenant)),
+                paused_tenants=sorted(pauses[name] - {""}),
+                defaults=configured.get(name, {}),
                 **{
                     state: counts[name][state]
                     for state in ("ready", "scheduled", "blocked", "running", "failed")

@@ -29,9 +29,6 @@ select queue, task, 'failed', count(*), 0 from {history}
 where state = 'failed' and state <> 'completed' and (:any_tenant or tenant = :tenant)
 group by 1, 2
 
--- name: configured_queues
-select name from {queue}
-
 -- name: workers
 select
     id, about, started_at, renewed_at, renewed_at + period > {now},
