@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from oarlock.cli import enqueue, jobs, migrate, queues, worker, workers
+from oarlock.cli import demo, enqueue, jobs, migrate, queues, worker, workers
 from oarlock.errors import OarlockError
 from oarlock.logs import printable
 
@@ -21,6 +21,7 @@ cli.add_typer(jobs.cli, name="jobs")
 cli.add_typer(queues.cli, name="queues")
 cli.command()(workers.workers)
 cli.command()(migrate.migrate)
+cli.command()(demo.demo)
 
 
 def main() -> None:
