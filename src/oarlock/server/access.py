@@ -1,0 +1,126 @@
+"""Who a token belongs to, and what they may do. Knows nothing of HTTP."""
+
+import hashlib
+import re
+import secrets
+from ipaddress import ip_address
+from typing import NamedTuple
+
+import jwt
+
+from oarlock import checks
+from oarlock.errors import ConfigurationError, InvalidJob
+from oarlock.server.settings import ServerSettings
+
+DEV_TENANT = "tenant1"
+JWT_LEEWAY = 60
+
+_FITS_A_HEADER = re.compile(r"[!-~]+")
+
+
+class Principal(NamedTuple):
+    # Who owns what it creates. Empty for the admin, as for the library.
+    tenant: str = ""
+    reads: bool = False
+    writes: bool = False
+    works: bool = False
+    sees_all: bool = False
+    admin: bool = False
+
+    @property
+    def view(self) -> str | None:
+        """The tenant that its reads and bulk changes cover, or None for all."""
+        return None if self.sees_all else self.tenant
+
+    def sees(self, tenant: str | None) -> bool:
+        return self.sees_all or (self.reads and tenant == self.tenant)
+
+
+ADMIN = Principal(reads=True, writes=True, works=True, sees_all=True, admin=True)
+WORKER = Principal(works=True)
+
+
+class Credentials:
+    """No message from here quotes a token, or any part of an entry that might be one."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        if not (
+            settings.dev
+            or settings.api_keys
+            or settings.jwt_secret
+            or settings.worker_token
+            or settings.admin_token
+        ):
+            raise ConfigurationError(
+                "the server has no credentials: give it --api-keys, --jwt-secret, --worker-token or "
+                "--admin-token, or use --dev to accept any token on this machine"
+            )
+        self._pepper = secrets.token_bytes(32)
+        self._known: dict[bytes, Principal] = {}
+        self._jwt_secret = settings.jwt_secret
+        self._tenants_work = settings.dev and not settings.worker_token
+        self._anyone = None
+        if settings.dev and not settings.api_keys and not settings.jwt_secret:
+            self._anyone = self._tenant(DEV_TENANT, writes=True)._replace(sees_all=True)
+        for number, entry in enumerate(settings.api_keys, 1):
+            self._add_key(f"API key {number}", entry)
+        if settings.worker_token:
+            self._add("the worker token", settings.worker_token, WORKER)
+        if settings.admin_token:
+            self._add("the admin token", settings.admin_token, ADMIN)
+        if settings.jwt_secret:
+            try:
+                jwt.get_algorithm_by_name("HS256").prepare_key(settings.jwt_secret)
+            except jwt.InvalidKeyError:
+                raise ConfigurationError("the JWT secret must be a shared secret for HS256") from None
+
+    def identify(self, token: str) -> Principal | None:
+        return self._known.get(self._digest(token)) or self._from_jwt(token) or self._anyone
+
+    def _digest(self, token: str) -> bytes:
+        # Only digests under a secret key are compared, so the time taken says nothing about any token.
+        return hashlib.blake2b(token.encode(errors="replace"), key=self._pepper).digest()
+
+    def _add(self, label: str, token: str, principal: Principal) -> None:
+        if not _FITS_A_HEADER.fullmatch(token):
+            raise ConfigurationError(f"{label} must be printable ASCII with no spaces")
+        if self._known.setdefault(self._digest(token), principal) != principal:
+            raise ConfigurationError(f"{label} is the same as another credential")
+
+    def _add_key(self, label: str, entry: str) -> None:
+        match [part.strip() for part in entry.split(":")]:
+            case [token, tenant, *access] if token and _is_name(tenant) and access in ([], ["rw"], ["ro"]):
+                self._add(label, token, self._tenant(tenant, writes=access != ["ro"]))
+            case _:
+                raise ConfigurationError(f"{label} must be TOKEN:TENANT, TOKEN:TENANT:ro or TOKEN:TENANT:rw")
+
+    def _from_jwt(self, token: str) -> Principal | None:
+        if not self._jwt_secret or not token.isascii():
+            return None
+        try:
+            claims = jwt.decode(
+                token, self._jwt_secret, ["HS256"], options={"require": ["exp", "sub"]}, leeway=JWT_LEEWAY
+            )
+        except (jwt.PyJWTError, OverflowError, RecursionError):
+            return None
+        scope = claims.get("scope") or ""
+        if not _is_name(claims["sub"]) or not isinstance(scope, str):
+            return None
+        return self._tenant(claims["sub"], writes="write" in scope.split() or "read" not in scope.split())
+
+    def _tenant(self, tenant: str, *, writes: bool) -> Principal:
+        return Principal(tenant, reads=True, writes=writes, works=writes and self._tenants_work)
+
+
+def _is_name(tenant: object) -> bool:
+    try:
+        return bool(checks.name("tenant", tenant))
+    except InvalidJob:
+        return False
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")

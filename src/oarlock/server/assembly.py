@@ -1,0 +1,80 @@
+"""The ASGI application."""
+
+import re
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any, Self, Unpack, cast
+from urllib.parse import quote
+
+from litestar import Litestar, Router
+from litestar.config.cors import CORSConfig
+from litestar.datastructures import State
+from litestar.di import Provide
+from litestar.exceptions import HTTPException
+
+from oarlock.app import App
+from oarlock.server import problems
+from oarlock.server.paging import read_paging
+from oarlock.server.reference import openapi_config
+from oarlock.server.requests import ApiRequest
+from oarlock.server.routes import health, jobs, work
+from oarlock.server.service import Service
+from oarlock.server.settings import ServerOptions, ServerSettings
+
+_API = [jobs.router, work.router]
+_QUEUE_IN_PATH = re.compile(r"(.*?/api/v1/queues/)(.+)(/(?:lease|pause|resume))", re.DOTALL)
+
+
+class Server:
+    """The HTTP API of an app's database, as an ASGI application.
+
+    Its upkeep starts with its lifespan or `async with`, or failing those with its first request.
+    """
+
+    def __init__(self, app: App, **options: Unpack[ServerOptions]) -> None:
+        self._service = Service(app, ServerSettings(**options))
+        self._litestar = _assemble(self._service)
+
+    async def __aenter__(self) -> Self:
+        self._service.start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._service.stop()
+
+    async def __call__(
+        self,
+        scope: MutableMapping[str, Any],
+        receive: Callable[[], Awaitable[Any]],
+        send: Callable[[Any], Awaitable[None]],
+    ) -> None:
+        scope = dict(scope)  # Litestar writes in it, and it may be a host application's
+        if scope["type"] != "lifespan":
+            self._service.start()
+            # The path arrives decoded, and a slash in a queue's name would split it.
+            if "/queues/" in scope["path"] and (match := _QUEUE_IN_PATH.fullmatch(scope["path"])):
+                scope["path"] = match[1] + quote(match[2], safe="") + match[3]
+        await self._litestar(cast(Any, scope), receive, send)
+
+
+def _assemble(service: Service) -> Litestar:
+    settings = service.settings
+    api = Router(
+        "/api/v1",
+        route_handlers=_API,
+        security=[{"bearer": []}],
+        dependencies={"paging": Provide(read_paging)},
+    )
+    cors = CORSConfig(allow_origins=list(settings.cors_origins), expose_headers=["Retry-After"])
+    return Litestar(
+        [api, health.router],
+        request_class=ApiRequest,
+        request_max_body_size=settings.max_body_bytes,
+        exception_handlers={Exception: problems.respond, HTTPException: problems.respond},
+        state=State({"service": service}, deep_copy=False),
+        cors_config=cors if settings.cors_origins else None,
+        openapi_config=openapi_config(),
+        logging_config=None,
+        debug=False,
+        on_startup=[service.start],
+        on_shutdown=[service.stop],
+    )

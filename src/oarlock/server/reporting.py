@@ -1,0 +1,69 @@
+"""Applying what remote workers report."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from oarlock.errors import DatabaseUnavailable
+from oarlock.store import remote
+from oarlock.store.claim import Outcome
+from oarlock.store.claimer import TIMEOUT
+from oarlock.store.database import Database
+from oarlock.store.remote import Standing
+from oarlock.store.settling import BUSY, STALE, complete_plain, settle
+
+BUSY_PAUSE = 0.02
+
+
+class Report(NamedTuple):
+    job_id: int
+    # None if its token was not one of ours.
+    outcome: Outcome | None
+
+
+class Receipt(NamedTuple):
+    applied: bool
+    # None if there is no such job.
+    standing: Standing | None
+    # Another transaction has the job locked.
+    busy: bool = False
+
+
+_COMPLETED = Receipt(True, Standing("completed", 0, ""))
+
+
+def apply_reports(database: Database, reports: list[Report]) -> list[Receipt]:
+    """Never waits for a lock, as the reports may be those of many workers."""
+    receipts: dict[int, Receipt] = {}
+    outcomes = {n: report.outcome for n, report in enumerate(reports) if report.outcome}
+    # Of two reports on one job, the first counts.
+    first = {outcome.claim.id: n for n, outcome in reversed(outcomes.items())}
+    if plain := [outcomes[n] for n in first.values() if outcomes[n].kind == "completed"]:
+        for job_id in database.run(complete_plain(plain), single=True, timeout=TIMEOUT):
+            receipts[first[job_id]] = _COMPLETED
+    verdicts = {}
+    if rest := {n: outcome for n, outcome in outcomes.items() if n not in receipts}:
+        verdicts = dict(zip(rest, database.run(settle(list(rest.values())), timeout=TIMEOUT), strict=True))
+    if unsure := [n for n in range(len(reports)) if n not in receipts]:
+        found = database.run(remote.standings({reports[n].job_id for n in unsure}), timeout=TIMEOUT)
+        for n in unsure:
+            verdict, standing = verdicts.get(n, STALE), found.get(reports[n].job_id)
+            if verdict in (STALE, BUSY):
+                receipts[n] = Receipt(False, standing, busy=verdict == BUSY)
+            else:  # a job that keeps no record is gone by now
+                receipts[n] = Receipt(True, standing or Standing(verdict.state, 0, ""))
+    return [receipts[n] for n in range(len(reports))]
+
+
+async def until_unlocked(
+    apply: Callable[[list[Report]], Awaitable[list[Receipt]]], reports: list[Report]
+) -> list[Receipt]:
+    receipts, deadline = await apply(reports), time.monotonic() + TIMEOUT
+    while busy := [n for n, receipt in enumerate(receipts) if receipt.busy]:
+        if time.monotonic() > deadline:
+            raise DatabaseUnavailable(f"job {reports[busy[0]].job_id} stayed locked by another transaction")
+        await asyncio.sleep(BUSY_PAUSE)
+        for n, receipt in zip(busy, await apply([reports[n] for n in busy]), strict=True):
+            receipts[n] = receipt
+    return receipts

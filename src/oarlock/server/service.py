@@ -1,0 +1,136 @@
+"""What the routes of one server share: the database, credentials, quotas and background threads."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from oarlock.app import App
+from oarlock.errors import DatabaseUnavailable
+from oarlock.job import Job
+from oarlock.server.access import Credentials
+from oarlock.server.batching import Batcher
+from oarlock.server.dispatch import Deadlines, Dispatcher
+from oarlock.server.ids import LeaseTokens
+from oarlock.server.quotas import RequestRates, WaitingJobs
+from oarlock.server.reporting import Receipt, Report, apply_reports, until_unlocked
+from oarlock.server.settings import ServerSettings, by_tenant
+from oarlock.server.watching import Watcher
+from oarlock.store import browsing, remote
+from oarlock.store.claimer import TIMEOUT
+from oarlock.store.operation import Op, T
+from oarlock.store.remote import QueuePolicy
+from oarlock.task import Call
+from oarlock.worker.keeper import Keeper
+from oarlock.worker.settings import DEFAULT_LEASE
+from oarlock.worker.threads import start_thread
+from oarlock.worker.upkeep import Upkeep
+
+# How long a request waits for the database in all, its turn for a connection included.
+PATIENCE = 1.5 * TIMEOUT
+# How long queues' stored defaults are remembered.
+POLICY_AGE = 0.25
+STOP_TIMEOUT = 2.0
+
+
+class Service:
+    def __init__(self, app: App, settings: ServerSettings) -> None:
+        self.app = app
+        self.settings = settings
+        self.credentials = Credentials(settings)
+        self.database = database = app._database
+        self.request_rates = RequestRates(by_tenant(settings.max_request_rate))
+        self.waiting_jobs = WaitingJobs(
+            by_tenant(settings.max_waiting_jobs), lambda *which: self.run(remote.count_waiting(*which))
+        )
+        self.deadlines = Deadlines(database)
+        self.dispatcher = Dispatcher(database, self.deadlines)
+        self.watcher = Watcher(lambda ids: self.run(browsing.marks(ids)))
+        self.stopping = False
+        self._chores: list[Dispatcher | Keeper | Upkeep] = []
+        self._threads: list[threading.Thread] = []
+        self._executor = ThreadPoolExecutor(database.settings.pool_size, thread_name_prefix="oarlock-server")
+        self._puts = Batcher(self._put)
+        self._reports = Batcher(self._apply_many)
+        self._policy_reads = Batcher(self._read_policies)
+        self._policies: tuple[float, dict[str, QueuePolicy]] = 0.0, {}
+        self._tokens: LeaseTokens | None = None
+        self._held: set[asyncio.Future[Any]] = set()
+
+    def start(self) -> None:
+        if not self._threads and not self.stopping:
+            self._chores = [self.dispatcher, Keeper(self.database, DEFAULT_LEASE), Upkeep(self.database)]
+            self._threads = [start_thread(type(chore).__name__.lower(), chore.run) for chore in self._chores]
+
+    async def stop(self) -> None:
+        """End long polls, event streams and upkeep. Other requests are still answered."""
+        self.stopping = True
+        for future in self._held:
+            future.cancel()
+        for chore in self._chores:
+            chore.stop()
+        deadline = time.monotonic() + STOP_TIMEOUT
+        for thread in self._threads:
+            await asyncio.to_thread(thread.join, max(0.0, deadline - time.monotonic()))
+
+    async def hold(self, future: asyncio.Future[Any], timeout: float | None) -> None:
+        """Wait until it is done, the time is up or the server stops. Then cancel it."""
+        self._held.add(future)
+        try:
+            await asyncio.wait([future], timeout=0 if self.stopping else timeout)
+        finally:
+            self._held.remove(future)
+            if not future.cancel() and not future.cancelled():
+                future.exception()  # or asyncio would log it as unseen
+
+    async def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Run a blocking call of the library."""
+        running = asyncio.get_running_loop().run_in_executor(
+            self._executor, partial(function, *args, **kwargs)
+        )
+        try:
+            async with asyncio.timeout(PATIENCE):
+                return await running
+        except TimeoutError:
+            raise DatabaseUnavailable(f"{self.database.label} did not answer in {PATIENCE:g} s") from None
+
+    async def run(self, op: Op[T]) -> T:
+        return await self.call(self.database.run, op, timeout=TIMEOUT)
+
+    async def tokens(self) -> LeaseTokens:
+        if self._tokens is None:
+            self._tokens = LeaseTokens(await self.run(remote.secret("lease tokens")))
+        return self._tokens
+
+    async def policies(self) -> dict[str, QueuePolicy]:
+        valid_until, policies = self._policies
+        return policies if time.monotonic() < valid_until else await self._policy_reads.submit(None)
+
+    async def enqueue(self, tenant: str, calls: list[Call[Any]]) -> list[Job[Any]]:
+        async with self.waiting_jobs.room_for(tenant, len(calls)):
+            spec = calls[0]._spec
+            # A key may have to wait for an open transaction, and must not make other requests wait too.
+            if len(calls) == 1 and spec.key is None and spec.idempotency_key is None:
+                return [await self._puts.submit(calls[0])]
+            return await self._put(calls)
+
+    async def report(self, reports: list[Report]) -> list[Receipt]:
+        return await until_unlocked(self._apply_many if len(reports) > 1 else self._apply_one, reports)
+
+    async def _put(self, calls: list[Call[Any]]) -> list[Job[Any]]:
+        jobs = await self.call(self.app.enqueue_many, calls)
+        self.dispatcher.nudge()
+        return jobs
+
+    async def _apply_one(self, reports: list[Report]) -> list[Receipt]:
+        return [await self._reports.submit(reports[0])]
+
+    async def _apply_many(self, reports: list[Report]) -> list[Receipt]:
+        return await self.call(apply_reports, self.database, reports)
+
+    async def _read_policies(self, requests: list[None]) -> list[dict[str, QueuePolicy]]:
+        self._policies = time.monotonic() + POLICY_AGE, await self.run(remote.queue_policies())
+        return [self._policies[1]] * len(requests)

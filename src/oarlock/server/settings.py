@@ -1,0 +1,64 @@
+"""What a server can be told."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+from oarlock import checks
+from oarlock.errors import ConfigurationError, InvalidJob
+
+MAX_BODY_BYTES = 2 * 1024 * 1024
+MAX_BATCH = 1000
+# Stands for every tenant that a quota does not name.
+EVERY_TENANT = "*"
+
+
+class ServerOptions(TypedDict, total=False):
+    api_keys: Sequence[str]
+    jwt_secret: str | None
+    worker_token: str | None
+    admin_token: str | None
+    dev: bool
+    cors_origins: Sequence[str]
+    default_queue: str
+    retention: checks.Duration | None
+    max_batch: int
+    max_body_bytes: int
+    max_request_rate: int | Mapping[str, int] | None
+    max_waiting_jobs: int | Mapping[str, int] | None
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    jwt_secret: str | None = field(default=None, repr=False)
+    worker_token: str | None = field(default=None, repr=False)
+    admin_token: str | None = field(default=None, repr=False)
+    dev: bool = False
+    cors_origins: Sequence[str] = ()
+    default_queue: str = "default"
+    retention: checks.Duration | None = None
+    max_batch: int = MAX_BATCH
+    max_body_bytes: int = MAX_BODY_BYTES
+    max_request_rate: int | Mapping[str, int] | None = None
+    max_waiting_jobs: int | Mapping[str, int] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("api_keys", "cors_origins"):
+            if isinstance(getattr(self, name), str):
+                raise ConfigurationError(f"{name} must be a list of strings")
+        try:
+            checks.name("default_queue", self.default_queue)
+            checks.integer("max_batch", self.max_batch)
+            checks.integer("max_body_bytes", self.max_body_bytes)
+            if self.retention is not None:
+                checks.duration("retention", self.retention)
+            for name in ("max_request_rate", "max_waiting_jobs"):
+                for most in by_tenant(getattr(self, name)).values():
+                    checks.integer(name, most)
+        except InvalidJob as error:
+            raise ConfigurationError(str(error)) from None
+
+
+def by_tenant(quota: int | Mapping[str, int] | None) -> Mapping[str, int]:
+    return {} if quota is None else quota if isinstance(quota, Mapping) else {EVERY_TENANT: quota}

@@ -1,0 +1,35 @@
+"""One query follows all the jobs that a server's event streams are about."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Mapping
+
+from oarlock.worker.threads import riding_out
+
+INTERVAL = 0.1
+
+
+class Watcher:
+    """`read` gives a value for each id, which differs whenever something about it has changed."""
+
+    def __init__(self, read: Callable[[Collection[int]], Awaitable[Mapping[int, object]]]) -> None:
+        self._read = read
+        self._waiting: dict[asyncio.Future[object], tuple[int, object]] = {}
+        self._polling: asyncio.Task[None] | None = None
+
+    def change(self, subject: int, seen: object) -> asyncio.Future[object]:
+        """Its value once that is no longer `seen`, or None once it is gone."""
+        future: asyncio.Future[object] = asyncio.get_running_loop().create_future()
+        self._waiting[future] = subject, seen
+        future.add_done_callback(self._waiting.pop)
+        if self._polling is None or self._polling.done():
+            self._polling = asyncio.create_task(self._poll())
+        return future
+
+    async def _poll(self) -> None:
+        while waiting := dict(self._waiting):
+            with riding_out("watching jobs"):
+                values = await self._read({subject for subject, _ in waiting.values()})
+                for future, (subject, seen) in waiting.items():
+                    if values.get(subject) != seen and not future.done():
+                        future.set_result(values.get(subject))
+            await asyncio.sleep(INTERVAL)

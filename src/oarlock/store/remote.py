@@ -1,0 +1,94 @@
+"""Jobs held over HTTP.
+
+A remote lease row is a deadline, shared by all the jobs that have it. Extending one job moves it
+to the row of a later deadline, and so leaves the others where they were.
+"""
+
+import secrets
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from oarlock.errors import DatabaseUnavailable
+from oarlock.store.claim import Scope, Survey
+from oarlock.store.claimer import Claimer
+from oarlock.store.database import Database
+from oarlock.store.operation import Op, column, query, rows
+
+
+class Standing(NamedTuple):
+    state: str
+    attempts: int
+    tenant: str
+
+
+class Details(NamedTuple):
+    """What a remote worker is told of a job besides its claim."""
+
+    created_at: float
+    retry: str | None
+    last_error: str | None
+
+
+class QueuePolicy(NamedTuple):
+    retry: str | None = None
+    timeout: float | None = None
+    retention: float | None = None
+
+
+class Scout(Claimer):
+    """Claims nothing. It does the chores, and tells any number of idle scopes where the work is."""
+
+    def __init__(self, database: Database) -> None:
+        super().__init__(database, Scope())
+        self._plain: set[str] = set()
+
+    def queues_with_work(self) -> set[str]:
+        self.look_around()
+        queues = self._plain | self._lanes.keys()
+        if queues:
+            queues -= {queue for queue, tenant in self._run(rows("pauses")) if not tenant}
+        return queues
+
+    def _absorb(self, survey: Survey, cost: float) -> Survey:
+        self._plain = {stream.queue for stream in survey.streams}
+        return super()._absorb(survey, cost)
+
+
+def secret(name: str) -> Op[str]:
+    """A random value that the first server to ask makes up for all."""
+    if not (found := (yield from column("server_secret", name=name))):
+        yield query("add_server_secret", name=name, value=secrets.token_hex(32))
+        found = yield from column("server_secret", name=name)
+    return str(found[0])
+
+
+def details(ids: list[int]) -> Op[dict[int, Details]]:
+    return {row[0]: Details(*row[1:]) for row in (yield query("leased_details", ids=ids))}
+
+
+def standings(ids: Collection[int]) -> Op[dict[int, Standing]]:
+    return {row[0]: Standing(*row[1:]) for row in (yield query("standings", ids=list(ids)))}
+
+
+def extend(claims: Mapping[int, int], lease: int) -> Op[list[int]]:
+    """Move jobs, given as id and claim number, to another lease. Gives those that were still held."""
+    locked = yield query("lock_claims", ids=list(claims))
+    held = {job_id: old for job_id, number, old in locked if number == claims[job_id] and old is not None}
+    # Once its lease is reaped a job is on its way back to the queue, and nothing here would stop that.
+    alive = set()
+    for old in set(held.values()):
+        alive.update((yield from column("hold_lease", lease=old)))
+    moved = [job_id for job_id, old in held.items() if old in alive]
+    if moved:
+        if not (yield query("hold_lease", lease=lease)):
+            raise DatabaseUnavailable(f"lease {lease} has lapsed")
+        yield query("move_to_lease", lease=lease, ids=moved)
+    return moved
+
+
+def count_waiting(tenant: str, most: int) -> Op[int]:
+    return int((yield query("waiting_of_tenant", tenant=tenant, most=most))[0][0])
+
+
+def queue_policies() -> Op[dict[str, QueuePolicy]]:
+    return {row[0]: QueuePolicy(*row[1:]) for row in (yield query("queue_policies"))}
