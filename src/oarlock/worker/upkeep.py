@@ -1,4 +1,4 @@
-"""Chores that no claim waits for: expiring jobs and pruning the history. Any process may do them."""
+"""What any process may do for all: firing schedules, expiring jobs and pruning the history."""
 
 import threading
 import time
@@ -9,7 +9,8 @@ from oarlock.store.claimer import TIMEOUT
 from oarlock.store.database import Database
 from oarlock.store.operation import Op, now
 from oarlock.store.positions import Sweep
-from oarlock.worker.threads import riding_out
+from oarlock.worker.scheduler import Scheduler
+from oarlock.worker.threads import riding_out, start_thread
 
 INTERVAL = 1.0
 # A backlog of chores gets this share of the time, so that it does not slow claims.
@@ -36,8 +37,9 @@ class _Chore:
 
 
 class Upkeep:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, scheduler: Scheduler | None = None) -> None:
         self._database = database
+        self._scheduler = scheduler or Scheduler(database)
         self._chores = [_Chore(chores.expire), _Chore(chores.prune)]
         self._stopping = threading.Event()
 
@@ -45,6 +47,8 @@ class Upkeep:
         self._stopping.set()
 
     def run(self) -> None:
+        # On a thread of its own, so that a backlog of chores makes no schedule late.
+        start_thread("scheduler", lambda: self._scheduler.run(self._stopping))
         pause = 0.0
         while not self._stopping.wait(pause):
             started, more = time.monotonic(), False

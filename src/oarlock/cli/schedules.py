@@ -1,0 +1,277 @@
+"""`oarlock schedules`."""
+
+import time
+from datetime import datetime
+from itertools import islice
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from oarlock import checks, recurrence
+from oarlock.app import App
+from oarlock.cli.common import (
+    DatabaseOption,
+    JsonOption,
+    command_group,
+    open_app,
+    parse_time,
+    print_fields,
+    print_json,
+    print_table,
+)
+from oarlock.cli.enqueue import parse_arguments
+from oarlock.errors import InvalidJob
+from oarlock.loading import load_app
+from oarlock.logs import printable
+from oarlock.recurrence.definition import Overlap
+from oarlock.recurrence.interval import parse_period
+from oarlock.recurrence.rule import instant_of, to_wall
+from oarlock.retry import Retry
+from oarlock.store.schedules import ScheduleInfo
+from oarlock.task import Call
+
+MAX_PREVIEW = 1000
+
+cli = command_group("Create, change and inspect recurring jobs.")
+
+_RULE_HELP = "Cron, an RRULE, or an interval such as '@every 5m'."
+Name = Annotated[str, typer.Argument(help="The schedule's name.")]
+Tenant = Annotated[str | None, typer.Option(help="The tenant that the schedule belongs to.")]
+Zone = Annotated[str | None, typer.Option("--tz", metavar="ZONE", help="An IANA time zone. UTC at first.")]
+CatchUpOption = Annotated[
+    str | None, typer.Option(metavar="POLICY", help="For missed times: none, latest, or a period such as 2d.")
+]
+OverlapOption = Annotated[Overlap | None, typer.Option(help="While the last job is unfinished.")]
+AppOption = Annotated[
+    str | None, typer.Option(metavar="MODULE:APP", help="Check against this app, and use its declarations.")
+]
+Priority = Annotated[int | None, typer.Option(help="Higher runs first.")]
+Attempts = Annotated[int | None, typer.Option(help="At most this many, the first included.")]
+Timeout = Annotated[float | None, typer.Option(help="Seconds for one attempt.")]
+
+
+@cli.command()
+def preview(
+    rule: Annotated[str, typer.Argument(help=_RULE_HELP)],
+    tz: Annotated[str, typer.Option("--tz", metavar="ZONE", help="An IANA time zone.")] = "UTC",
+    after: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="ISO 8601; in the zone if it has no offset. Default: now."),
+    ] = None,
+    count: Annotated[int, typer.Option(min=1, max=MAX_PREVIEW)] = 5,
+    database: Annotated[str | None, typer.Option("--database", hidden=True)] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Explain a rule and show its next times. Needs no database."""
+    parsed = recurrence.parse(_rule(rule), tz)
+    start = time.time()
+    if given := parse_time("--after", after):
+        start = checks.timestamp("--after", given.replace(tzinfo=given.tzinfo or parsed.zone))
+        if given.tzinfo is None:
+            start = instant_of(to_wall(given), parsed.zone)
+    times = [datetime.fromtimestamp(at, parsed.zone) for at in islice(parsed.between(start), count)]
+    if not times:
+        raise InvalidJob(f"the rule never fires after {datetime.fromtimestamp(int(start), parsed.zone)}")
+    if as_json:
+        return print_json([each.isoformat() for each in times])
+    print(f"{parsed.explain()} ({parsed.zone.key})")
+    for each in times:
+        print(f"  {each:%a}  {each.isoformat()}  {each:%Z}")
+    if len(times) < count:
+        print("  and never again")
+    return None
+
+
+@cli.command("list")
+def list_schedules(
+    database: DatabaseOption = None,
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
+    limit: int = 100,
+    before: Annotated[
+        int | None, typer.Option(metavar="ID", help="The last id of the previous page.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List schedules, newest first."""
+    found = open_app(database).schedules.list(tenant=tenant, limit=limit, before=before)
+    if as_json:
+        return print_json(found)
+    headings = ["id", "name", "tenant", "state", "rule", "zone", "task", "next", "last", ""]
+    rows = [
+        (s.id, s.name, s.tenant, s.state, _brief(s.rule), s.tz, s.task, s.next_at, s.last_filed_at, s.error)
+        for s in found
+    ]
+    return print_table(headings, rows, "There are no schedules.")
+
+
+@cli.command()
+def show(
+    name: Name, database: DatabaseOption = None, tenant: Tenant = None, as_json: JsonOption = False
+) -> None:
+    """Show one schedule."""
+    _show(open_app(database).schedules.get(name, tenant=tenant), as_json)
+
+
+@cli.command()
+def create(
+    name: Name,
+    rule: Annotated[str, typer.Argument(help=_RULE_HELP)],
+    task: Annotated[str, typer.Argument(help="The task's name.")],
+    args: Annotated[str, typer.Argument(help="A JSON object, or - to read one from standard input.")] = "{}",
+    database: DatabaseOption = None,
+    tenant: Tenant = None,
+    tz: Zone = None,
+    catch_up: CatchUpOption = None,
+    overlap: OverlapOption = None,
+    app: AppOption = None,
+    queue: str | None = None,
+    priority: Priority = None,
+    attempts: Attempts = None,
+    timeout: Timeout = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Create a schedule."""
+    producer = _producer(app, database)
+    call = _call(producer, task, args, _job_options(queue, priority, attempts, timeout))
+    _show(
+        producer.schedules.create(name, _rule(rule), call, **_options(tenant, tz, catch_up, overlap)), as_json
+    )
+
+
+@cli.command()
+def update(
+    name: Name,
+    database: DatabaseOption = None,
+    tenant: Tenant = None,
+    rule: Annotated[str | None, typer.Option(help=_RULE_HELP)] = None,
+    tz: Zone = None,
+    catch_up: CatchUpOption = None,
+    overlap: OverlapOption = None,
+    task: Annotated[str | None, typer.Option(help="Replace the job, with its arguments and options.")] = None,
+    args: Annotated[str | None, typer.Option(help="A JSON object.")] = None,
+    app: AppOption = None,
+    queue: str | None = None,
+    priority: Priority = None,
+    attempts: Attempts = None,
+    timeout: Timeout = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Change a schedule. A new rule or zone counts from now."""
+    producer, job_options = _producer(app, database), _job_options(queue, priority, attempts, timeout)
+    if task is None and (job_options or args is not None):
+        raise InvalidJob("a schedule's job is replaced whole: give --task with its --args and options")
+    call = None if task is None else _call(producer, task, args or "{}", job_options)
+    options = _options(tenant, tz, catch_up, overlap)
+    _show(producer.schedules.update(name, rule and _rule(rule), call, **options), as_json)
+
+
+@cli.command()
+def pause(
+    name: Name, database: DatabaseOption = None, tenant: Tenant = None, as_json: JsonOption = False
+) -> None:
+    """Stop a schedule from firing."""
+    _show(open_app(database).schedules.pause(name, tenant=tenant), as_json)
+
+
+@cli.command()
+def resume(
+    name: Name, database: DatabaseOption = None, tenant: Tenant = None, as_json: JsonOption = False
+) -> None:
+    """Let a paused schedule fire again, counting from now."""
+    _show(open_app(database).schedules.resume(name, tenant=tenant), as_json)
+
+
+@cli.command()
+def trigger(
+    name: Name, database: DatabaseOption = None, tenant: Tenant = None, as_json: JsonOption = False
+) -> None:
+    """File one extra job now, and print its id."""
+    job = open_app(database).schedules.trigger(name, tenant=tenant)
+    print_json({"id": job.id, "created": job.created} if as_json else job.id)
+
+
+@cli.command()
+def delete(
+    name: Name, database: DatabaseOption = None, tenant: Tenant = None, as_json: JsonOption = False
+) -> None:
+    """Delete a schedule. The jobs that it has filed stay."""
+    schedules = open_app(database).schedules
+    found = schedules.get(name, tenant=tenant)
+    schedules.delete(found.id)
+    if as_json:
+        return print_json(found)
+    returns = " A starting worker that declares it will create it again." if found.declared else ""
+    return print(f"Deleted {printable(name)}.{returns}")
+
+
+def _rule(text: str) -> str:
+    """A line break is hard to type in a shell, so an RRULE's lines may be joined by a literal \\n."""
+    return recurrence.rule_text(text.replace("\\n", "\n"))
+
+
+def _brief(rule: str) -> str:
+    line = " ".join(rule.split())
+    return line if len(line) <= 60 else line[:57] + "..."
+
+
+def _producer(app: str | None, database: str | None) -> App:
+    producer = load_app(app) if app else open_app(database)
+    if app and database:
+        producer._point_at(database)
+    return producer
+
+
+def _given(**options: object) -> dict[str, Any]:
+    return {option: value for option, value in options.items() if value is not None}
+
+
+def _job_options(
+    queue: str | None, priority: int | None, attempts: int | None, timeout: float | None
+) -> dict[str, Any]:
+    return _given(
+        queue=queue, priority=priority, timeout=timeout, retry=None if attempts is None else Retry(attempts)
+    )
+
+
+def _call(producer: App, task: str, args: str, options: dict[str, Any]) -> Call[Any]:
+    return producer.bind(task, parse_arguments(args), **options)
+
+
+def _options(tenant: str | None, tz: str | None, catch_up: str | None, overlap: str | None) -> dict[str, Any]:
+    policy: str | int | None = catch_up
+    if catch_up not in (None, "none", "latest"):
+        try:
+            policy = parse_period(f"{catch_up}s" if str(catch_up).isdecimal() else str(catch_up))
+        except ValueError:
+            raise checks.refuse(
+                "--catch-up", "none, latest, or a period such as 90m or 2d", catch_up
+            ) from None
+    return _given(tenant=tenant, tz=tz, catch_up=policy, overlap=overlap)
+
+
+def _show(schedule: ScheduleInfo, as_json: bool) -> None:
+    if as_json:
+        return print_json(schedule)
+    words = None if schedule.error else recurrence.parse(schedule.rule, schedule.tz).explain()
+    catch_up = (
+        schedule.catch_up if isinstance(schedule.catch_up, str) else f"within {schedule.catch_up:,.0f} s"
+    )
+    return print_fields(
+        [
+            ("schedule", f"{schedule.name} (id {schedule.id})"),
+            ("tenant", schedule.tenant),
+            ("state", schedule.state + (", declared by workers" if schedule.declared else "")),
+            ("error", schedule.error),
+            ("rule", " ".join(schedule.rule.split())),
+            ("meaning", words and f"{words} ({schedule.tz})"),
+            ("task", schedule.task),
+            ("queue", schedule.queue),
+            ("args", msgspec.json.encode(schedule.args).decode()),
+            ("catch up", catch_up),
+            ("overlap", schedule.overlap + (f" ({schedule.skipped} skipped)" if schedule.skipped else "")),
+            ("next", schedule.next_at),
+            ("last", schedule.last_filed_at),
+            ("last job", schedule.last_job_id),
+        ]
+    )

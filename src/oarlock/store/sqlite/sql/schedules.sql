@@ -1,0 +1,2 @@
+-- name: try_lock_keys
+select true
