@@ -102,7 +102,7 @@ def tried_before(selection: Selection, tried: bool) -> None:
 
 def marks(ids: Collection[int]) -> Op[dict[int, object]]:
     """For each job, a value that changes when its state or its progress does."""
-    found = yield query("standings", ids=list(ids))
+    found = yield query("job_standings", ids=list(ids))
     progress = dict((yield query("progress_of", ids=list(ids))))
     return {job_id: (state, attempts, progress.get(job_id)) for job_id, state, attempts, _ in found}
 

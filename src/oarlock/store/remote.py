@@ -67,7 +67,7 @@ def details(ids: list[int]) -> Op[dict[int, Details]]:
 
 
 def standings(ids: Collection[int]) -> Op[dict[int, Standing]]:
-    return {row[0]: Standing(*row[1:]) for row in (yield query("standings", ids=list(ids)))}
+    return {row[0]: Standing(*row[1:]) for row in (yield query("job_standings", ids=list(ids)))}
 
 
 def extend(claims: Mapping[int, int], lease: int) -> Op[list[int]]:

@@ -13,7 +13,7 @@ update {job} set lease = :lease where id in bigint[:ids]
 -- name: lock_claims
 select id, claim, lease from {job} where id in bigint[:ids] order by id {lock}
 
--- name: standings
+-- name: job_standings
 select id, state, attempts, tenant from {job} where id in bigint[:ids]
 union all
 select id, state, attempts, tenant from {history} where id in bigint[:ids]
