@@ -97,3 +97,11 @@ class Positions:
                 self._empty.add(key)
                 if not stream.open_ended and len(streams) == 1:
                     stream.run_at, stream.id = now - TRAIL, 0
+
+
+def assign_streams(claims: list[Claim], streams: list[Stream]) -> None:
+    exact = {(stream.queue, stream.task, stream.rank): n for n, stream in enumerate(streams)}
+    open_ended = {(stream.queue, stream.task): n for n, stream in enumerate(streams) if stream.open_ended}
+    for claim in claims:
+        number = exact.get((claim.queue, claim.task, claim.rank))
+        claim.stream = open_ended[claim.queue, claim.task] if number is None else number

@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 from oarlock.running import Interruption, RunningJob
@@ -23,6 +23,7 @@ from oarlock.worker.threads import ThreadPool
 
 # Only jobs shorter than this are worth claiming ahead of a free slot.
 QUICK = 0.05
+YIELD_EVERY = 64
 
 
 class Crew:
@@ -43,6 +44,8 @@ class Crew:
         self.has_room = threading.Event()
         self.low_water = 0
         self._tasks = dict(tasks)
+        self._process_tasks = {name for name, task in tasks.items() if "executor" in task._settings.values}
+        self._apart: set[RunningJob] = set()
         self._slots: deque[None] = deque([None] * size)
         self._isolation = isolation
         self._report = report
@@ -110,12 +113,14 @@ class Crew:
                 self._report(Outcome(claim, "failed", failure=EXPIRED, reason="expired"))
             else:
                 job = RunningJob(self._tasks[claim.task], claim)
+                if (claim.crashes or claim.meta or claim.task in self._process_tasks) and _runs_apart(job):
+                    self._apart.add(job)
                 self.running.add(job)
                 return job
         return None
 
     def _start(self, job: RunningJob) -> None:
-        if not job._task._is_async and not _runs_apart(job):
+        if not (job._task._is_async or job in self._apart):
             self._threads.submit(partial(self._work_on_thread, job))
         elif threading.get_ident() == self._loop_thread:
             self._handles[job] = self._loop.create_task(self._work_on_loop(job), context=self._context.copy())
@@ -128,11 +133,16 @@ class Crew:
         if outcome is None:
             timeout = job._claim.timeout
             timer = self._loop.call_later(timeout, self.interrupt, job, "timeout") if timeout else None
-            outcome = await (self._isolation.run(job) if _runs_apart(job) else attempt.run_on_loop(job))
+            outcome = await (self._isolation.run(job) if job in self._apart else attempt.run_on_loop(job))
             if timer:
                 timer.cancel()
         job._stop = None
         del self._handles[job]
+        self._apart.discard(job)
+        if self.quick_finishes % YIELD_EVERY == YIELD_EVERY - 1 and self.waiting:
+            # The loop takes the GIL back faster than a waiting thread can wake, which would
+            # leave the database idle until these jobs ran out.
+            sleep(1e-6)
         if following := self._finish(job, outcome):
             self._start(following)
 
@@ -141,7 +151,7 @@ class Crew:
         while job:
             outcome = self._begin(job) or self._context.copy().run(attempt.run_on_thread, job, self._loop)
             job = self._finish(job, outcome)
-            if job and (job._task._is_async or _runs_apart(job)):
+            if job and (job._task._is_async or job in self._apart):
                 return self._start(job)
         return None
 

@@ -6,14 +6,11 @@ import msgspec
 
 from oarlock.records import Spec
 from oarlock.store.claim import INLINE_ARGUMENT_BYTES, Claim, Stream, Survey
-from oarlock.store.dialect import Dialect
+from oarlock.store.dialect import BETWEEN, Dialect, unpack_claims
 from oarlock.store.operation import Op, Topic, query
-
-# Cannot occur in JSON text or in a stored error.
-_BETWEEN = "\x1e"
+from oarlock.store.positions import assign_streams
 
 _encode = msgspec.json.Encoder().encode
-_decode_claims = msgspec.json.Decoder(list[Claim]).decode
 _decode_streams = msgspec.json.Decoder(list[Stream]).decode
 _decode = msgspec.json.Decoder().decode
 
@@ -79,7 +76,7 @@ class PostgresDialect(Dialect):
             "put_many",
             specs=list(specs),
             picks=_array(picks),
-            args=_BETWEEN.join([args for _, args in jobs]),
+            args=BETWEEN.join([args for _, args in jobs]),
             ring=self._notify,
         )
         return [(abs(signed), signed > 0) for signed in _decode(ids)]
@@ -94,24 +91,23 @@ class PostgresDialect(Dialect):
         )
         if headers is None:
             return now, [], paused
-        claims = _decode_claims(headers)
-        for claim, args in zip(claims, arguments.split(_BETWEEN), strict=True):
-            stream = streams[claim.stream]
-            claim.queue, claim.task, claim.args = stream.queue, stream.task, args
+        claims = unpack_claims(headers, arguments, streams)
+        if len(streams) > 1:
+            assign_streams(claims, streams)
         return now, claims, paused
 
     def archive(
         self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, plain_only: bool
     ) -> Op[list[int]]:
-        ids, claims, texts = zip(*jobs, strict=True)
+        usual = "null" if state == "completed" else ""
         [(moved,)] = yield query(
             "archive",
-            ids=_array(list(ids)),
-            claims=_array(list(claims)),
-            texts=_BETWEEN.join(texts),
+            ids=_array([job_id for job_id, _, _ in jobs]),
+            claims=_encode({job_id: claim for job_id, claim, _ in jobs if claim != 1}).decode(),
+            bodies=_encode({job_id: body for job_id, _, body in jobs if body != usual}).decode(),
             state=state,
             reason=reason,
             plain_only=plain_only,
             ring=self._notify,
         )
-        return list(_decode(moved))
+        return list(_decode(f"[{moved[1:-1]}]"))

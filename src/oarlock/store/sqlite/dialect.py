@@ -1,15 +1,16 @@
 """SQLite's hot procedures. It leaves no dead rows to step over, so positions in a stream are ignored."""
 
-import heapq
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import islice
 
+import msgspec
+
+from oarlock.errors import DatabaseUnavailable
 from oarlock.records import Spec
-from oarlock.store.claim import Claim, Stream, Survey
-from oarlock.store.dialect import Dialect
-from oarlock.store.operation import Op, Topic, column, query
+from oarlock.store.claim import INLINE_ARGUMENT_BYTES, Claim, Stream, Survey
+from oarlock.store.dialect import Dialect, unpack_claims
+from oarlock.store.operation import Op, Topic, now, query
 from oarlock.store.sqlite.put import put
-from oarlock.store.taking import take
 
 _BELOW_EVERY_PRIORITY = 2**31
 _PRIORITIES_PER_TASK = 8
@@ -41,7 +42,7 @@ class SQLiteDialect(Dialect):
         return put(jobs)
 
     def survey(self, since: float, *, streams: bool) -> Op[Survey]:
-        [(now, next_due, next_hint, has_lanes)] = yield query("agenda")
+        [(moment, next_due, next_hint, has_lanes)] = yield query("agenda")
         heads: list[Stream] = []
         last, depth = Stream("", "", 0, 0, 0), 0
         while streams:
@@ -52,28 +53,56 @@ class SQLiteDialect(Dialect):
             depth = depth + 1 if (head.queue, head.task) == (last.queue, last.task) else 1
             head.open_ended = depth == _PRIORITIES_PER_TASK
             heads.append(last := head)
-        return Survey(now, next_due, next_hint, bool(has_lanes), heads)
+        return Survey(moment, next_due, next_hint, bool(has_lanes), heads)
 
     def claim(self, lease: int, streams: list[Stream], count: int) -> Op[tuple[float, list[Claim], bool]]:
-        deepest = min(count, max(64, 2 * count // len(streams)))
-        candidates = []
-        for stream in streams:
-            last_rank = _BELOW_EVERY_PRIORITY if stream.open_ended else stream.rank
-            where = {"queue": stream.queue, "task": stream.task, "rank": stream.rank, "last_rank": last_rank}
-            candidates.append((yield query("read_stream", **where, count=deepest)))
-        first = candidates[0] if len(streams) == 1 else islice(heapq.merge(*candidates), count)
-        now, claims = yield from take(lease, [job_id for _, _, job_id in first])
-        if len(streams) > 1:
-            numbers = {job_id: n for n, jobs in enumerate(candidates) for _, _, job_id in jobs}
-            for claim in claims:
-                claim.stream = numbers[claim.id]
-        return now, claims, bool((yield query("any_tenant_paused"))[0][0])
+        quotas = {0: count} if len(streams) == 1 else (yield from _quotas(streams, count))
+        claims: list[Claim] = []
+        moment = yield from now()
+        for number, quota in quotas.items():
+            stream = streams[number]
+            [(ids, headers, arguments)] = yield query(
+                "read_stream",
+                **_bounds(stream),
+                count=quota,
+                stream=number,
+                inline_bytes=INLINE_ARGUMENT_BYTES,
+            )
+            if headers is not None:
+                moment = yield from now()  # again, as the lock may have been long in coming
+                yield query("mark_running", lease=lease, ids=ids, now=moment)
+                claims += unpack_claims(headers, arguments, streams)
+        [(has_lease, tenants_paused)] = yield query("claim_conditions", lease=lease)
+        if claims and not has_lease:
+            raise DatabaseUnavailable(f"lease {lease} has lapsed")
+        return moment, claims, bool(tenants_paused)
 
     def archive(
         self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, plain_only: bool
     ) -> Op[list[int]]:
-        moved = yield from column(
-            "archive", jobs=list(jobs), state=state, reason=reason, plain_only=plain_only
-        )
-        yield query("delete_live", ids=moved)
-        return moved
+        by_claim: defaultdict[int, dict[int, str]] = defaultdict(dict)
+        for job_id, claim, body in jobs:
+            by_claim[claim][job_id] = body
+        bodies: dict[int, str] = {}
+        for claim, given in by_claim.items():
+            [(ids,)] = yield query("archivable", ids=list(given), claim=claim, plain_only=plain_only)
+            found = msgspec.json.decode(ids)
+            bodies |= given if len(found) == len(given) else {job_id: given[job_id] for job_id in found}
+        text = msgspec.json.encode(bodies).decode()
+        yield query("archive", bodies=text, state=state, reason=reason, now=(yield from now()))
+        yield query("delete_live", ids=list(bodies))
+        return list(bodies)
+
+
+def _bounds(stream: Stream) -> dict[str, object]:
+    last_rank = _BELOW_EVERY_PRIORITY if stream.open_ended else stream.rank
+    return {"queue": stream.queue, "task": stream.task, "rank": stream.rank, "last_rank": last_rank}
+
+
+def _quotas(streams: list[Stream], count: int) -> Op[Counter[int]]:
+    """How many of the first `count` jobs overall are in each stream."""
+    deepest = min(count, max(64, 2 * count // len(streams)))
+    heads = []
+    for number, stream in enumerate(streams):
+        heads += [(*job, number) for job in (yield query("peek_stream", **_bounds(stream), count=deepest))]
+    return Counter(number for *_, number in sorted(heads)[:count])

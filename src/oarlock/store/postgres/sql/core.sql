@@ -46,7 +46,8 @@ select * from {claim}(
 -- name: archive
 -- writes
 select {archive}(
-    cast(:ids as text), cast(:claims as text), cast(:texts as text), cast(:state as text),
+    cast(cast(:ids as text) as bigint[]), cast(cast(:claims as text) as jsonb),
+    cast(cast(:bodies as text) as jsonb), cast(:state as text),
     cast(:reason as text), cast(:plain_only as boolean), cast(:ring as boolean)
 )
 

@@ -31,14 +31,48 @@ select queue, task, rank, run_at, id from {job} where id = coalesce(
         and queue > :queue order by queue, task, rank, run_at, id limit 1)
 )
 
--- name: read_stream
-select rank, run_at, id from {job}
+-- name: stream_jobs
+from {job}
 where state = 'ready' and lane is null and queue = :queue and task = :task and rank between :rank and :last_rank
     and not exists (select 1 from {pause} where queue = :queue and tenant = '')
 order by rank, run_at, id limit :count {lock}
 
--- name: any_tenant_paused
-select exists (select 1 from {pause} where tenant <> '')
+-- name: peek_stream
+select rank, run_at, id {@stream_jobs}
+
+-- name: read_stream
+-- One row for the whole batch: each row fetched would have to wait for the GIL anew.
+select
+    json_group_array(id),
+    '[[' || group_concat(
+        printf('%d,%d,%d,%d,%de-6,%d%s', id, claim + 1, attempts + 1, rank, run_at * 1000000, :stream, case when tenant <> '' or crashes > 0 or retention = 0
+            or coalesce(timeout, expires_at, key, parent_id, meta) is not null
+        then ',' || json_quote(tenant) || ',' || json_quote(timeout) || ',' || json_quote(expires_at) || ','
+            || crashes || ','
+            || case when coalesce(key, parent_id) is not null or retention = 0 then 'true' else 'false' end
+            || ',' || json_quote(parent_id) || ',' || json_quote(meta)
+        end),
+        '],['
+    ) || ']]',
+    group_concat(case when length(args) <= :inline_bytes then args else '' end, char(30))
+from (
+    select id, claim, attempts, rank, run_at, tenant, crashes, retention, timeout, expires_at, key, parent_id, meta, args
+    {@stream_jobs}
+)
+
+-- name: mark_running
+update {job}
+set state = 'running', lease = :lease, claim = claim + 1, attempts = attempts + 1, started_at = :now
+where id in bigint[:ids]
+
+-- name: claim_conditions
+select exists (select 1 from {lease} where id = :lease), exists (select 1 from {pause} where tenant <> '')
+
+-- name: archivable
+select json_group_array(id) from {job}
+where id in bigint[:ids] and claim = :claim and case when :plain_only then
+    lease is not null and not cancelling and retention is not 0 and key is null and flow is null and parent_id is null
+else true end {lock}
 
 -- name: archive
 insert into {history} (
@@ -47,16 +81,12 @@ insert into {history} (
     parent_id, meta, last_error
 )
 select
-    j.id, rank, run_at, created_at, {now}, j.claim, attempts, crashes, started_at,
-    case when :state <> 'failed' and parent_id is null then {now} + coalesce(retention, 604800) end,
-    :state, queue, task, tenant, args, case when :state = 'completed' then body end, :reason,
-    timeout, retention, retry, dead_letter, key, lane, flow, parent_id, meta,
-    case when :state = 'completed' then last_error else coalesce(nullif(body, ''), last_error) end
-from rows(:jobs as id bigint, claim integer, body text) given cross join {job} j on j.id = given.id
-where j.claim = given.claim and not (:plain_only and (
-    lease is null or cancelling or coalesce(key, flow, parent_id, nullif(retention = 0, 0)) is not null
-))
-returning id
+    j.id, rank, run_at, created_at, :now, claim, attempts, crashes, started_at,
+    case when :state <> 'failed' and parent_id is null then :now + coalesce(retention, 604800) end,
+    :state, queue, task, tenant, args, case when :state = 'completed' then body.value end, :reason,
+    timeout, retention, retry, dead_letter, j.key, lane, flow, parent_id, meta,
+    case when :state = 'completed' then last_error else coalesce(nullif(body.value, ''), last_error) end
+from json_each(:bodies) body cross join {job} j on j.id = cast(body.key as integer)
 
 -- name: delete_live
 delete from {job} where id in bigint[:ids]

@@ -228,6 +228,7 @@ language plpgsql {pinned_plans} as $$
 declare
     specs {spec}[] := array(select s from json_populate_recordset(null::{spec}, specs_json::json) s);
     drafts {job}[];
+    one {job};
     ids bigint[] := '{}';
     item record;
     outcome record;
@@ -238,6 +239,21 @@ begin
             outcome := {put_keyed}(specs[item.pick], item.args);
             ids := ids || case when outcome.created then outcome.put_id else -outcome.put_id end;
         end loop;
+    elsif cardinality(specs) = 1 and (specs[1]).flow is null then
+        -- The common case, in which only the arguments vary, costs a third less this way.
+        one := {draft}(specs[1]);
+        with new as (
+            insert into {job} (
+                rank, run_at, created_at, state, queue, task, tenant, args, blocked_on, expires_at,
+                timeout, retention, retry, dead_letter, parent_id, meta
+            )
+            select
+                one.rank, one.run_at, one.created_at, one.state, one.queue, one.task, one.tenant,
+                unnest(string_to_array(all_args, chr(30))), one.blocked_on, one.expires_at,
+                one.timeout, one.retention, one.retry, one.dead_letter, one.parent_id, one.meta
+            returning id
+        )
+        select array_agg(id) into ids from new;
     else
         drafts := array(select {draft}(s) from unnest(specs) s);
         with new as (

@@ -1,5 +1,7 @@
 -- The worker's hot path. The plans are pinned on the functions, which survives transaction pooling.
 
+create type {stream} as (queue text, task text, rank bigint, run_at double precision, id bigint, open_ended boolean);
+
 -- What there is to do. With `with_streams`, it finds the head of every stream of ready jobs: one
 -- index descent each, however long the stream. A task's eighth priority stands for all below it.
 create function {survey}(
@@ -37,110 +39,125 @@ begin
     end if;
 end $$;
 
--- Claims the first `wanted` jobs of the streams, each read from its given position.
+-- Claims the first `wanted` jobs of the streams, each read from its given position. A header's
+-- stream is the first one of the job's queue and task.
 create function {claim}(
     lease_id bigint, streams_json text, wanted integer, inline_bytes integer,
     out moment double precision, out headers text, out arguments text, out tenants_paused boolean
 ) language plpgsql {pinned_plans} set extra_float_digits = 1 as $$
 declare
-    several integer := json_array_length(streams_json::json);
+    streams {stream}[] := array(select s from json_populate_recordset(null::{stream}, streams_json::json) s);
+    several integer := cardinality(streams);
     deepest integer := least(wanted, greatest(64, 2 * wanted / several));
+    quotas integer[] := array[wanted];
+    names text[] := '{}';
+    taken tid[] := '{}';
+    s {stream};
 begin
     moment := {now};
-    with stream as materialized (
-        select s.*, case when s.open_ended then 2147483648 else s.rank end as last_rank
-        from rows from (json_to_recordset(streams_json::json) as (
-            queue text, task text, rank bigint, run_at double precision, id bigint, open_ended boolean
-        )) with ordinality s (queue, task, rank, run_at, id, open_ended, n)
-        where not exists (select from {pause} where queue = s.queue and tenant = '' offset 0)
-    ), picked as materialized (
+    tenants_paused := false;
+    if several > 1 then
         -- The streams are merged without locks, so that only the jobs that are taken get locked.
-        select s.n from stream s, lateral (
-            select rank, run_at, id from {job}
+        with picked as materialized (
+            select given.n
+            from unnest(streams) with ordinality given (queue, task, rank, run_at, id, open_ended, n), lateral (
+                select rank, run_at, id from {job}
+                where state = 'ready' and lane is null and queue = given.queue and task = given.task
+                    and (rank, run_at, id) >= (given.rank, given.run_at, given.id)
+                    and rank <= case when given.open_ended then 2147483648 else given.rank end
+                order by rank, run_at, id limit deepest
+            ) j
+            where not exists (select from {pause} where queue = given.queue and tenant = '' offset 0)
+            order by j.rank, j.run_at, j.id limit wanted
+        )
+        select array(select (select count(*) from picked where n = number) from generate_series(1, several) number)
+        into quotas;
+    end if;
+    for number in 1 .. several loop
+        s := streams[number];
+        names := names || (s.queue || chr(31) || s.task);
+        continue when quotas[number] = 0;
+        taken := taken || array(
+            select ctid from {job}
             where state = 'ready' and lane is null and queue = s.queue and task = s.task
-                and (rank, run_at, id) >= (s.rank, s.run_at, s.id) and rank <= s.last_rank
-            order by rank, run_at, id limit deepest
-        ) j
-        where several > 1
-        order by j.rank, j.run_at, j.id limit wanted
-    ), taken as materialized (
-        select j.tid, s.n from stream s, lateral (
-            select ctid as tid from {job}
-            where state = 'ready' and lane is null and queue = s.queue and task = s.task
-                and (rank, run_at, id) >= (s.rank, s.run_at, s.id) and rank <= s.last_rank
-            order by rank, run_at, id
-            limit case when several = 1 then wanted else (select count(*) from picked where n = s.n) end
-            for update skip locked
-        ) j
-    ), claimed as (
-        update {job} j
+                and (rank, run_at, id) >= (s.rank, s.run_at, s.id)
+                and rank <= case when s.open_ended then 2147483648 else s.rank end
+                and not exists (select from {pause} where queue = s.queue and tenant = '')
+            order by rank, run_at, id limit quotas[number] for update skip locked
+        );
+    end loop;
+    if cardinality(taken) = 0 then
+        return;
+    end if;
+
+    with claimed as (
+        update {job}
         set state = 'running', lease = lease_id, claim = claim + 1, attempts = attempts + 1, started_at = moment
-        from taken where j.ctid = taken.tid
+        where ctid = any(taken)
         returning
-            '[' || id::text || ',' || claim::text || ',' || attempts::text || ',' || rank::text || ','
-                || run_at::text || ',' || (taken.n - 1)::text
-                || case
-                    when tenant = '' and crashes = 0
-                        and num_nonnulls(timeout, expires_at, key, parent_id, meta, nullif(retention = 0, false)) = 0
-                    then ']'
-                    else ',' || substr(json_build_array(
-                        tenant, timeout, expires_at, crashes,
-                        num_nonnulls(key, parent_id, nullif(retention = 0, false)) > 0, parent_id, meta
-                    )::text, 2)
-                end as header,
+            concat_ws(
+                ',', id, claim, attempts, rank, run_at,
+                case when several = 1 then 0 else array_position(names, queue || chr(31) || task) - 1 end,
+                case when tenant <> '' or crashes > 0 or retention = 0
+                    or num_nonnulls(timeout, expires_at, key, parent_id, meta) > 0
+                then substr(left(json_build_array(
+                    tenant, timeout, expires_at, crashes,
+                    num_nonnulls(key, parent_id, nullif(retention = 0, false)) > 0, parent_id, meta
+                )::text, -1), 2) end
+            ) as header,
             case when octet_length(args) <= inline_bytes then args else '' end as args
     )
-    select '[' || string_agg(header, ',') || ']', string_agg(args, chr(30)) into headers, arguments from claimed;
+    select '[[' || string_agg(header, '],[') || ']]', string_agg(args, chr(30)) into headers, arguments from claimed;
 
-    tenants_paused := false;
-    if headers is not null then
-        -- Keeps the reaper out until this claim commits. Taken last, so that an empty claim writes nothing.
-        perform from {lease} where id = lease_id for key share;
-        if not found then
-            raise exception 'lease % has lapsed', lease_id using errcode = 'object_not_in_prerequisite_state';
-        end if;
-        tenants_paused := exists (select from {pause} where tenant <> '');
+    -- Keeps the reaper out until this claim commits. Taken last, so that an empty claim writes nothing.
+    perform from {lease} where id = lease_id for key share;
+    if not found then
+        raise exception 'lease % has lapsed', lease_id using errcode = 'object_not_in_prerequisite_state';
     end if;
+    tenants_paused := exists (select from {pause} where tenant <> '');
 end $$;
 
--- Moves jobs to the history. `texts` holds results if they completed, and else their last errors.
+-- Moves jobs to the history. The two objects give, by id, each claim number other than 1, and each
+-- result other than null or, if the jobs did not complete, each last error.
 create function {archive}(
-    ids text, claims text, texts text, final_state text, why text, plain_only boolean, wake boolean
+    ids bigint[], claims jsonb, bodies jsonb, final_state text, why text, plain_only boolean, wake boolean
 ) returns text language plpgsql {pinned_plans} as $$
 declare
     moment double precision := {now};
+    completed boolean := final_state = 'completed';
+    all_first boolean := claims = '{}';
     moved text;
 begin
-    with target as materialized (
-        select j.tid, o.claim, o.body
-        from (
-            select
-                unnest(ids::bigint[]) as id, unnest(claims::integer[]) as claim,
-                unnest(string_to_array(texts, chr(30))) as body
-        ) o, lateral (select ctid as tid from {job} where id = o.id offset 0) j
-    ), gone as (
-        -- Joined by ctid, which leaves the planner no way to read the whole table.
-        delete from {job} j using target
-        where j.ctid = target.tid and j.claim = target.claim and not (plain_only and (
-            j.lease is null or j.cancelling or num_nonnulls(j.key, j.flow, j.parent_id, nullif(j.retention = 0, false)) > 0
-        ))
-        returning j.*, target.body
+    bodies := nullif(bodies, '{}');
+    with gone as (
+        delete from {job}
+        where id = any(ids)
+            and claim = case when all_first then 1 else coalesce((claims ->> id::text)::integer, 1) end
+            and case when plain_only then
+                lease is not null and not cancelling and retention is distinct from 0
+                    and key is null and flow is null and parent_id is null
+            else true end
+        returning
+            id, rank, run_at, created_at, claim, attempts, crashes, started_at, queue, task, tenant, args,
+            timeout, retention, retry, dead_letter, key, lane, flow, parent_id, meta, last_error
     ), kept as (
         insert into {history} (
-            id, rank, run_at, created_at, finished_at, claim, attempts, crashes, started_at, delete_at, state,
-            queue, task, tenant, args, result, reason, timeout, retention, retry, dead_letter, key, lane, flow,
-            parent_id, meta, last_error
+            id, rank, run_at, created_at, claim, attempts, crashes, started_at, queue, task, tenant, args,
+            timeout, retention, retry, dead_letter, key, lane, flow, parent_id, meta,
+            last_error, result, finished_at, delete_at, state, reason
         )
         select
-            id, rank, run_at, created_at, moment, claim, attempts, crashes, started_at,
-            case when final_state <> 'failed' and parent_id is null then moment + coalesce(retention, 604800) end,
-            final_state, queue, task, tenant, args, case when final_state = 'completed' then body end, why,
+            id, rank, run_at, created_at, claim, attempts, crashes, started_at, queue, task, tenant, args,
             timeout, retention, retry, dead_letter, key, lane, flow, parent_id, meta,
-            case when final_state = 'completed' then last_error else coalesce(nullif(body, ''), last_error) end
+            case when completed then last_error else coalesce(bodies ->> id::text, last_error) end,
+            case when not completed then null when bodies is null then 'null' else coalesce(bodies ->> id::text, 'null') end,
+            moment,
+            case when final_state <> 'failed' and parent_id is null then moment + coalesce(retention, 604800) end,
+            final_state, why
         from gone
         returning id
     )
-    select coalesce(array_to_json(array_agg(id)), '[]') into moved from kept;
+    select coalesce(array_agg(id), '{}') into moved from kept;
     if wake then
         wake := {ring}('ended');
     end if;
