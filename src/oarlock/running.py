@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from oarlock import codec
 from oarlock.errors import InvalidJob, OarlockError
-from oarlock.store import settling
+from oarlock.store import graphs, settling
 from oarlock.store.claim import Claim
 from oarlock.store.operation import Op
 
@@ -40,6 +40,7 @@ class RunningJob:
     # Stops the attempt, where that can be done from outside.
     _stop: Callable[[], object] | None = None
     _started_at = 0.0
+    _context: dict[str, Any] | None = None
 
     def __init__(self, task: "Task[..., Any, Any]", claim: Claim) -> None:
         self._task = task
@@ -85,6 +86,20 @@ class RunningJob:
         """A logger whose records carry `job_id`, `task` and `attempt`."""
         return logging.LoggerAdapter(logging.getLogger("oarlock.job"), log_fields(self._claim))
 
+    @property
+    def context(self) -> dict[str, Any]:
+        """In a workflow's step: its context, with the results of the steps that had completed, by name."""
+        if self._context is None:
+            self._context = self._own_context() or self._task._app._database.run(self._shared_context())
+        return self._context
+
+    async def acontext(self) -> dict[str, Any]:
+        if self._context is None:
+            self._context = self._own_context() or await self._task._app._database.arun(
+                self._shared_context()
+            )
+        return self._context
+
     def progress(self, value: Any = None, /, **fields: Any) -> None:
         """Publish progress, as any JSON value or as keyword fields. The latest replaces the last."""
         self._task._app._database.run(self._progress(value, fields))
@@ -101,6 +116,12 @@ class RunningJob:
 
     async def acomplete(self, *, tx: object, result: Any = None) -> None:
         await self._task._app._database.arun(self._complete(result), tx=tx)
+
+    def _own_context(self) -> dict[str, Any]:
+        return dict(self.args.get("_context") or {}) if self._claim.parent_id else {}
+
+    def _shared_context(self) -> Op[dict[str, Any]]:
+        return dict(codec.peek((yield from graphs.shared_context(self._claim.parent_id, self._claim.meta))))
 
     def _progress(self, value: Any, fields: dict[str, Any]) -> Op[None]:
         if value is not None and fields:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from oarlock.store import controls, endings, hints, keys, lanes, leases, limiters
+from oarlock.store import endings, family, graphs, hints, keys, lanes, leases, limiters, suspensions
 from oarlock.store.claim import Failure
 from oarlock.store.endings import Ending, Locked
 from oarlock.store.operation import Op, column, query, ring
@@ -18,11 +18,19 @@ EXPIRED = Failure("Expired", "the job did not start before it expired")
 # Lanes come first: theirs is the one insert that can wait, which is safe only before any update.
 HANDLERS: list[tuple[str, Callable[[set[str]], Op[set[str]]]]] = [
     ("lane", lanes.announce),
+    ("lane", graphs.start_ready),
     ("limit", limiters.wake),
     ("key", keys.put_in_order),
     ("lease", leases.recover),
     ("remote_lease", partial(leases.recover, remote=True)),
-    ("cancel_children", controls.cancel_children),
+    ("cancel_children", family.cancel_children),
+    ("child_ended", graphs.follow_endings),
+    ("deadline", graphs.enforce_deadlines),
+    ("child_ended", suspensions.wake_gathering),
+    ("suspended", suspensions.wake_gathering),
+    ("suspended", suspensions.wake_awaiting_signal),
+    ("signalled", suspensions.wake_signalled),
+    ("suspension_due", suspensions.wake_due),
     ("child_ended", endings.adopt_orphans),
 ]
 

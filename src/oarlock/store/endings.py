@@ -7,10 +7,16 @@ from typing import NamedTuple
 import msgspec
 
 from oarlock.flow import load_flow
+from oarlock.graph import WORKFLOW_MARK
 from oarlock.records import Spec
 from oarlock.store import hints
 from oarlock.store.claim import Failure
 from oarlock.store.operation import Op, column, dialect, for_each, query, ring
+
+_FORGETTING = (
+    *("delete_errors", "delete_progress", "forget_keys", "release_children"),
+    *("delete_steps", "delete_checkpoints", "delete_signals", "delete_awaited"),
+)
 
 
 class Locked(NamedTuple):
@@ -39,6 +45,10 @@ class Locked(NamedTuple):
     parent_id: int | None
     meta: str | None
 
+    @property
+    def is_workflow(self) -> bool:
+        return self.flow is not None and self.flow.startswith(WORKFLOW_MARK)
+
 
 class Ending(NamedTuple):
     job: Locked
@@ -51,6 +61,15 @@ class Ending(NamedTuple):
 def lock(ids: Collection[int]) -> Op[dict[int, Locked]]:
     """The jobs that could be locked at once. Waiting would let one open transaction stall a whole batch."""
     return {row[0]: Locked(*row) for row in (yield query("lock_jobs", ids=list(ids)))} if ids else {}
+
+
+def lock_at_claims(subjects: set[str]) -> Op[tuple[list[Locked], set[str]]]:
+    """For timers, named "ID CLAIM": the jobs that are still at that claim, and the timers to try again."""
+    claims = yield query("current_claims", ids=[int(subject.split()[0]) for subject in subjects])
+    current = {i: subject for i, claim, _ in claims if (subject := f"{i} {claim}") in subjects}
+    locked = yield from lock(current)
+    jobs = [job for job in locked.values() if f"{job.id} {job.claim}" in subjects]
+    return jobs, {subject for job_id, subject in current.items() if job_id not in locked}
 
 
 def end(endings: Collection[Ending]) -> Op[None]:
@@ -70,7 +89,7 @@ def end(endings: Collection[Ending]) -> Op[None]:
         (e.job.id, e.job.tenant, e.job.flow) for e in endings if e.state != "failed"
     )
     notes += [("cancel_children", str(e.job.id)) for e in endings if e.state == "cancelled" and e.job.claim]
-    notes += [("child_ended", f"{e.job.parent_id} {e.job.id}") for e in endings if e.job.parent_id]
+    notes += [("child_ended", str(e.job.parent_id)) for e in endings if e.job.parent_id]
     yield from hints.leave(*notes)
     copied = yield from _copy_dead_letters(
         [e.job for e in endings if e.state == "failed" and e.job.dead_letter]
@@ -98,9 +117,8 @@ def purge(ids: list[int]) -> Op[int]:
     gone = (yield query("delete_history", ids=ids)) if ids else []
     if gone:
         ids = [row[0] for row in gone]
-        for statement in ("delete_errors", "delete_progress", "forget_keys"):
+        for statement in _FORGETTING:
             yield query(statement, ids=ids)
-        yield query("release_children", ids=ids)
         failed = [(job_id, tenant, flow) for job_id, state, tenant, flow, _ in gone if state == "failed"]
         if notes := (yield from _leave_lines(failed)):
             yield from hints.leave(*notes)
@@ -110,7 +128,7 @@ def purge(ids: list[int]) -> Op[int]:
 
 def adopt_orphans(subjects: set[str]) -> Op[set[str]]:
     """A child that ends after its parent's record is gone has nobody to be kept for."""
-    parents = {int(subject.split()[0]) for subject in subjects}
+    parents = set(map(int, subjects))
     if gone := parents - set((yield from column("existing_jobs", ids=list(parents)))):
         yield query("release_children", ids=list(gone))
     return set()

@@ -116,7 +116,7 @@ class _Changes:
             # What it waits for may have happened while it was on its way here.
             self._timers["suspended", str(job.id)] = 0.0
             if delay is not None:
-                self._timers["suspension_due", str(job.id)] = delay
+                self._timers["suspension_due", f"{job.id} {job.claim}"] = delay
         elif state == "ready":
             self._timers |= dict.fromkeys(hints.about_lanes([job.lane]), 0.0)
         self._requeued.append(job)

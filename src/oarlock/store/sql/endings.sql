@@ -55,6 +55,18 @@ delete from {job_error} where job_id in bigint[:ids]
 -- name: delete_progress
 delete from {job_progress} where job_id in bigint[:ids]
 
+-- name: delete_steps
+delete from {workflow_step} where workflow_id in bigint[:ids]
+
+-- name: delete_checkpoints
+delete from {checkpoint} where job_id in bigint[:ids]
+
+-- name: delete_signals
+delete from {signal} where job_id in bigint[:ids]
+
+-- name: delete_awaited
+delete from {awaited} where job_id in bigint[:ids]
+
 -- name: forget_keys
 delete from {job_key} where (key, kind, tenant) in (
     select key, kind, tenant from {job_key} where job_id in bigint[:ids] and kind <> 'key' {lock_or_skip}

@@ -1,0 +1,5 @@
+-- name: save_checkpoint
+-- writes
+select {save_checkpoint}(
+    cast(:id as bigint), cast(:claim as integer), cast(:name as text), cast(:kind as text), cast(:value as text)
+)

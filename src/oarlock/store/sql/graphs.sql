@@ -1,0 +1,100 @@
+-- name: is_workflow
+task = 'oarlock.workflow' and substr(flow, 1, 11) = '{"workflow"'
+
+-- name: take_workflow_lanes
+delete from {lane} where id {among}(
+    select id from {lane} where id in text[:ids] and {@is_workflow} {lock_or_skip}
+){once}
+returning id
+
+-- name: ready_workflows
+select id from {job} where state = 'ready' and lane = :lane order by rank, run_at, id limit :count
+
+-- name: running_workflows
+select id from {job} where id in bigint[:ids] and blocked_on = 'steps'
+
+-- name: begin_workflows
+-- Suspended, so that it counts as underway for its key.
+update {job} set
+    state = 'blocked', blocked_on = 'steps', suspended = true, claim = claim + 1, attempts = attempts + 1,
+    started_at = {now}, expires_at = null, last_error = null
+where id in bigint[:ids]
+returning id, claim, timeout
+
+-- name: reopen_steps
+update {workflow_step} set state = 'running'
+where workflow_id in bigint[:ids] and state in ('failed', 'skipped') and jobs > 0
+
+-- name: reset_steps
+delete from {workflow_step} where workflow_id in bigint[:ids] and state not in ('completed', 'unmet')
+
+-- name: running_steps
+-- Two index descents for each step, however many jobs it has. The last job is the likeliest to be live.
+select
+    s.workflow_id, s.name, s.first_job, s.last_job, s.jobs,
+    (
+        select id from {job} where parent_id = s.workflow_id and id between s.first_job and s.last_job
+        order by id desc limit 1
+    ) is null,
+    (
+        select id from {history}
+        where state in ('cancelled', 'failed') and state <> 'completed' and id between s.first_job and s.last_job
+            and parent_id + 0 = s.workflow_id
+        order by state desc, id limit 1
+    ),
+    s.halts
+from {workflow_step} s where s.workflow_id in bigint[:ids] and s.state = 'running'
+
+-- name: standings
+select workflow_id, name, state, result, error from {workflow_step} where workflow_id in bigint[:ids]
+
+-- name: size_of_results
+select coalesce(sum(length(result)), 0) from {history}
+where parent_id = :id and id between :first and :last and state = 'completed'
+
+-- name: results_of_step
+select result from {history}
+where parent_id = :id and id between :first and :last and state = 'completed' order by id
+
+-- name: save_steps
+insert into {workflow_step} (
+    workflow_id, name, state, result, error, first_job, last_job, jobs, halts, shared_context,
+    started_at, finished_at
+)
+select given.*, case when jobs > 0 then {now} end, case when state <> 'running' then {now} end
+from rows(:steps as workflow_id bigint, name text, state text, result text, error text, first_job bigint,
+    last_job bigint, jobs integer, halts boolean, shared_context text) given
+where true
+on conflict (workflow_id, name) do update set
+    state = excluded.state, result = excluded.result, error = excluded.error, finished_at = excluded.finished_at
+
+-- name: shared_context
+select shared_context from {workflow_step} where workflow_id = :id and name = :name
+
+-- name: children_left_behind
+-- One statement, so that the new children of a parent that was retried meanwhile are not among them.
+select child.id from {job} child
+where child.parent_id in bigint[:ids] and not child.cancelling
+    and (select 1 from {job} where id = child.parent_id) is null
+limit :count
+
+-- name: workflow_columns
+id, tenant, state, blocked_on, reason, args, last_error, parent_id, meta, created_at, started_at, finished_at
+
+-- name: workflow_runs
+select id, claim from {job} where id in bigint[:ids]
+union all
+select id, claim from {history} where id in bigint[:ids]
+
+-- name: described_steps
+select
+    s.workflow_id, s.name, s.state, s.result, s.error, s.first_job, s.jobs, s.started_at, s.finished_at,
+    (
+        select count(*) from {history}
+        where parent_id = s.workflow_id and id between s.first_job and s.last_job and state = 'completed'
+    ),
+    (
+        select count(*) from {history}
+        where parent_id = s.workflow_id and id between s.first_job and s.last_job and state = 'failed'
+    )
+from {workflow_step} s where s.workflow_id in bigint[:ids]

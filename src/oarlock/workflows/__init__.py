@@ -1,0 +1,1 @@
+"""Multi-step work on ordinary jobs: declared graphs, and durable steps inside a task."""
