@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from oarlock.cli import demo, enqueue, jobs, migrate, queues, worker, workers
+from oarlock.cli import demo, enqueue, jobs, migrate, queues, serve, worker, workers
 from oarlock.errors import OarlockError
 from oarlock.logs import printable
 
@@ -16,6 +16,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,  # they would print local variables, the database URL among them
 )
 cli.command()(worker.worker)
+cli.command()(serve.serve)
 cli.command()(enqueue.enqueue)
 cli.add_typer(jobs.cli, name="jobs")
 cli.add_typer(queues.cli, name="queues")

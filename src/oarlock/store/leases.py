@@ -86,7 +86,7 @@ class Reaper:
             self._writable.append((moment, moment))
 
     def reap(self) -> Op[list[int]]:
-        reaped = []
+        reaped = {}
         for lease, kind, period, renewed_at in (yield query("overdue_leases")):
             watched = sum(max(0.0, end - max(start, renewed_at)) for start, end in self._writable)
             # A remote lease is a deadline that its holder chose, and may be hours long.
@@ -94,7 +94,8 @@ class Reaper:
                 yield query("reap_lease", id=lease, renewed_at=renewed_at)
             ):
                 yield from hints.leave(("remote_lease" if kind == "remote" else "lease", str(lease)))
-                reaped.append(lease)
+                reaped[lease] = kind
         if reaped:
             yield from ring("work")
-        return reaped
+        # Every remote lease ends this way, so only the others are news.
+        return [lease for lease, kind in reaped.items() if kind != "remote"]
