@@ -19,7 +19,9 @@ from oarlock.job import Job
 from oarlock.records import JobError, JobInfo, QueueInfo, WorkerInfo
 from oarlock.retry import Retry
 from oarlock.running import RunningJob, current
+from oarlock.store.graph_reads import StepInfo, WorkflowInfo
 from oarlock.task import Call, Task
+from oarlock.workflows.declaring import Step, Workflow
 
 __all__ = [
     "App",
@@ -42,7 +44,11 @@ __all__ = [
     "RunningJob",
     "SchemaError",
     "Snooze",
+    "Step",
+    "StepInfo",
     "Task",
     "WorkerInfo",
+    "Workflow",
+    "WorkflowInfo",
     "current",
 ]

@@ -23,6 +23,9 @@ from oarlock.store.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
 from oarlock.store.location import configured_url, open_database
 from oarlock.store.operation import Op
 from oarlock.task import Call, RetryRule, Task
+from oarlock.workflows import signals
+from oarlock.workflows.declaring import Workflow, WorkflowOptions
+from oarlock.workflows.manager import Workflows
 
 if TYPE_CHECKING:
     from oarlock.worker.settings import WorkerOptions
@@ -81,6 +84,7 @@ class App:
         self.jobs = Jobs(self)
         self.queues = Queues(self)
         self.workers = Workers(self)
+        self.workflows = Workflows(self)
 
     @overload
     def task(
@@ -172,6 +176,24 @@ class App:
     async def aenqueue_many(self, calls: Iterable[Call[R]], tx: object = None) -> list[Job[R]]:
         pieces = _in_pieces(calls)
         return await self._database.arun(self._put(pieces), tx=tx, single=len(pieces) == 1)
+
+    def start(
+        self, flow: Workflow, *, tx: object = None, **options: Unpack[WorkflowOptions]
+    ) -> Job[dict[str, Any]]:
+        """Start a workflow, and enqueue its first steps. The job's result is the steps' results, by name."""
+        return self._database.run(self.workflows._start(flow, options), tx=tx)
+
+    async def astart(
+        self, flow: Workflow, *, tx: object = None, **options: Unpack[WorkflowOptions]
+    ) -> Job[dict[str, Any]]:
+        return await self._database.arun(self.workflows._start(flow, options), tx=tx)
+
+    def signal(self, job_id: int, name: str, value: Any = None, *, tx: object = None) -> bool:
+        """Send a value to a job's `wait_for`, now or when it gets there. False if the job has ended."""
+        return self._database.run(signals.send(job_id, name, value, self._max_payload_bytes), tx=tx)
+
+    async def asignal(self, job_id: int, name: str, value: Any = None, *, tx: object = None) -> bool:
+        return await self._database.arun(signals.send(job_id, name, value, self._max_payload_bytes), tx=tx)
 
     def job(self, job_id: int) -> JobInfo:
         """A snapshot of a job. Raises JobNotFound."""

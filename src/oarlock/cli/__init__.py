@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from oarlock.cli import demo, enqueue, jobs, migrate, queues, serve, worker, workers
+from oarlock.cli import demo, enqueue, jobs, migrate, queues, serve, worker, workers, workflows
 from oarlock.errors import OarlockError
 from oarlock.logs import printable
 
@@ -21,6 +21,7 @@ cli.command()(enqueue.enqueue)
 cli.add_typer(jobs.cli, name="jobs")
 cli.add_typer(queues.cli, name="queues")
 cli.command()(workers.workers)
+cli.add_typer(workflows.cli, name="workflows")
 cli.command()(migrate.migrate)
 cli.command()(demo.demo)
 
