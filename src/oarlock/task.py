@@ -45,6 +45,8 @@ class Call(Generic[Result]):
 class Task(Generic[P, R, Returned]):
     """Made by `@app.task`."""
 
+    _signature_type = Signature
+
     def __init__(
         self,
         app: "App",
@@ -61,7 +63,7 @@ class Task(Generic[P, R, Returned]):
         self._app = app
         self._is_async = inspect.iscoroutinefunction(function)
         self._retries = _retry_predicate(retry_on)
-        self._signature = Signature(self.name, function)
+        self._signature = self._signature_type(self.name, function)
         self._load_result = self._signature.load_result
         self._tx: object = None
         self._adopt(Settings().overridden(options).as_templates(self._signature.accepts))

@@ -1,67 +1,99 @@
 """`oarlock enqueue`."""
 
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
-from oarlock.cli.common import DatabaseOption, JsonOption, open_app, parse_time, print_json
+from oarlock.app import App
+from oarlock.cli.common import DatabaseOption, JsonOption, open_app, print_json
+from oarlock.cli.job_options import given, job_options, taking
 from oarlock.errors import InvalidJob
+from oarlock.job import Job
 from oarlock.loading import load_app
-from oarlock.retry import Retry
+from oarlock.options import check_option
+from oarlock.plain_options import from_plain
+from oarlock.task import Call
+
+AppOption = Annotated[
+    str | None, typer.Option(metavar="MODULE:APP", help="Check against this app, and use its declarations.")
+]
+Arguments = Annotated[str, typer.Argument(help="A JSON object, or - to read one from standard input.")]
+
+_BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
+@taking(job_options)
 def enqueue(
-    task: Annotated[str, typer.Argument(help="The task's name.")],
-    args: Annotated[str, typer.Argument(help="A JSON object, or - to read one from standard input.")] = "{}",
-    database: DatabaseOption = None,
-    app: Annotated[
-        str | None,
-        typer.Option(metavar="MODULE:APP", help="Check against this app, and use its declarations."),
+    options: dict[str, Any],
+    task: Annotated[str | None, typer.Argument(help="The task's name.")] = None,
+    args: Arguments = "{}",
+    lines: Annotated[
+        typer.FileBinaryRead | None,
+        typer.Option(
+            metavar="FILE",
+            help='Enqueue a job for each line, all or none: {"task": ..., "args": ..., "key": ...}. '
+            "The command line gives the defaults. - is standard input.",
+        ),
     ] = None,
-    queue: str | None = None,
-    priority: Annotated[int | None, typer.Option(help="Higher runs first.")] = None,
-    delay: Annotated[float | None, typer.Option(help="Seconds.")] = None,
-    run_at: Annotated[str | None, typer.Option(help="An ISO 8601 time with its offset.")] = None,
-    attempts: Annotated[int | None, typer.Option(help="At most this many, the first included.")] = None,
-    timeout: Annotated[float | None, typer.Option(help="Seconds for one attempt.")] = None,
-    expires: Annotated[float | None, typer.Option(help="Seconds until it may no longer start.")] = None,
-    tenant: str | None = None,
-    retention: Annotated[float | None, typer.Option(help="Seconds to keep it once it has completed.")] = None,
+    database: DatabaseOption = None,
+    app: AppOption = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the job, and print its result.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Enqueue a job, and print its id."""
+    """Enqueue a job, or one for each line of a file, and print the ids."""
+    producer = open_producer(app, database)
+    if lines is not None:
+        defaults = options | given(task=task, args=parse_arguments(args))
+        jobs = producer.enqueue_many(_calls(producer, lines, defaults))
+        return print_jobs(jobs, wait=wait, as_json=as_json)
+    if task is None:
+        raise InvalidJob("give a task's name, or --lines")
+    job = producer.enqueue(task, parse_arguments(args), **options)
+    return print_json(_summary(job, wait)) if as_json else print_jobs([job], wait=wait, as_json=False)
+
+
+def open_producer(app: str | None, database: str | None) -> App:
     producer = load_app(app) if app else open_app(database)
     if app and database:
         producer._point_at(database)
-    options: dict[str, Any] = {
-        "queue": queue,
-        "priority": priority,
-        "delay": delay,
-        "run_at": parse_time("--run-at", run_at),
-        "retry": None if attempts is None else Retry(attempts),
-        "timeout": timeout,
-        "expires": expires,
-        "tenant": tenant,
-        "retention": retention,
-    }
-    given = {option: value for option, value in options.items() if value is not None}
-    job = producer.enqueue(task, parse_arguments(args), **given)
+    return producer
+
+
+def print_jobs(jobs: Sequence[Job[Any]], *, wait: bool, as_json: bool) -> None:
     if as_json:
-        print_json({"id": job.id, "created": job.created} | ({"result": job.result()} if wait else {}))
-    elif wait:
-        print_json(job.result())
+        print_json([_summary(job, wait) for job in jobs])
     else:
-        print(job.id)
+        for job in jobs:
+            print_json(job.result() if wait else job.id)
 
 
 def parse_arguments(text: str) -> dict[str, Any]:
     try:
         source = sys.stdin.buffer.read().decode("utf-8-sig") if text == "-" else text
         return msgspec.json.decode(source, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except _BAD_JSON as error:
         raise InvalidJob(
             f"""the arguments must be a JSON object in UTF-8, such as '{{"n": 1}}': {error}"""
         ) from None
+
+
+def _summary(job: Job[Any], wait: bool) -> dict[str, Any]:
+    return {"id": job.id, "created": job.created} | ({"result": job.result()} if wait else {})
+
+
+def _calls(producer: App, lines: typer.FileBinaryRead, defaults: dict[str, Any]) -> Iterator[Call[Any]]:
+    for number, line in enumerate(lines, 1):
+        try:
+            if text := line.decode("utf-8-sig").strip():
+                fields = defaults | from_plain(msgspec.json.decode(text, type=dict[str, Any]))
+                task, args = fields.pop("task", None), fields.pop("args")
+                for option in fields:
+                    check_option(option, None)
+                yield producer.bind(task, args, **fields)
+        except _BAD_JSON as error:
+            raise InvalidJob(f"line {number} is not a JSON object in UTF-8: {error}") from None
+        except InvalidJob as error:
+            raise InvalidJob(f"line {number}: {error}") from None

@@ -1,8 +1,5 @@
 """`oarlock jobs`."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
@@ -21,6 +18,8 @@ from oarlock.cli.common import (
     print_json,
     print_table,
 )
+from oarlock.cli.enqueue import parse_arguments
+from oarlock.cli.job_options import taking
 from oarlock.errors import InvalidJob, OarlockError
 from oarlock.logs import printable
 from oarlock.records import JobInfo
@@ -40,30 +39,20 @@ def _filters(
     key: str | None = None,
     label: str | None = None,
     reason: Annotated[str | None, typer.Option(help="Why it failed or was cancelled.")] = None,
+    replayed: Annotated[bool | None, typer.Option("--replayed/--not-replayed")] = None,
     created_after: Annotated[str | None, typer.Option(metavar="TIME")] = None,
     created_before: Annotated[str | None, typer.Option(metavar="TIME")] = None,
 ) -> Filters:
     names = {"queue": queue, "task": task, "tenant": tenant, "key": key, "label": label, "reason": reason}
     return names | {
+        "replayed": replayed,
         "state": comma_list(state) or None,
         "created_after": parse_time("--created-after", created_after),
         "created_before": parse_time("--created-before", created_before),
     }
 
 
-def filtered(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the filter options, which it receives as its first parameter."""
-    options = inspect.signature(_filters).parameters
-
-    @functools.wraps(command)
-    def with_filters(**values: Any) -> None:
-        command(_filters(**{name: values.pop(name) for name in options}), **values)
-
-    _, *own = inspect.signature(command).parameters.values()
-    parameters = [*own, *options.values()]
-    vars(with_filters)["__signature__"] = inspect.Signature(parameters)
-    with_filters.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return with_filters
+filtered = taking(_filters)
 
 
 def _state(job: JobInfo) -> Text:
@@ -112,7 +101,7 @@ def show(job_id: int, database: DatabaseOption = None, as_json: JsonOption = Fal
             ("attempts", f"{job.attempts} of {job.retry.attempts}"),
             *[
                 (name, getattr(job, name) or None)
-                for name in ("priority", "crashes", "key", "group", "parent_id")
+                for name in ("priority", "crashes", "key", "group", "parent_id", "replay_id")
             ],
             *[(name, getattr(job, name)) for name in ("created_at", "run_at", "expires_at", "started_at")],
             ("finished_at", job.finished_at),
@@ -124,6 +113,60 @@ def show(job_id: int, database: DatabaseOption = None, as_json: JsonOption = Fal
         print(printable(error.traceback or f"{error.type}: {error.message}", keep="\n").rstrip())
 
 
+def _apply(
+    action: str, done: str, database: str | None, as_json: bool, filters: Filters, ids: Ids, **options: Any
+) -> None:
+    if not ids and all(value is None for value in filters.values()):
+        raise InvalidJob("give job ids, or a filter such as --state failed")
+    app, dry_run = open_app(database), options["dry_run"]
+    count = getattr(app.jobs, action)(**filters, ids=ids or None, **options)
+    if ids and not count:
+        job = app.job(ids[0])
+        replay = f" with job {job.replay_id} as its replay" if job.replay_id else ""
+        raise OarlockError(f"job {job.id} is {job.state}{replay}, and was not {done}")
+    if as_json:
+        print_json({"matched" if dry_run else done: count})
+    else:
+        print(f"{count} job{'' if count == 1 else 's'} {'would be ' if dry_run else ''}{done}.")
+
+
+@cli.command()
+@filtered
+def update(
+    filters: Filters,
+    ids: Ids = None,
+    args: Annotated[str | None, typer.Option(help="New arguments: a JSON object.")] = None,
+    priority: int | None = None,
+    delay: Annotated[float | None, typer.Option(help="Seconds from now.")] = None,
+    run_at: Annotated[str | None, typer.Option(metavar="TIME")] = None,
+    dry_run: DryRun = False,
+    database: DatabaseOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Change the arguments, priority or time of jobs that have not started."""
+    changes = {
+        "args": None if args is None else parse_arguments(args),
+        "priority": priority,
+        "delay": delay,
+        "run_at": parse_time("--run-at", run_at),
+    }
+    _apply("update", "updated", database, as_json, filters, ids, dry_run=dry_run, **changes)
+
+
+def _requeue_command(action: str, done: str, summary: str) -> None:
+    def change(
+        filters: Filters,
+        ids: Ids = None,
+        to: Annotated[str | None, typer.Option(metavar="QUEUE", help="Instead of where it failed.")] = None,
+        dry_run: DryRun = False,
+        database: DatabaseOption = None,
+        as_json: JsonOption = False,
+    ) -> None:
+        _apply(action, done, database, as_json, filters, ids, dry_run=dry_run, to=to)
+
+    cli.command(action, help=summary)(filtered(change))
+
+
 def _bulk_command(action: str, done: str, summary: str) -> None:
     def change(
         filters: Filters,
@@ -132,19 +175,9 @@ def _bulk_command(action: str, done: str, summary: str) -> None:
         database: DatabaseOption = None,
         as_json: JsonOption = False,
     ) -> None:
-        if not ids and all(value is None for value in filters.values()):
-            raise InvalidJob("give job ids, or a filter such as --state failed")
-        app = open_app(database)
-        count = getattr(app.jobs, action)(**filters, ids=ids or None, dry_run=dry_run)
-        if ids and not count:
-            job = app.job(ids[0])
-            raise OarlockError(f"job {job.id} is {job.state}, and was not {done}")
-        if as_json:
-            print_json({"matched" if dry_run else done: count})
-        else:
-            print(f"{count} job{'' if count == 1 else 's'} {'would be ' if dry_run else ''}{done}.")
+        _apply(action, done, database, as_json, filters, ids, dry_run=dry_run)
 
-    cli.command(action, help=summary)(filtered(change))
+    cli.command(action.replace("_", "-"), help=summary)(filtered(change))
 
 
 _bulk_command(
@@ -152,3 +185,6 @@ _bulk_command(
 )
 _bulk_command("cancel", "cancelled", "Cancel waiting and running jobs.")
 _bulk_command("delete", "deleted", "Delete jobs that are not running, with their records.")
+_bulk_command("fail_unknown", "failed", "Fail the waiting jobs of a --task that no longer exists.")
+_requeue_command("replay", "replayed", "Enqueue a new job for each failed one, once.")
+_requeue_command("redrive", "redriven", "Move the copies in a dead-letter --queue back.")

@@ -1,11 +1,19 @@
 """`oarlock queues`."""
 
+import dataclasses
+from typing import Annotated
+
+import msgspec
 import typer
 
-from oarlock.cli.common import DatabaseOption, JsonOption, open_app, print_json, print_table
+from oarlock.cli.common import DatabaseOption, JsonOption, comma_list, open_app, print_json, print_table
+from oarlock.cli.job_options import given
 from oarlock.records import QueueInfo
+from oarlock.retry import Retry
 
-cli = typer.Typer(help="Show each queue's jobs and workers.", rich_markup_mode=None)
+cli = typer.Typer(help="Show, pause and configure queues.", rich_markup_mode=None)
+
+Tenant = Annotated[str | None, typer.Option(help="Only this tenant's jobs.")]
 
 
 @cli.callback(invoke_without_command=True)
@@ -28,6 +36,55 @@ def list_queues(database: DatabaseOption = None, as_json: JsonOption = False) ->
     return print_table(headings, rows, "No queue has unfinished or failed jobs.")
 
 
+@cli.command()
+def pause(name: str, tenant: Tenant = None, database: DatabaseOption = None) -> None:
+    """Have workers claim no more of a queue's jobs. Running jobs finish."""
+    changed = open_app(database).queues.pause(name, tenant)
+    print(f"{_whose(name, tenant)} {'is' if changed else 'was already'} paused.")
+
+
+@cli.command()
+def resume(name: str, tenant: Tenant = None, database: DatabaseOption = None) -> None:
+    """Lift a pause."""
+    changed = open_app(database).queues.resume(name, tenant)
+    print(f"{_whose(name, tenant)} {'is resumed' if changed else 'was not paused'}.")
+
+
+@cli.command()
+def configure(
+    name: str,
+    priority: int | None = None,
+    attempts: Annotated[int | None, typer.Option(help="At most this many, the first included.")] = None,
+    timeout: Annotated[float | None, typer.Option(help="Seconds for one attempt.")] = None,
+    expires: Annotated[float | None, typer.Option(help="Seconds from due to the latest start.")] = None,
+    retention: Annotated[float | None, typer.Option(help="Seconds to keep a completed job.")] = None,
+    dead_letter: Annotated[str | None, typer.Option(help="A queue for copies of failed jobs.")] = None,
+    clear: Annotated[
+        list[str] | None, typer.Option(help="Defaults to remove, such as retry,timeout.")
+    ] = None,
+    database: DatabaseOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Store defaults for a queue's new jobs, and show all that it has."""
+    queues = open_app(database).queues
+    changes = given(
+        priority=priority, timeout=timeout, expires=expires, retention=retention, dead_letter=dead_letter
+    )
+    if attempts is not None:
+        policy = queues.configure(name).get("retry") or Retry()
+        changes["retry"] = dataclasses.replace(policy, attempts=attempts)
+    cleared = dict.fromkeys(option.replace("-", "_") for option in comma_list(clear))
+    stored = queues.configure(name, **cleared | changes)
+    if as_json:
+        return print_json(stored)
+    rows = [(option, msgspec.json.encode(value).decode()) for option, value in stored.items()]
+    return print_table(["option", "default"], rows, f"{name} has no defaults of its own.")
+
+
+def _whose(name: str, tenant: str | None) -> str:
+    return f"{name} (tenant {tenant})" if tenant else name
+
+
 def _age(queue: QueueInfo) -> str | None:
     return None if queue.oldest_ready_age is None else f"{queue.oldest_ready_age:,.0f} s"
 
@@ -35,4 +92,6 @@ def _age(queue: QueueInfo) -> str | None:
 def _trouble(queue: QueueInfo) -> str | None:
     if queue.paused:
         return "paused"
+    if queue.paused_tenants:
+        return f"paused for {', '.join(queue.paused_tenants)}"
     return f"no live worker for {', '.join(queue.unserved_tasks)}" if queue.unserved_tasks else None

@@ -89,19 +89,20 @@ def _load_bound(stored: str) -> Bound:
     return msgspec.json.decode(stored, type=Bound)
 
 
+def from_row(limit_id: str, declared: str | None, override: str | None, starts: str | None) -> Limiter:
+    return Limiter(
+        limit_id,
+        _load_bound(declared) if declared else None,
+        msgspec.json.decode(override, type=Override) if override else None,
+        _decode_starts(starts) if starts else [],
+    )
+
+
 def lock(ids: Collection[str], *, create: bool) -> Op[dict[str, Limiter]]:
     """The limiters that could be locked at once. Another worker is using the rest."""
     if not ids:
         return {}
-    limiters = {
-        limit_id: Limiter(
-            limit_id,
-            _load_bound(declared) if declared else None,
-            msgspec.json.decode(override, type=Override) if override else None,
-            _decode_starts(starts) if starts else [],
-        )
-        for limit_id, declared, override, starts in (yield query("lock_limiters", ids=list(ids)))
-    }
+    limiters = {row[0]: from_row(*row) for row in (yield query("lock_limiters", ids=list(ids)))}
     if create and (missing := sorted(set(ids) - limiters.keys())):
         missing = sorted(set(missing) - set((yield from column("existing_limiters", ids=missing))))
         for limit_id in (yield from column("add_limiters", limiters=[(each,) for each in missing])):

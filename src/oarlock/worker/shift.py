@@ -4,16 +4,18 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from oarlock.batch import BatchTask
 from oarlock.running import RunningJob, log_fields
 from oarlock.store.claim import Outcome, Scope
 from oarlock.store.claimer import TIMEOUT, Claimer
 from oarlock.store.operation import column
 from oarlock.store.settling import Verdict
 from oarlock.worker import attempt
+from oarlock.worker.batching import BatchCrew
 from oarlock.worker.crew import Crew
 from oarlock.worker.intake import Intake
 from oarlock.worker.isolation import Isolation
@@ -55,14 +57,15 @@ class Shift:
         self._loop = asyncio.get_running_loop()
         self._narrator = Narrator()
         self._ledger = Ledger(self._database, lease.id, self._saved)
+        report = self._ledger.report
+        crews = [(scope, Crew(app.tasks, size, isolation, report)) for scope, size in _scopes(app, settings)]
+        crews += [
+            (_scope(settings, names), BatchCrew(task, names, isolation, report))
+            for task, names in _batch_tasks(app).items()
+        ]
         self._intakes = [
-            Intake(
-                Claimer(self._database, scope),
-                Crew(app.tasks, size, isolation, self._ledger.report),
-                self._ledger,
-                self._lease_is_valid,
-            )
-            for scope, size in _scopes(app, settings)
+            Intake(Claimer(self._database, scope), crew, self._ledger, self._lease_is_valid)
+            for scope, crew in crews
         ]
         self._crews = [intake.crew for intake in self._intakes]
         self._check_now = threading.Event()
@@ -103,6 +106,9 @@ class Shift:
         def only_stuck_jobs_remain() -> bool:
             return all(job in self._stuck for _, job in running(self._crews))
 
+        for crew in self._crews:
+            if isinstance(crew, BatchCrew):
+                crew.hurry()
         await _until(lambda: only_stuck_jobs_remain() or time.monotonic() > self._deadline)
         interrupt_all(self._crews, "release")
         await _until(only_stuck_jobs_remain, UNWIND)
@@ -175,9 +181,22 @@ class Shift:
         return not any(intake.claimer.has_pending_work() for intake in self._intakes)
 
 
+def _scope(settings: WorkerSettings, tasks: Iterable[str]) -> Scope:
+    queues = None if settings.queues is None else frozenset(settings.queues)
+    return Scope(queues, frozenset(tasks), labels=settings.labels, except_labels=settings.exclude_labels)
+
+
+def _batch_tasks(app: "App") -> dict[BatchTask, list[str]]:
+    names: dict[BatchTask, list[str]] = {}
+    for name, task in app.tasks.items():
+        if isinstance(task, BatchTask):
+            names.setdefault(task, []).append(name)
+    return names
+
+
 def _scopes(app: "App", settings: WorkerSettings) -> list[tuple[Scope, int]]:
     """A queue with a concurrency of its own gets slots of its own. The others share the worker's."""
-    scope = Scope(tasks=frozenset(app.tasks), labels=settings.labels, except_labels=settings.exclude_labels)
+    scope = _scope(settings, (name for name, task in app.tasks.items() if not isinstance(task, BatchTask)))
     if settings.queues is None:
         return [(scope, settings.concurrency)]
     scopes = [(scope._replace(queues=frozenset([queue])), n) for queue, n in settings.queues.items() if n]

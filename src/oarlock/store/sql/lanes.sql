@@ -109,3 +109,24 @@ select id from {lane} where id in text[:ids]
 
 -- name: lock_line_heads
 select id, state, lane, run_at from {job} where id in bigint[:ids] {lock_or_skip}
+
+-- name: await_limiter
+insert into {limiter} (id) values (:id) on conflict (id) do update set id = excluded.id
+returning id, declared, override, starts
+
+-- name: override_limiter
+update {limiter} set override = :override where id = :id
+
+-- name: describe_limiters
+select
+    id, declared, override, starts,
+    (select count(*) from {hold} where limit_id = named.id),
+    (
+        select coalesce(sum((select count(*) from {job} where state = 'ready' and lane = gated.id)), 0)
+        from {lane} gated where gate = named.id
+    ),
+    (select min(job_id) from {line} where limit_id = named.id)
+from (select *, {@separator_in_id} as cut from {limiter}) named
+where substr(id, cut + 1, length(cast(:prefix as text))) = :prefix
+    and (:any_tenant or rtrim(substr(id, 1, cut), :separator) = :tenant)
+order by substr(id, 1, cut), id limit :count

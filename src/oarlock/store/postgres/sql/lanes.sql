@@ -21,3 +21,6 @@ select head.* from rows(:lanes as id text) wanted cross join lateral (
 select waiting.* from rows(:limits as id text) wanted cross join lateral (
     select gate, id from {lane} where gate = wanted.id order by rank, turn_at limit :count {lock_or_skip}
 ) waiting
+
+-- name: separator_in_id
+strpos(id, chr(31))

@@ -25,3 +25,6 @@ select waiting.gate, waiting.id from json_each(:limits) wanted cross join {lane}
 where waiting.rowid in (
     select rowid from {lane} where gate = json_extract(wanted.value, '$[0]') order by rank, turn_at limit :count
 )
+
+-- name: separator_in_id
+instr(id, char(31))

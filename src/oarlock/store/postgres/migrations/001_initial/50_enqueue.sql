@@ -1,4 +1,4 @@
--- The public SQL function. It checks what Python checks, so that no stored job can trouble a worker.
+-- The public SQL functions. They check what Python checks, so that no stored job can trouble a worker.
 
 create function {require}(holds boolean, complaint text) returns void language plpgsql as $$
 begin
@@ -79,42 +79,31 @@ begin
     return checked;
 end $$;
 
--- `args` may be json, jsonb or text. Durations are seconds.
-create function {enqueue}(
-    task text,
-    args anycompatible default '{}'::text,
-    queue text default null,
-    priority integer default null,
-    delay double precision default null,
-    run_at timestamptz default null,
-    retry json default null,
-    timeout double precision default null,
-    expires double precision default null,
-    key text default null,
-    on_conflict text default null,
-    key_while text default null,
-    append text default null,
-    debounce double precision default null,
-    max_wait double precision default null,
-    throttle double precision default null,
-    idempotency_key text default null,
-    limits json default null,
-    "group" text default null,
-    weight integer default null,
-    tenant text default null,
-    labels text[] default null,
-    dead_letter text default null,
-    retention double precision default null
-) returns bigint language plpgsql as $$
+create function {checked_args}(args text) returns text language plpgsql as $$
+declare
+    max_bytes bigint := coalesce(nullif(current_setting('oarlock.max_payload_bytes', true), ''), '1048576');
+begin
+    args := coalesce(args, '{}');
+    if octet_length(args) > max_bytes then
+        perform {require}(false, format('args exceed the limit of %s bytes', max_bytes));
+    elsif json_typeof(args::json) <> 'object' then
+        perform {require}(false, 'args must be a JSON object');
+    end if;
+    return args;
+end $$;
+
+create function {checked_spec}(
+    task text, queue text, priority integer, delay double precision, run_at timestamptz, retry json,
+    timeout double precision, expires double precision, key text, on_conflict text, key_while text, append text,
+    debounce double precision, max_wait double precision, throttle double precision, idempotency_key text,
+    limits json, "group" text, weight integer, tenant text, labels text[], dead_letter text,
+    retention double precision
+) returns {spec} language plpgsql as $$
 declare
     s {spec};
-    stored text := coalesce(args::text, '{}');
-    max_bytes bigint := coalesce(nullif(current_setting('oarlock.max_payload_bytes', true), ''), '1048576');
     replaces boolean := debounce is not null or coalesce(on_conflict, 'skip') <> 'skip';
 begin
-    perform {require}(octet_length(stored) <= max_bytes, format('args exceed the limit of %s bytes', max_bytes));
     perform
-        {require}(json_typeof(stored::json) = 'object', 'args must be a JSON object'),
         {require}(on_conflict in ('skip', 'replace', 'preserve_run_at'),
             'on_conflict must be skip, replace or preserve_run_at'),
         {require}(key_while in ('unfinished', 'waiting'), 'key_while must be unfinished or waiting'),
@@ -145,7 +134,7 @@ begin
     s.key := {checked_name}('key', key, 1024);
     s.on_conflict := case when debounce is null then on_conflict else 'replace' end;
     s.key_while := key_while;
-    s.append := append;
+    s.append := {checked_name}('append', append);
     s.max_wait := {checked_number}('max_wait', max_wait, 0.000001);
     s.throttle := {checked_number}('throttle', throttle, 0.000001);
     s.idempotency_key := {checked_name}('idempotency_key', idempotency_key, 1024);
@@ -162,5 +151,107 @@ begin
         select concat_ws(chr(31), case when l.shared is null then s.tenant end, l.name) into s.line
         from json_to_recordset(limits) as l (name text, ordered boolean, shared boolean) where l.ordered;
     end if;
-    return ({put}(s, stored, current_setting('oarlock.notify', true) is distinct from 'off')).id;
+    return s;
+end $$;
+
+create function {wakes}() returns boolean language sql stable
+as $$ select current_setting('oarlock.notify', true) is distinct from 'off' $$;
+
+-- `args` may be json, jsonb or text. Durations are seconds.
+create function {enqueue}(
+    task text,
+    args anycompatible default '{}'::text,
+    queue text default null,
+    priority integer default null,
+    delay double precision default null,
+    run_at timestamptz default null,
+    retry json default null,
+    timeout double precision default null,
+    expires double precision default null,
+    key text default null,
+    on_conflict text default null,
+    key_while text default null,
+    append text default null,
+    debounce double precision default null,
+    max_wait double precision default null,
+    throttle double precision default null,
+    idempotency_key text default null,
+    limits json default null,
+    "group" text default null,
+    weight integer default null,
+    tenant text default null,
+    labels text[] default null,
+    dead_letter text default null,
+    retention double precision default null
+) returns bigint language plpgsql as $$
+begin
+    return ({put}(
+        {checked_spec}(
+            task, queue, priority, delay, run_at, retry, timeout, expires, key, on_conflict, key_while, append,
+            debounce, max_wait, throttle, idempotency_key, limits, "group", weight, tenant, labels, dead_letter,
+            retention),
+        {checked_args}(args::text), {wakes}()
+    )).id;
+end $$;
+
+create function {spec_from_json}(options json) returns {spec} language plpgsql as $$
+begin
+    perform {require_fields}('a job', options, array[
+        'task', 'queue', 'priority', 'delay', 'run_at', 'retry', 'timeout', 'expires', 'key', 'on_conflict',
+        'key_while', 'append', 'debounce', 'max_wait', 'throttle', 'idempotency_key', 'limits', 'group', 'weight',
+        'tenant', 'labels', 'dead_letter', 'retention']);
+    return {checked_spec}(
+        task, queue, priority, delay, run_at, retry, timeout, expires, key, on_conflict, key_while, append,
+        debounce, max_wait, throttle, idempotency_key, limits, "group", weight, tenant, labels, dead_letter, retention)
+    from json_to_record(options) as (
+        task text, queue text, priority integer, delay double precision, run_at timestamptz, retry json,
+        timeout double precision, expires double precision, key text, on_conflict text, key_while text, append text,
+        debounce double precision, max_wait double precision, throttle double precision, idempotency_key text,
+        limits json, "group" text, weight integer, tenant text, labels text[], dead_letter text,
+        retention double precision);
+end $$;
+
+-- Job n has options[n] and args[n]. Options that many jobs share are checked once.
+create function {enqueue_all}(options text[], args text[]) returns table (id bigint, created boolean)
+language plpgsql as $$
+declare
+    specs text;
+    picks text;
+begin
+    if cardinality(options) = 0 then
+        return;
+    end if;
+    select json_agg({spec_from_json}(given::json) order by given) into specs
+    from (select distinct given collate "C" as given from unnest(options) given) kinds;
+    select array_agg(pick order by n) into picks
+    from (
+        select n, dense_rank() over (order by given collate "C") as pick from unnest(options) with ordinality u (given, n)
+    ) jobs;
+    return query
+    select abs(signed::bigint), signed::bigint > 0 from json_array_elements_text({put_many}(
+        specs, picks, array_to_string(array(select {checked_args}(each) from unnest(args) each), chr(30)), {wakes}()
+    )::json) signed;
+end $$;
+
+-- `jobs` is a JSON array of objects, each with the named parameters of `enqueue`. Answers in their order.
+create function {enqueue_many}(jobs anycompatible) returns table (id bigint, created boolean)
+language plpgsql as $$
+declare
+    -- Aggregating no rows gives null. json_each refuses an escaped NUL, so it passes through in disguise.
+    given json := replace(coalesce(jobs::text, '[]'), '\u0000', '\uFfFe');
+    options text[];
+    args text[];
+begin
+    perform {require}(json_typeof(given) = 'array', 'jobs must be a JSON array');
+    select
+        coalesce(array_agg(replace(fields.options, '\uFfFe', '\u0000') order by n), '{}'),
+        array_agg(replace(fields.args, '\uFfFe', '\u0000') order by n)
+    into options, args
+    from json_array_elements(given) with ordinality u (job, n), lateral (
+        select
+            coalesce(json_object_agg(key, value) filter (where key <> 'args')::text, '{}') as options,
+            nullif(min(value::text) filter (where key = 'args'), 'null') as args
+        from json_each(case json_typeof(job) when 'object' then job else '{}' end)
+    ) fields;
+    return query select * from {enqueue_all}(options, args);
 end $$;

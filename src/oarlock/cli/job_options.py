@@ -1,0 +1,110 @@
+"""The flags that stand for a job's options, and the way a command takes on a shared set of flags."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from oarlock.cli.common import comma_list, parse_time
+from oarlock.errors import InvalidJob
+from oarlock.flow import Limit
+from oarlock.retry import Retry
+
+Command = Callable[..., None]
+
+_BOUND = re.compile(r",(?:(concurrency|rate)=(\d{1,10})|(per)=(\d+(?:\.\d+)?)|(ordered|shared))$")
+
+
+def taking(flags: Callable[..., object]) -> Callable[[Command], Command]:
+    """Give a command the parameters of `flags`, whose result it receives as its first parameter."""
+    options = inspect.signature(flags).parameters
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_flags(**values: Any) -> None:
+            command(flags(**{name: values.pop(name) for name in options}), **values)
+
+        _, *own = inspect.signature(command).parameters.values()
+        parameters = [*own, *options.values()]
+        vars(with_flags)["__signature__"] = inspect.Signature(parameters)
+        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_flags
+
+    return decorate
+
+
+def given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def job_options(
+    queue: str | None = None,
+    priority: Annotated[int | None, typer.Option(help="Higher runs first.")] = None,
+    delay: Annotated[float | None, typer.Option(help="Seconds.")] = None,
+    run_at: Annotated[str | None, typer.Option(help="An ISO 8601 time with its offset.")] = None,
+    attempts: Annotated[int | None, typer.Option(help="At most this many, the first included.")] = None,
+    timeout: Annotated[float | None, typer.Option(help="Seconds for one attempt.")] = None,
+    expires: Annotated[float | None, typer.Option(help="Seconds until it may no longer start.")] = None,
+    key: Annotated[str | None, typer.Option(help="Only one unfinished job may have it.")] = None,
+    on_conflict: Annotated[str | None, typer.Option(help="skip, replace or preserve_run_at.")] = None,
+    key_while: Annotated[str | None, typer.Option(help="unfinished or waiting.")] = None,
+    append: Annotated[str | None, typer.Option(help="A list argument that a replacement adds to.")] = None,
+    debounce: Annotated[
+        float | None, typer.Option(help="Seconds of quiet on the key before it runs.")
+    ] = None,
+    max_wait: Annotated[float | None, typer.Option(help="The most seconds that --debounce waits.")] = None,
+    throttle: Annotated[float | None, typer.Option(help="Seconds between accepted jobs of the key.")] = None,
+    idempotency_key: Annotated[str | None, typer.Option(help="A repeat answers with the first job.")] = None,
+    limit: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME,BOUND,...", help="Bounds: concurrency=N, rate=N, per=SECONDS, ordered, shared."
+        ),
+    ] = None,
+    group: Annotated[str | None, typer.Option(help="Groups in a queue take turns.")] = None,
+    weight: Annotated[int | None, typer.Option(help="How many jobs the group gets in a turn.")] = None,
+    tenant: str | None = None,
+    labels: Annotated[list[str] | None, typer.Option(help="Separated by commas.")] = None,
+    dead_letter: Annotated[str | None, typer.Option(help="A queue that gets a copy if it fails.")] = None,
+    retention: Annotated[float | None, typer.Option(help="Seconds to keep it once it has completed.")] = None,
+) -> dict[str, Any]:
+    return given(
+        queue=queue,
+        priority=priority,
+        delay=delay,
+        timeout=timeout,
+        expires=expires,
+        key=key,
+        on_conflict=on_conflict,
+        key_while=key_while,
+        append=append,
+        debounce=debounce,
+        max_wait=max_wait,
+        throttle=throttle,
+        run_at=parse_time("--run-at", run_at),
+        retry=None if attempts is None else Retry(attempts),
+        idempotency_key=idempotency_key,
+        limits=[_parse_limit(text) for text in limit] if limit else None,
+        group=group,
+        weight=weight,
+        tenant=tenant,
+        labels=comma_list(labels) or None,
+        dead_letter=dead_letter,
+        retention=retention,
+    )
+
+
+def _parse_limit(text: str) -> Limit:
+    """Read from the right, so that the name may hold commas."""
+    name = text
+    bounds: dict[str, Any] = {}
+    while found := _BOUND.search(name):
+        counted, count, per, seconds, flag = found.groups()
+        bounds[counted or per or flag] = int(count) if counted else float(seconds) if per else True
+        name = name[: found.start()]
+    if not bounds or re.search(r",\s*(concurrency|rate|per)=", name):
+        raise InvalidJob(f"--limit must be a name and its bounds, such as mail,rate=5,per=60, not {text!r}")
+    return Limit(name, **bounds)

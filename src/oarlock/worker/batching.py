@@ -1,0 +1,139 @@
+"""Running a batch task.
+
+Each job is an ordinary attempt on the loop, which hands in its item and awaits its own outcome. So
+arguments, middleware, time limits, retries and results all work for it as they do for any job.
+"""
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+from oarlock.batch import BatchTask, outcomes_of, result_of, running_batch
+from oarlock.running import Interruption, RunningJob, current
+from oarlock.store.claim import Outcome
+from oarlock.worker.crew import Crew
+from oarlock.worker.isolation import Isolation
+from oarlock.worker.threads import in_thread
+
+
+class _Member(NamedTuple):
+    item: Any
+    joined_at: float
+    outcome: asyncio.Future[Any]
+
+
+class _Call(NamedTuple):
+    jobs: tuple[RunningJob, ...]
+    handle: asyncio.Task[Sequence[Any]]
+
+
+class BatchCrew(Crew):
+    def __init__(
+        self, task: BatchTask, names: Sequence[str], isolation: Isolation, report: Callable[[Outcome], None]
+    ) -> None:
+        self._gatherer = _Gatherer(task)
+        stand_in = copy(task)
+        stand_in._is_async = True
+        stand_in._signature = copy(task._signature)
+        stand_in._signature.call_by_name = self._gatherer.join
+        slots = task._batching.size * task._batching.concurrency
+        super().__init__(dict.fromkeys(names, stand_in), slots, isolation, report)
+
+    def hurry(self) -> None:
+        """Wait for no more jobs: the worker is stopping. Call it on the loop."""
+        self._gatherer.wait = 0.0
+        self._gatherer.dispatch()
+
+    def interrupt(self, job: RunningJob, why: Interruption) -> None:
+        # A call goes on for the others' sake. Told to stop, this job would soon be taken for stuck.
+        if why != "cancel" or job not in self._gatherer.calls:
+            super().interrupt(job, why)
+
+
+class _Gatherer:
+    def __init__(self, task: BatchTask) -> None:
+        self.wait = task._batching.wait
+        self.calls: dict[RunningJob, _Call] = {}
+        self._task = task
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()
+        self._members: dict[RunningJob, _Member] = {}
+        self._free = task._batching.concurrency
+        self._timer: asyncio.Handle | None = None
+
+    async def join(self, /, **arguments: Any) -> Any:
+        job, outcome = current(), self._loop.create_future()
+        [item] = (self._task._signature.defaults | arguments).values()
+        self._members[job] = _Member(item, self._loop.time(), outcome)
+        if len(self._members) in (1, self._task._batching.size):
+            self._dispatch_in(0)  # after the jobs that were claimed with this one have joined
+        try:
+            result, frames = await asyncio.shield(outcome)
+        except asyncio.CancelledError:
+            if self._members.pop(job, None):
+                raise
+            call = self.calls.get(job)
+            if call and self._task._is_async and all(each._interruption for each in call.jobs):
+                call.handle.cancel()
+            # The claim and its limits are kept for as long as the item is being worked on.
+            result, frames = await outcome
+        if isinstance(result, BaseException):
+            # One exception raised in many attempts would otherwise gather the frames of them all.
+            raise result.with_traceback(frames)
+        return result
+
+    def dispatch(self) -> None:
+        size = self._task._batching.size
+        while self._members and self._free:
+            left = next(iter(self._members.values())).joined_at + self.wait - self._loop.time()
+            if len(self._members) < size and left > 0:
+                return self._dispatch_in(left)
+            members = {job: self._members.pop(job) for job in list(islice(self._members, size))}
+            context = self._context.copy()
+            context.run(running_batch.set, tuple(members))
+            handle = self._loop.create_task(
+                self._call([each.item for each in members.values()]), context=context
+            )
+            handle.add_done_callback(partial(self._hand_out, members))
+            self.calls |= dict.fromkeys(members, _Call(tuple(members), handle))
+            self._free -= 1
+        return None
+
+    def _dispatch_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(seconds, self.dispatch)
+
+    async def _call(self, items: list[Any]) -> Sequence[Any]:
+        count, call = len(items), partial(self._task._whole, items)
+        try:
+            if self._task._is_async:
+                returned = call()
+            else:
+                returned = await in_thread(partial(contextvars.copy_context().run, _caught, call))
+            returned = await returned if inspect.iscoroutine(returned) else result_of(returned)
+            return outcomes_of(returned, count)
+        except BaseException as error:
+            return [error] * count
+
+    def _hand_out(self, members: Mapping[RunningJob, _Member], handle: asyncio.Task[Sequence[Any]]) -> None:
+        outcomes = [asyncio.CancelledError()] * len(members) if handle.cancelled() else handle.result()
+        for (job, member), outcome in zip(members.items(), outcomes, strict=True):
+            del self.calls[job]
+            if not member.outcome.done():
+                member.outcome.set_result((outcome, getattr(outcome, "__traceback__", None)))
+        self._free += 1
+        self.dispatch()
+
+
+def _caught(call: Callable[[], Any]) -> Any:
+    """A future cannot carry every exception, StopIteration for one."""
+    try:
+        return call()
+    except BaseException as error:
+        return error
