@@ -17,9 +17,11 @@ from oarlock.errors import (
 from oarlock.flow import Limit
 from oarlock.job import Job
 from oarlock.records import JobError, JobInfo, QueueInfo, WorkerInfo
+from oarlock.recurrence.definition import ScheduleRun
 from oarlock.retry import Retry
 from oarlock.running import RunningJob, current
 from oarlock.store.graph_reads import StepInfo, WorkflowInfo
+from oarlock.store.schedules import ScheduleExists, ScheduleInfo, ScheduleNotFound
 from oarlock.task import Call, Task
 from oarlock.workflows.declaring import Step, Workflow
 
@@ -42,6 +44,10 @@ __all__ = [
     "QueueInfo",
     "Retry",
     "RunningJob",
+    "ScheduleExists",
+    "ScheduleInfo",
+    "ScheduleNotFound",
+    "ScheduleRun",
     "SchemaError",
     "Snooze",
     "Step",

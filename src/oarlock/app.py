@@ -14,6 +14,7 @@ from oarlock.hooks import Hooks
 from oarlock.job import Job
 from oarlock.managers.jobs import Jobs
 from oarlock.managers.queues import Queues
+from oarlock.managers.schedules import RuleLike, ScheduleOptions, Schedules, Target
 from oarlock.managers.workers import Workers
 from oarlock.options import Options, Settings
 from oarlock.records import JobInfo
@@ -83,6 +84,7 @@ class App:
         self.tasks: Mapping[str, Task[..., Any, Any]] = MappingProxyType(self._tasks)
         self.jobs = Jobs(self)
         self.queues = Queues(self)
+        self.schedules = Schedules(self)
         self.workers = Workers(self)
         self.workflows = Workflows(self)
 
@@ -120,6 +122,10 @@ class App:
             return self._register(Task(self, function, name, retry_on, options), aliases)
 
         return declare if function is None else declare(function)
+
+    def schedule(self, name: str, rule: RuleLike, call: Target, **options: Unpack[ScheduleOptions]) -> None:
+        """Declare a schedule. It is checked now, and stored by each of this app's workers as it starts."""
+        self.schedules._declare(name, rule, call, options)
 
     def on_startup(self, function: F) -> F:
         """Run a function, sync or async, in each worker process before it claims a job."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from oarlock import codec
 from oarlock.errors import InvalidJob, OarlockError
+from oarlock.recurrence.definition import ScheduleRun, schedule_run
 from oarlock.store import graphs, settling
 from oarlock.store.claim import Claim
 from oarlock.store.operation import Op
@@ -74,6 +75,11 @@ class RunningJob:
     def args(self) -> Any:
         """The arguments as stored: plain JSON values."""
         return codec.peek(self._claim.args)
+
+    @property
+    def schedule(self) -> ScheduleRun | None:
+        """The schedule that filed this job, with the time it was due and whether it is a catch-up."""
+        return schedule_run(self._claim.meta)
 
     @property
     def cancelled(self) -> bool:

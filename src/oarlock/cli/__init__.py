@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from oarlock.cli import demo, enqueue, jobs, migrate, queues, serve, worker, workers, workflows
+from oarlock.cli import demo, enqueue, jobs, migrate, queues, schedules, serve, worker, workers, workflows
 from oarlock.errors import OarlockError
 from oarlock.logs import printable
 
@@ -20,6 +20,7 @@ cli.command()(serve.serve)
 cli.command()(enqueue.enqueue)
 cli.add_typer(jobs.cli, name="jobs")
 cli.add_typer(queues.cli, name="queues")
+cli.add_typer(schedules.cli, name="schedules")
 cli.command()(workers.workers)
 cli.add_typer(workflows.cli, name="workflows")
 cli.command()(migrate.migrate)

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from oarlock.app import App
 from oarlock.cli.common import DatabaseOption, comma_list
 from oarlock.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
 from oarlock.loading import load_app
@@ -44,6 +45,9 @@ def worker(
     ] = DEFAULT_LEASE,
     grace: Annotated[float, typer.Option(help="Seconds that jobs get at shutdown.")] = DEFAULT_GRACE,
     drain: Annotated[bool, typer.Option("--drain", help="Exit once nothing is ready or running.")] = False,
+    crontab: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Declare the schedules in a graphile-worker crontab.")
+    ] = None,
     health_port: Annotated[int | None, typer.Option(help="Serve /health and /ready on this port.")] = None,
     health_host: Annotated[str, typer.Option(help="The address of the health port.")] = "0.0.0.0",
     reload: Annotated[bool, typer.Option("--reload", help="Restart when a Python file changes.")] = False,
@@ -63,6 +67,7 @@ def worker(
             "lease": lease,
             "grace": grace,
             "drain": drain,
+            "crontab": crontab,
         }
     )
     if reload:
@@ -75,6 +80,8 @@ def worker(
     if database:
         app._point_at(database)
     configure_logging(log_format, log_level)
+    if settings.crontab:
+        _check_crontab(app, settings.crontab)
     supervisor = Supervisor(app, target, settings, processes)
     if health:
         health.is_ready = lambda: supervisor.ready
@@ -90,6 +97,14 @@ def worker(
     supervisor.run()
     log.info("Stopped")
     return None
+
+
+def _check_crontab(app: App, text: str) -> None:
+    from oarlock.crontab import parse_crontab
+
+    tasks = {definition.read_spec().task for definition in parse_crontab(app, text)}
+    for task in sorted(tasks - app.tasks.keys()):
+        log.warning("The crontab names the task %r, which this worker cannot run", task)
 
 
 def _queue_and_concurrency(text: str) -> tuple[str, int | None]:

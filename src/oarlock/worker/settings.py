@@ -1,5 +1,6 @@
 """What a worker is told to do."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -23,6 +24,7 @@ class WorkerOptions(TypedDict, total=False):
     lease: checks.Duration
     grace: checks.Duration
     drain: bool
+    crontab: str | os.PathLike[str] | None
 
 
 class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,6 +35,8 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     lease: float = DEFAULT_LEASE
     grace: float = DEFAULT_GRACE
     drain: bool = False
+    # The text of the file, so that every process of a worker reads the same.
+    crontab: str | None = None
 
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> "WorkerSettings":
@@ -63,6 +67,10 @@ def _check(option: str, value: Any) -> Any:
             return checks.integer(option, value, 1, MAX_CONCURRENCY)
         case "lease":
             return checks.number(option, checks.duration(option, value), 0.5, 86400)
+        case "crontab" if value is not None:
+            from oarlock.crontab import read_crontab
+
+            return read_crontab(value)
         case "grace":
             return checks.duration(option, value)
     return value

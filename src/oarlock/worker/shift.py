@@ -22,6 +22,7 @@ from oarlock.worker.isolation import Isolation
 from oarlock.worker.keeper import LOST, Kept
 from oarlock.worker.ledger import Ledger
 from oarlock.worker.narration import Narrator
+from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import WorkerSettings
 from oarlock.worker.threads import riding_out, start_thread
 from oarlock.worker.upkeep import Upkeep
@@ -52,6 +53,7 @@ class Shift:
         """`on_retire` asks for a new process to take over, if there is a supervisor to ask."""
         self._database = app._database
         self._settings = settings
+        self._scheduler = Scheduler.of_worker(app, settings)
         self._lease = lease
         self._on_retire = on_retire
         self._loop = asyncio.get_running_loop()
@@ -85,7 +87,7 @@ class Shift:
 
     async def run(self) -> list[Outcome]:
         """Gives the outcomes that are unsaved, and those of attempts that would not stop."""
-        upkeep = Upkeep(self._database)
+        upkeep = Upkeep(self._database, self._scheduler)
         watchdog = Watchdog(self._crews, self._check_lease, self._give_up_on)
         with ExitStack() as stack:
             stack.callback(self._close)

@@ -15,6 +15,7 @@ from oarlock.store.claim import Outcome
 from oarlock.store.claimer import TIMEOUT
 from oarlock.worker.isolation import Isolation
 from oarlock.worker.keeper import Keeper, Kept
+from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import WorkerSettings
 from oarlock.worker.shift import FLUSH, Shift
 from oarlock.worker.threads import complain, in_thread, start_thread
@@ -105,17 +106,22 @@ class Worker:
         about = leases.About(
             socket.gethostname(), os.getpid(), queues, sorted(self._app.tasks), settings.concurrency
         )
+        scheduler = Scheduler.of_worker(self._app, settings)
+
+        def start() -> tuple[int, float]:
+            scheduler.prepare()
+            valid_until = time.monotonic() + settings.lease
+            lease = database.run(leases.open_lease("worker", settings.lease, about), timeout=TIMEOUT)
+            return lease, valid_until
+
         while self._grace is None:
-            asked_at = time.monotonic()
-            opening = in_thread(
-                lambda: database.run(leases.open_lease("worker", settings.lease, about), timeout=TIMEOUT)
-            )
+            opening = in_thread(start)
             while not opening.done() and self._grace is None:
                 await asyncio.wait([opening], timeout=0.1)
             if opening.cancel():
                 break
             try:
-                return custodian.keep(opening.result(), asked_at + settings.lease)
+                return custodian.keep(*opening.result())
             except DatabaseUnavailable as error:
                 complain("starting", error)
                 await asyncio.sleep(0.5)
