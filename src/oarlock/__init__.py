@@ -1,6 +1,7 @@
 """A durable job queue whose jobs are rows in SQLite or PostgreSQL."""
 
 from oarlock.app import App
+from oarlock.batch import current_batch
 from oarlock.errors import (
     ClaimLost,
     ConfigurationError,
@@ -16,7 +17,7 @@ from oarlock.errors import (
 )
 from oarlock.flow import Limit
 from oarlock.job import Job
-from oarlock.records import JobError, JobInfo, QueueInfo, WorkerInfo
+from oarlock.records import JobError, JobInfo, LimitInfo, QueueInfo, Subscription, WorkerInfo
 from oarlock.recurrence.definition import ScheduleRun
 from oarlock.retry import Retry
 from oarlock.running import RunningJob, current
@@ -40,6 +41,7 @@ __all__ = [
     "JobInfo",
     "JobNotFound",
     "Limit",
+    "LimitInfo",
     "OarlockError",
     "QueueInfo",
     "Retry",
@@ -52,9 +54,11 @@ __all__ = [
     "Snooze",
     "Step",
     "StepInfo",
+    "Subscription",
     "Task",
     "WorkerInfo",
     "Workflow",
     "WorkflowInfo",
     "current",
+    "current_batch",
 ]

@@ -9,12 +9,15 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from oarlock import checks, codec
+from oarlock.batch import Batching, BatchTask, DeclareBatch
 from oarlock.errors import ConfigurationError, InvalidJob, JobNotFound
 from oarlock.hooks import Hooks
 from oarlock.job import Job
 from oarlock.managers.jobs import Jobs
+from oarlock.managers.limits import Limits
 from oarlock.managers.queues import Queues
 from oarlock.managers.schedules import RuleLike, ScheduleOptions, Schedules, Target
+from oarlock.managers.subscriptions import Subscriptions
 from oarlock.managers.workers import Workers
 from oarlock.options import Options, Settings
 from oarlock.records import JobInfo
@@ -85,6 +88,8 @@ class App:
         self.jobs = Jobs(self)
         self.queues = Queues(self)
         self.schedules = Schedules(self)
+        self.limits = Limits(self)
+        self.subscriptions = Subscriptions(self)
         self.workers = Workers(self)
         self.workflows = Workflows(self)
 
@@ -126,6 +131,28 @@ class App:
     def schedule(self, name: str, rule: RuleLike, call: Target, **options: Unpack[ScheduleOptions]) -> None:
         """Declare a schedule. It is checked now, and stored by each of this app's workers as it starts."""
         self.schedules._declare(name, rule, call, options)
+
+    def batch(
+        self,
+        *,
+        size: int,
+        wait: checks.Duration = 0.1,
+        concurrency: int = 1,
+        name: str | None = None,
+        aliases: Sequence[str] = (),
+        retry_on: RetryRule | None = None,
+        **options: Unpack[Options],
+    ) -> DeclareBatch:
+        """Declare a task whose jobs hold one item each, and whose function takes a list of up to `size`.
+
+        It returns None, or a list with a result or an exception for each item.
+        """
+        batching = Batching.checked(size, wait, concurrency)
+
+        def declare(function: Callable[..., Any]) -> Any:
+            return self._register(BatchTask(self, function, name, retry_on, options, batching), aliases)
+
+        return declare
 
     def on_startup(self, function: F) -> F:
         """Run a function, sync or async, in each worker process before it claims a job."""
@@ -200,6 +227,27 @@ class App:
 
     async def asignal(self, job_id: int, name: str, value: Any = None, *, tx: object = None) -> bool:
         return await self._database.arun(signals.send(job_id, name, value, self._max_payload_bytes), tx=tx)
+
+    def publish(
+        self,
+        event: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        tx: object = None,
+        tenant: str | None = None,
+    ) -> list[Job[Any]]:
+        """Enqueue a job for each subscription to the event, all or none."""
+        return self._database.run(self.subscriptions._publish(event, args, tenant), tx=tx)
+
+    async def apublish(
+        self,
+        event: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        tx: object = None,
+        tenant: str | None = None,
+    ) -> list[Job[Any]]:
+        return await self._database.arun(self.subscriptions._publish(event, args, tenant), tx=tx)
 
     def job(self, job_id: int) -> JobInfo:
         """A snapshot of a job. Raises JobNotFound."""

@@ -4,7 +4,20 @@ import sys
 
 import typer
 
-from oarlock.cli import demo, enqueue, jobs, migrate, queues, schedules, serve, worker, workers, workflows
+from oarlock.cli import (
+    demo,
+    enqueue,
+    events,
+    jobs,
+    limits,
+    migrate,
+    queues,
+    schedules,
+    serve,
+    worker,
+    workers,
+    workflows,
+)
 from oarlock.errors import OarlockError
 from oarlock.logs import printable
 
@@ -21,6 +34,9 @@ cli.command()(enqueue.enqueue)
 cli.add_typer(jobs.cli, name="jobs")
 cli.add_typer(queues.cli, name="queues")
 cli.add_typer(schedules.cli, name="schedules")
+cli.add_typer(limits.cli, name="limits")
+cli.command()(events.publish)
+cli.add_typer(events.cli, name="subscriptions")
 cli.command()(workers.workers)
 cli.add_typer(workflows.cli, name="workflows")
 cli.command()(migrate.migrate)

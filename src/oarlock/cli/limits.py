@@ -1,0 +1,63 @@
+"""`oarlock limits`."""
+
+from typing import Annotated
+
+import typer
+
+from oarlock.cli.common import DatabaseOption, JsonOption, command_group, open_app, print_json, print_table
+from oarlock.errors import OarlockError
+from oarlock.records import LimitInfo
+
+cli = command_group("See limits at work, and change their bounds.")
+
+Tenant = Annotated[str | None, typer.Option(help="The tenant whose limit it is, unless it is shared.")]
+
+
+@cli.command("list")
+def list_limits(
+    prefix: Annotated[str, typer.Option(help="Only names that start with this.")] = "",
+    tenant: Tenant = None,
+    limit: int = 100,
+    database: DatabaseOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the limits that are in use or overridden."""
+    found = open_app(database).limits.list(prefix=prefix, tenant=tenant, limit=limit)
+    if as_json:
+        return print_json(found)
+    rows = [(each.name, each.tenant, _bounds(each), each.running, each.blocked, each.head) for each in found]
+    return print_table(
+        ["limit", "tenant", "bounds", "running", "blocked", "head"], rows, "No limit is in use."
+    )
+
+
+@cli.command("set")
+def set_bounds(
+    name: str,
+    concurrency: Annotated[int | None, typer.Option(help="Jobs at once.")] = None,
+    rate: Annotated[int | None, typer.Option(help="Starts in any window of --per seconds.")] = None,
+    per: Annotated[float | None, typer.Option(help="Defaults to 1.")] = None,
+    tenant: Tenant = None,
+    database: DatabaseOption = None,
+) -> None:
+    """Put bounds in place of those that jobs declare."""
+    open_app(database).limits.set(name, concurrency=concurrency, rate=rate, per=per, tenant=tenant)
+    print(f"{name} is overridden until it is reset.")
+
+
+@cli.command()
+def reset(name: str, tenant: Tenant = None, database: DatabaseOption = None) -> None:
+    """Go back to the bounds that jobs declare."""
+    if not open_app(database).limits.reset(name, tenant=tenant):
+        raise OarlockError(f"{name} is not overridden")
+    print(f"{name} has the bounds that its jobs declare.")
+
+
+def _bounds(limit: LimitInfo) -> str:
+    parts = [
+        limit.ordered and "ordered",
+        limit.concurrency and f"{limit.concurrency} at once",
+        limit.rate and f"{limit.rate} per {limit.per:g} s",
+        limit.overridden and "overridden",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))

@@ -1,0 +1,134 @@
+"""Flow control from SQL."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import psycopg
+import pytest
+
+from oarlock import App, Limit, Retry
+from oarlock.plain_options import from_plain
+from tests.support.helpers import drain
+
+
+@pytest.fixture
+def postgres(postgres_url):
+    with closing(App(postgres_url)) as app, psycopg.connect(postgres_url, autocommit=True) as connection:
+        app.migrate()
+        yield app, connection
+
+
+@pytest.fixture
+def sqlite(sqlite_url):
+    with closing(App(sqlite_url)) as app, closing(sqlite3.connect(sqlite_url[10:])) as connection:
+        app.migrate()
+        yield app, connection
+
+
+def enqueue_many(connection, jobs):
+    return connection.execute("select * from oarlock.enqueue_many(%s::json)", [json.dumps(jobs)]).fetchall()
+
+
+def test_bulk_enqueue_answers_in_order_and_applies_keys(postgres):
+    app, connection = postgres
+    keyed = {"task": "t", "key": "k", "on_conflict": "replace", "append": "ns"}
+    jobs = [{"task": "z", "args": {"b": 1.5, "a": "\0"}}, keyed | {"args": {"ns": [1]}}, {"task": "a"}]
+    (z, _), (t, created), (a, _), repeat = enqueue_many(connection, [*jobs, keyed | {"args": {"ns": [2]}}])
+    assert (created, repeat) == (True, (t, False))
+    assert [(app.job(i).task, app.job(i).args) for i in (z, t, a)] == [
+        ("z", {"b": 1.5, "a": "\0"}),
+        ("t", {"ns": [1, 2]}),
+        ("a", {}),
+    ]
+    of_rows = """select count(*) from oarlock.enqueue_many((
+        select json_agg(json_build_object('task', 't', 'args', json_build_object('n', n)))
+        from generate_series(1, %s) n))"""
+    assert [connection.execute(of_rows, [n]).fetchone() for n in (0, 500)] == [(0,), (500,)]
+
+
+def test_sql_and_python_store_the_same_job_and_share_its_line(postgres):
+    app, connection = postgres
+    ran = []
+    app.task(name="t")(lambda n: ran.append(n))
+    limits = [{"name": "line", "ordered": True}, {"name": "api", "rate": 50, "shared": True}]
+    options = {"limits": limits, "group": "g", "weight": 2, "labels": ["y", "x"], "tenant": "acme"}
+    options |= {"retry": {"attempts": 2}}
+    [(first, _)] = enqueue_many(connection, [options | {"task": "t", "args": {"n": 0}}])
+    second = app.enqueue("t", {"n": 1}, priority=9, **from_plain(options)).id
+    one, other = ((job.limits, job.group, job.labels, job.retry) for job in map(app.job, (first, second)))
+    assert one == other
+    drain(app)
+    assert ran == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"tsak": "t"},
+        7,
+        {"task": "t", "args": [1]},
+        {"task": "t", "debounce": 1},
+        {"task": "t", "limits": [{"name": "l", "concurrency": 0}]},
+    ],
+)
+def test_one_bad_job_refuses_the_whole_bulk(postgres, bad):
+    app, connection = postgres
+    with pytest.raises(psycopg.errors.InvalidParameterValue, match="oarlock: "):
+        enqueue_many(connection, [{"task": "fine"}, bad])
+    assert app.jobs.count() == 0
+
+
+def test_sql_and_python_share_subscriptions(postgres):
+    app, connection = postgres
+    app.subscriptions.add("e", "a", limits=[Limit("l", concurrency=2)], retry=Retry(4), debounce=5, key="k")
+    connection.execute("""select oarlock.subscribe('e', 'b', '{"queue": "q"}')""")
+    published = connection.execute("""select id from oarlock.publish('e', '{"n": 1}', tenant => 'acme')""")
+    a, b = (app.job(job_id) for (job_id,) in published)
+    assert (a.limits, a.retry, a.state) == ([Limit("l", concurrency=2)], Retry(4), "scheduled")
+    assert (b.queue, b.tenant, b.args) == ("q", "acme", {"n": 1})
+    assert [job.info().queue for job in app.publish("e")] == ["default", "q"]
+    assert connection.execute("select oarlock.unsubscribe('e', 'b')").fetchone() == (True,)
+    assert connection.execute("select * from oarlock.publish('unheard')").fetchall() == []
+    with pytest.raises(psycopg.errors.InvalidParameterValue, match="unknown field"):
+        connection.execute("""select oarlock.subscribe('e', 'b', '{"qeue": "q"}')""")
+
+
+def test_a_sqlite_trigger_can_enqueue(sqlite):
+    app, connection = sqlite
+    ran = []
+    app.task(name="greet")(lambda name: ran.append(name))
+    app.queues.configure("default", priority=3)
+    connection.executescript("""
+        create table users (name text);
+        create trigger greet after insert on users begin
+            insert into oarlock_enqueue (task, args) values ('greet', json_object('name', new.name));
+        end;
+    """)
+    connection.execute("insert into users values ('rolled back')")
+    connection.rollback()
+    connection.execute("insert into users values ('Ann'), ('Bø')")
+    connection.execute("insert into oarlock_enqueue (task, delay, priority) values ('later-ø', 60, -1)")
+    connection.commit()
+    drain(app)
+    assert sorted(ran) == ["Ann", "Bø"]
+    assert [(job.state, job.priority) for job in app.jobs.list()] == [("scheduled", -1)] + [
+        ("completed", 3)
+    ] * 2
+
+
+def test_sqlite_refuses_what_python_would(sqlite):
+    app, connection = sqlite
+    bad = {
+        "queue": [" ", "a\x1fb", "a\0b", "x" * 256, 5],
+        "args": ["[1]", "{", b"{}", "{}\0", json.dumps({"a": "x" * 2**20})],
+        "priority": [1.5, "1", 2**31],
+        "delay": [-1, "soon", 1e12],
+        "timeout": [0],
+    }
+    for column, values in bad.items():
+        for value in values:
+            with pytest.raises(sqlite3.IntegrityError, match=f"oarlock: .*{column}"):
+                connection.execute(f"insert into oarlock_enqueue (task, {column}) values ('t', ?)", [value])
+    connection.commit()
+    assert app.jobs.count() == 0
