@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +13,7 @@ from oarlock.store import callers, migrations
 from oarlock.store.callers import Caller
 from oarlock.store.dialect import Dialect
 from oarlock.store.listener import Listener
+from oarlock.store.offload import Offload
 from oarlock.store.operation import Op, Rows, T
 from oarlock.store.pool import Pool, Pooled
 from oarlock.store.runner import BEGIN, Steps, Transacting, adrive, drive, steps
@@ -63,7 +63,7 @@ class Database(ABC):
         self.listener = self.make_listener()
         self.waiters = Waiters(self)
         self._schema_lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(self.settings.pool_size, thread_name_prefix="oarlock-database")
+        self._threads = Offload(self.settings.pool_size)
         weakref.finalize(self, _close_in, os.getpid(), self.pool)
 
     def before_fork(self) -> None:  # noqa: B027 - most databases need nothing
@@ -101,7 +101,7 @@ class Database(ABC):
     ) -> T:
         run = partial(self.run, op, single=single, timeout=timeout)
         if tx is None:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, run)
+            return await self._threads.submit(run)
         if callers.is_django(tx):
             from asgiref.sync import sync_to_async
 
