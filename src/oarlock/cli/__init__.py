@@ -6,6 +6,7 @@ import typer
 
 from oarlock.cli import (
     demo,
+    doctor,
     enqueue,
     events,
     jobs,
@@ -39,6 +40,7 @@ cli.command()(events.publish)
 cli.add_typer(events.cli, name="subscriptions")
 cli.command()(workers.workers)
 cli.add_typer(workflows.cli, name="workflows")
+cli.command()(doctor.doctor)
 cli.command()(migrate.migrate)
 cli.command()(demo.demo)
 

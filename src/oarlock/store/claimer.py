@@ -38,6 +38,7 @@ class Claimer:
     def __init__(self, database: Database, scope: Scope) -> None:
         self._database = database
         self._scope = scope
+        self.wake_ups_are_throttled = database.remote
         self._positions = Positions()
         self._sweep = Sweep()
         self._rescan: threading.Thread | None = None

@@ -12,6 +12,7 @@ from oarlock.errors import DatabaseUnavailable, InvalidJob
 from oarlock.store import callers, migrations
 from oarlock.store.callers import Caller
 from oarlock.store.dialect import Dialect
+from oarlock.store.findings import Finding
 from oarlock.store.listener import Listener
 from oarlock.store.offload import Offload
 from oarlock.store.operation import Op, Rows, T
@@ -74,6 +75,13 @@ class Database(ABC):
 
     @abstractmethod
     def make_listener(self) -> Listener: ...
+
+    @abstractmethod
+    def examine(self, old_after: float) -> Op[list[Finding]]:
+        """Check its health. A transaction that has been open for `old_after` seconds is a problem."""
+
+    def tidy(self) -> None:  # noqa: B027 - a server does its own housekeeping
+        pass
 
     def check_caller(self) -> Steps[None]:
         """Refuse a caller's connection that leads to some other database."""

@@ -76,11 +76,12 @@ class Listener(ABC):
 class Backoff:
     """Polling that is quick just after a wake-up, when others may have gone unannounced, and then slows."""
 
-    def __init__(self) -> None:
-        self._pause = FIRST_PAUSE
+    def __init__(self, *, throttled: bool = True) -> None:
+        """Wake-ups that are not `throttled` announce every change, and leave nothing to look again for."""
+        self._pause = self._first_pause = FIRST_PAUSE if throttled else POLL_INTERVAL
 
     def reset(self) -> None:
-        self._pause = FIRST_PAUSE
+        self._pause = self._first_pause
 
     def wait(self, wake: threading.Event, at_most: float = POLL_INTERVAL) -> None:
         if wake.wait(max(0.0, min(self._pause, at_most))):

@@ -31,7 +31,7 @@ class Intake:
         self._ledger = ledger
         self._may_claim = may_claim
         self._stopping = False
-        self._backoff = Backoff()
+        self._backoff = Backoff(throttled=claimer.wake_ups_are_throttled)
         self._fruitless = 0
         self._fed_at = self._measured_at = self._looked_at = time.monotonic()
         self._claim_seconds = 0.0

@@ -55,4 +55,6 @@ class Upkeep:
             for chore in self._chores:
                 with riding_out("doing upkeep"):
                     more |= self._database.run(chore.run(), timeout=TIMEOUT)
+            with riding_out("tidying the database"):
+                self._database.tidy()
             pause = (time.monotonic() - started) * (1 / DUTY - 1) if more else INTERVAL

@@ -8,7 +8,10 @@ from typing import Any
 import psycopg
 
 from oarlock.store.database import Database, DatabaseSettings
+from oarlock.store.findings import Finding
 from oarlock.store.listener import RECONNECT_DELAY, Listener
+from oarlock.store.operation import Op
+from oarlock.store.postgres import health
 from oarlock.store.postgres.connection import PostgresConnection, parse_conninfo
 from oarlock.store.postgres.dialect import PostgresDialect
 from oarlock.store.statements import Statement
@@ -30,6 +33,9 @@ class Postgres(Database):
 
     def connect(self, timeout: float) -> PostgresConnection:
         return PostgresConnection(self._connection_settings, self.label, timeout)
+
+    def examine(self, old_after: float) -> Op[list[Finding]]:
+        return health.examine(self.settings.schema, old_after)
 
     def make_listener(self) -> Listener:
         settings = self._connection_settings

@@ -39,7 +39,12 @@ class SQLiteConnection:
             )
         except sqlite3.Error as error:
             raise DatabaseUnavailable(f"cannot open {path}: {error}") from None
-        for pragma in ("synchronous = full", f"journal_size_limit = {WAL_SIZE_LIMIT}", "temp_store = memory"):
+        for pragma in (
+            "synchronous = full",
+            f"journal_size_limit = {WAL_SIZE_LIMIT}",
+            "temp_store = memory",
+            "wal_autocheckpoint = 3000",
+        ):
             self._run(f"pragma {pragma}", {})
 
     def execute(self, statement: Statement, parameters: Any) -> Rows:

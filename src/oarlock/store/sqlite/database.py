@@ -3,21 +3,24 @@
 import os
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import quote
 
 from oarlock.errors import DatabaseUnavailable, InvalidJob
 from oarlock.store.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
+from oarlock.store.findings import Finding
 from oarlock.store.listener import Listener
+from oarlock.store.operation import Op
 from oarlock.store.runner import Step, Steps
-from oarlock.store.sqlite.connection import SQLiteConnection
+from oarlock.store.sqlite import health
+from oarlock.store.sqlite.connection import WAL_SIZE_LIMIT, SQLiteConnection
 from oarlock.store.sqlite.dialect import SQLiteDialect
 from oarlock.store.statements import Statement
 
-# The watch looks often just after a change, and settles to the longer pause.
+# The watch looks more often while the file keeps changing, and settles to the longest pause.
 SHORTEST_PAUSE = 0.002
-LONGEST_PAUSE = 0.015
+LONGEST_PAUSE = 0.025
 
 _FILES = Statement("pragma database_list", writes=False)
 
@@ -41,6 +44,15 @@ class SQLite(Database):
 
     def connect(self, timeout: float) -> SQLiteConnection:
         return SQLiteConnection(self.path, self._writer, timeout)
+
+    def examine(self, old_after: float) -> Op[list[Finding]]:
+        return health.examine(self.path)
+
+    def tidy(self) -> None:
+        self.run(health.return_space())
+        if health.wal_size(self.path) > 2 * WAL_SIZE_LIMIT:
+            with closing(self.connect(DEFAULT_TIMEOUT)) as connection, self._writer:
+                health.force_checkpoint(connection)
 
     def make_listener(self) -> Listener:
         return _Watch(self.path)
@@ -71,9 +83,9 @@ class _Watch(Listener):
             while self.wanted():
                 version = connection.execute(self._data_version, {})
                 if version != seen:
-                    seen, pause = version, SHORTEST_PAUSE
+                    seen, pause = version, max(pause / 2, SHORTEST_PAUSE)
                     self.announce()
                 time.sleep(pause)
-                pause = min(pause * 1.25, LONGEST_PAUSE)
+                pause = min(pause * 1.1, LONGEST_PAUSE)
         finally:
             connection.close()

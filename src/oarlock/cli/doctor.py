@@ -1,0 +1,35 @@
+"""`oarlock doctor`."""
+
+from typing import Annotated
+
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from oarlock.app import App
+from oarlock.cli.common import DatabaseOption, JsonOption, cell, console, print_json
+from oarlock.store.findings import examine_workers
+
+
+def doctor(
+    database: DatabaseOption = None,
+    old_after: Annotated[
+        float, typer.Option(min=0, help="Seconds after which an open transaction is old.")
+    ] = 60,
+    as_json: JsonOption = False,
+) -> None:
+    """Check the database and the workers. Exits with 1 if anything needs attention."""
+    store = App(database, migrate=False)._database
+    findings = store.run(store.examine(old_after)) + store.run(examine_workers())
+    if as_json:
+        print_json(findings)
+    else:
+        table = Table.grid(padding=(0, 2))
+        for finding in findings:
+            mark = Text("ok", style="green") if finding.ok else Text("PROBLEM", style="bold red")
+            table.add_row(mark, finding.check, cell(finding.message))
+            if finding.remedy:
+                table.add_row("", "", cell(finding.remedy), style="italic")
+        console().print(table)
+    if not all(finding.ok for finding in findings):
+        raise typer.Exit(1)

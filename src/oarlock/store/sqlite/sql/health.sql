@@ -1,0 +1,10 @@
+-- name: free_pages
+select auto_vacuum = 2, freelist_count from pragma_auto_vacuum, pragma_freelist_count
+
+-- name: return_page
+-- writes
+-- One page at a time: the sqlite3 module steps a statement that has no columns only once.
+pragma incremental_vacuum(1)
+
+-- name: journal_mode
+pragma journal_mode

@@ -1,0 +1,165 @@
+"""Cost follows the work done. These count the rows and steps that statements really use; none is timed."""
+
+import re
+
+import psycopg
+import pytest
+
+from oarlock import App, Limit
+from oarlock.store import chores, controls, lane_claim, leases, reads, settling
+from oarlock.store.claim import Failure, Outcome, Scope, Stream
+from oarlock.store.claimer import Claimer
+from oarlock.store.operation import query
+from tests.support.helpers import advance_clock, sql
+
+CROWD = 10_000
+FEW = 10
+ROWS_READ = """
+    select sum(pg_stat_get_xact_tuples_returned(c.oid)) from pg_class c
+    where c.relnamespace = cast('{schema}' as regnamespace) and c.relkind in ('r', 'i')
+"""
+
+
+def effort(app, op):
+    """Run an operation. Gives its result, and the rows it read or, on SQLite, its steps in tens."""
+    database = app._database
+    if database.remote:
+
+        def counted():
+            yield query("select 1 from {queue} {lock}")  # the counters are exact within a transaction
+            [(before,)] = yield query(ROWS_READ)
+            result = yield from op
+            return result, (yield query(ROWS_READ))[0][0] - before
+
+        return database.run(counted())
+    steps = []
+    connection = database.connect(30)
+    connection.execute(database.dialect.statement("now"), {})  # reads the schema
+    connection.raw.set_progress_handler(lambda: steps.append(1), 10)
+    try:
+        return database.run_on(connection, op, timeout=30), len(steps)
+    finally:
+        connection.close()
+
+
+def add_crowd(app):
+    """Rows of every kind that no claim below has any business with."""
+    finished = app.enqueue_many([app.bind("finished")] * CROWD)
+    archive = app._database.dialect.archive
+    app._database.run(archive([(job.id, 0, "null") for job in finished], "completed", None, plain_only=False))
+    for options in ({}, {"delay": 86400, "expires": 10**6}, {"group": "g", "queue": "elsewhere"}):
+        app.enqueue_many([app.bind("another", **options)] * CROWD)
+    app.enqueue_many([app.bind("task", priority=-1)] * CROWD)
+
+
+def every_hot_operation(app):
+    """Takes a few jobs through each path, and gives the effort of each operation."""
+    dialect, efforts = app._database.dialect, {}
+
+    def run(name, op):
+        result, efforts[name] = effort(app, op)
+        return result
+
+    def put(name, count=FEW, **options):
+        call = app.bind("task", **options)
+        return [job_id for job_id, _ in run(name, dialect.put([(call._spec, call._args)] * count))]
+
+    lease = app._database.run(leases.open_lease("remote", 10**6))
+    put("put", 2 * FEW, retention=1)
+    put("put keyed", 2, key="k", on_conflict="replace", delay=100, expires=200)
+    streams = [s for s in run("survey", dialect.survey(0, streams=True)).streams if s.task == "task"]
+    first = run("claim one stream", dialect.claim(lease, streams[:1], FEW))[1]
+    second = run("claim two streams", dialect.claim(lease, [*streams[:1], Stream("x", "y", 0, 0, 0)], FEW))[1]
+    assert len(first) == len(second) == FEW
+    assert (
+        len(run("complete", settling.complete_plain([Outcome(claim, "completed") for claim in first]))) == FEW
+    )
+    run("fail", settling.settle([Outcome(claim, "error", failure=Failure("E", "")) for claim in second]))
+
+    put("put limited", limits=[Limit("l", concurrency=FEW, rate=FEW)])
+    run("reconcile", chores.reconcile(0))
+    where = lane_claim.openness("default", Scope(), []) | {"rank": 0}
+    request = lane_claim.Request(lease, FEW, FEW, 0.1)
+    limited = run("claim from lanes", lane_claim.claim_from_lanes(request, where, lane_claim.Turn()))[0]
+    assert len(limited) == FEW
+    run("complete limited", settling.settle([Outcome(claim, "completed") for claim in limited]))
+
+    advance_clock(app, 300)
+    for chore in (chores.expire, chores.promote, chores.prune, chores.reconcile):
+        run(chore.__name__, chore(0))
+    run("read", reads.jobs(reads.Selection({"ids": [second[0].id]}), 1))
+    run("await", reads.endings_of([second[0].id]))
+    assert len(run("cancel", controls.cancel([claim.id for claim in second])).done) == FEW
+    run("close", leases.close(lease))
+    return efforts
+
+
+@pytest.mark.parametrize("statistics", ["none", "stale", "fresh"])
+def test_no_hot_operation_reads_the_crowd(app, statistics):
+    if app._database.remote:
+        for table in ("job", "history"):
+            sql(app, f"alter table {{{table}}} set (autovacuum_enabled = false)")
+    if statistics == "stale":
+        app.enqueue("another")
+        sql(app, "analyze -- as they are now")
+        every_hot_operation(app)  # so that the plans for tiny tables are the ones cached
+    add_crowd(app)
+    if statistics == "fresh":
+        sql(app, "analyze -- as they are now")
+    Claimer(app._database, Scope(tasks=frozenset())).look_around()  # steps over the crowd's dead rows once
+    efforts = every_hot_operation(app)
+    assert {name: cost for name, cost in efforts.items() if cost > CROWD / 5} == {}
+    # The measure can tell: a statement that does read the crowd shows as such.
+    assert effort(app, reads.count(reads.Selection({"task": "another"})))[1] > CROWD / 2
+
+
+def test_sqlite_searches_its_large_tables_by_index(sqlite_url):
+    app = App(sqlite_url)
+    app.migrate()
+    dialect, connection = app._database.dialect, app._database.connect(30)
+    hot = [
+        "read_stream",
+        "peek_stream",
+        "mark_running",
+        "next_stream",
+        "archivable",
+        "archive",
+        "delete_live",
+    ]
+    for name in [
+        *hot,
+        "take_jobs",
+        "promote_due",
+        "lock_expired",
+        "lock_prunable",
+        "lock_lane_jobs",
+        "lane_heads",
+    ]:
+        text = dialect.statement(name).text["named"]
+        plan = connection.raw.execute(
+            f"explain query plan {text}", dict.fromkeys(re.findall(r":(\w+)", text))
+        )
+        steps = [step for *_, step in plan]
+        assert any(step.startswith("SEARCH") for step in steps), name
+        assert not [
+            step for step in steps if re.match(r"SCAN (oarlock_job|oarlock_history|j)\b|USE TEMP", step)
+        ], name
+    connection.close()
+
+
+def test_a_resumed_claim_does_not_step_over_rows_that_a_snapshot_keeps(postgres_url):
+    app = App(postgres_url)
+    database = app._database
+    app.enqueue_many([app.bind("task")] * (CROWD + 2 * FEW))
+    advance_clock(app, 10)
+    lease = database.run(leases.open_lease("remote", 10**6))
+    with psycopg.connect(postgres_url) as old:
+        old.execute("set transaction isolation level repeatable read")
+        old.execute("select 1")
+        claimer = Claimer(database, Scope())
+        assert len(claimer.claim(lease, CROWD)) == CROWD
+        resumed = effort(app, database.dialect.claim(lease, claimer._positions.streams(0), FEW))
+        from_head = effort(app, database.dialect.claim(lease, [Stream("default", "task", 0, 0, 0)], FEW))
+    assert len(resumed[0][1]) == len(from_head[0][1]) == FEW
+    assert resumed[1] < 10 * FEW < CROWD < from_head[1]
+    app.close()
