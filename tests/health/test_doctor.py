@@ -36,7 +36,8 @@ def test_it_names_queues_and_tasks_that_no_worker_serves(project):
     project.app.enqueue("unknown")
     project.worker("--queues", "default")
     assert problems(project)["workers"] == (
-        "no live worker of queue 'default' knows 'unknown' | queue 'idle' has 1 unfinished jobs and no live worker"
+        "no live worker of queue 'default' knows 'unknown' | "
+        "queue 'idle' has 1 unfinished jobs and no live worker"
     )
 
 

@@ -88,6 +88,11 @@ def every_hot_operation(app):
     for chore in (chores.expire, chores.promote, chores.prune, chores.reconcile):
         run(chore.__name__, chore(0))
     run("read", reads.jobs(reads.Selection({"ids": [second[0].id]}), 1))
+    run("first page", reads.jobs(reads.Selection({}), FEW))
+    run("failed", reads.jobs(reads.Selection({"state": "failed"}), FEW))
+    run("by key", reads.jobs(reads.Selection({"key": "k"}), FEW))
+    run("by tenant", reads.jobs(reads.Selection({"tenant": "t"}), FEW))
+    run("select for a change", reads.ids_after(reads.Selection({"ids": [1], "state": "ready"}), 0, FEW))
     run("await", reads.endings_of([second[0].id]))
     assert len(run("cancel", controls.cancel([claim.id for claim in second])).done) == FEW
     run("close", leases.close(lease))

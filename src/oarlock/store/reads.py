@@ -83,6 +83,8 @@ def _state_condition(states: Collection[str]) -> str:
         condition += " and stored_state <> 'completed'"
     if not set(wanted) & set(FINAL_STATES):
         condition += " and finished_at is null"
+    elif set(wanted) <= set(FINAL_STATES):
+        condition += " and finished_at is not null"
     return condition
 
 
@@ -112,7 +114,9 @@ def ids_after(selection: Selection, after: int, limit: int) -> Op[list[int]]:
 
 def jobs(selection: Selection, limit: int, before: int = MAX_ID) -> Op[list[JobInfo]]:
     """The newest first."""
-    tail = "and id < :before order by id desc limit :limit"
+    # A key has few jobs. Sorting them beats looking for them down the index of all ids.
+    job_id = "id + 0" if "key" in selection.parameters else "id"
+    tail = f"and {job_id} < :before order by {job_id} desc limit :limit"
     return (
         yield from describe(
             (yield from selection.select("{@info_columns}", tail, before=before, limit=limit))

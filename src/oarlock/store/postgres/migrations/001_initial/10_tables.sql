@@ -211,23 +211,25 @@ create table {line} (
     primary key (limit_id, job_id)
 ) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000);
 
--- Every job, for Oarlock's own reads.
+-- Every job, for Oarlock's own reads. With a join in it, a page of jobs could not follow the indexes.
 create view {any_job} as
 select
     j.id, j.task, j.queue, j.tenant,
-    case when gated.gate is null then j.state else 'blocked' end as state,
+    case when j.lane is not null and j.state = 'ready' and (select gate <> '' from {lane} where id = j.lane)
+        then 'blocked' else j.state end as state,
     j.state as stored_state,
-    coalesce('limit:' || substr(gated.gate, strpos(gated.gate, chr(31)) + 1), j.blocked_on) as blocked_on,
+    case when j.lane is not null and j.state = 'ready'
+        then (select 'limit:' || substr(gate, strpos(gate, chr(31)) + 1) from {lane} where id = j.lane and gate <> '')
+        else j.blocked_on end collate "default" as blocked_on,
     cast(null as text) as reason, j.cancelling, j.args, cast(null as text) as result, j.rank, j.attempts,
     j.crashes, j.last_error, j.retry, j.timeout, j.key, j.flow, j.parent_id, j.lease, j.meta, j.created_at,
     j.run_at, j.expires_at, j.started_at, cast(null as double precision) as finished_at
 from {job} j
-left join {lane} gated on gated.id = j.lane and j.state = 'ready' and gated.gate <> ''
 union all
 select
-    id, task, queue, tenant, state, state, null, reason, false, args, result, rank, attempts,
-    crashes, last_error, retry, timeout, key, flow, parent_id, null, meta, created_at,
-    run_at, null, started_at, finished_at
+    id, task, queue, tenant, state, state, cast(null as text), reason, false, args, result, rank, attempts,
+    crashes, last_error, retry, timeout, key, flow, parent_id, cast(null as bigint), meta, created_at,
+    run_at, cast(null as double precision), started_at, finished_at
 from {history};
 
 -- Every job, for users.

@@ -156,22 +156,25 @@ create table {hold} (limit_id text not null, job_id integer not null, primary ke
 
 create table {line} (limit_id text not null, job_id integer not null, primary key (limit_id, job_id)) without rowid;
 
+-- The casts give both halves the same affinities, without which no search of this view uses an index.
 create view {any_job} as
 select
     j.id, j.task, j.queue, j.tenant,
-    case when gated.gate is null then j.state else 'blocked' end as state,
+    cast(case when j.lane is not null and j.state = 'ready' and (select gate <> '' from {lane} where id = j.lane)
+        then 'blocked' else j.state end as text) as state,
     j.state as stored_state,
-    coalesce('limit:' || substr(gated.gate, instr(gated.gate, char(31)) + 1), j.blocked_on) as blocked_on,
-    null as reason, j.cancelling, j.args, null as result, j.rank, j.attempts,
+    cast(case when j.lane is not null and j.state = 'ready'
+        then (select 'limit:' || substr(gate, instr(gate, char(31)) + 1) from {lane} where id = j.lane and gate <> '')
+        else j.blocked_on end as text) as blocked_on,
+    cast(null as text) as reason, j.cancelling, j.args, cast(null as text) as result, j.rank, j.attempts,
     j.crashes, j.last_error, j.retry, j.timeout, j.key, j.flow, j.parent_id, j.lease, j.meta, j.created_at,
-    j.run_at, j.expires_at, j.started_at, null as finished_at
+    j.run_at, j.expires_at, j.started_at, cast(null as real) as finished_at
 from {job} j
-left join {lane} gated on gated.id = j.lane and j.state = 'ready' and gated.gate <> ''
 union all
 select
-    id, task, queue, tenant, state, state, null, reason, 0, args, result, rank, attempts,
-    crashes, last_error, retry, timeout, key, flow, parent_id, null, meta, created_at,
-    run_at, null, started_at, finished_at
+    id, task, queue, tenant, state, state, cast(null as text), reason, cast(0 as integer), args, result, rank,
+    attempts, crashes, last_error, retry, timeout, key, flow, parent_id, cast(null as integer), meta, created_at,
+    run_at, cast(null as real), started_at, finished_at
 from {history};
 
 create view {jobs} as
