@@ -19,7 +19,7 @@ from oarlock.retry import Retry
 if TYPE_CHECKING:
     from oarlock.app import App
 
-MAX_FILE_BYTES = 1024 * 1024
+MAX_FILE_CHARACTERS = 1024 * 1024
 MAX_LINE_CHARACTERS = 16_384
 OPTIONS = ("id", "fill", "max", "queue", "jobKey", "jobKeyMode", "priority")
 
@@ -29,13 +29,15 @@ _COMMAND = re.compile(r"(?P<task>[^\W\d][\w.:/-]*)(?:\s+\?(?P<options>\S*))?(?:\
 def read_crontab(path: str | os.PathLike[str]) -> str:
     try:
         with open(os.fspath(path), encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
+            text = file.read(MAX_FILE_CHARACTERS + 1)
     except OSError as error:
         raise ConfigurationError(f"cannot read the crontab {path}: {error.strerror}") from None
     except UnicodeError:
         raise ConfigurationError(f"the crontab {path} is not UTF-8: save it in that encoding") from None
-    if len(text) > MAX_FILE_BYTES:
-        raise ConfigurationError(f"the crontab {path} is larger than the limit of 1 MiB")
+    if len(text) > MAX_FILE_CHARACTERS:
+        raise ConfigurationError(
+            f"the crontab {path} is over the limit of {MAX_FILE_CHARACTERS:,} characters"
+        )
     return text
 
 

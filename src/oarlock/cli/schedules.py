@@ -9,7 +9,6 @@ import msgspec
 import typer
 
 from oarlock import checks, recurrence
-from oarlock.app import App
 from oarlock.cli.common import (
     DatabaseOption,
     JsonOption,
@@ -20,16 +19,13 @@ from oarlock.cli.common import (
     print_json,
     print_table,
 )
-from oarlock.cli.enqueue import parse_arguments
+from oarlock.cli.enqueue import AppOption, Arguments, open_producer, parse_arguments
+from oarlock.cli.job_options import given, job_options, taking
 from oarlock.errors import InvalidJob
-from oarlock.loading import load_app
 from oarlock.logs import printable
 from oarlock.recurrence.definition import Overlap
 from oarlock.recurrence.interval import parse_period
-from oarlock.recurrence.rule import instant_of, to_wall
-from oarlock.retry import Retry
 from oarlock.store.schedules import ScheduleInfo
-from oarlock.task import Call
 
 MAX_PREVIEW = 1000
 
@@ -38,17 +34,13 @@ cli = command_group("Create, change and inspect recurring jobs.")
 _RULE_HELP = "Cron, an RRULE, or an interval such as '@every 5m'."
 Name = Annotated[str, typer.Argument(help="The schedule's name.")]
 Tenant = Annotated[str | None, typer.Option(help="The tenant that the schedule belongs to.")]
-Zone = Annotated[str | None, typer.Option("--tz", metavar="ZONE", help="An IANA time zone. UTC at first.")]
+Zone = Annotated[
+    str | None, typer.Option("--tz", metavar="ZONE", help="An IANA time zone. UTC unless one is set.")
+]
 CatchUpOption = Annotated[
     str | None, typer.Option(metavar="POLICY", help="For missed times: none, latest, or a period such as 2d.")
 ]
 OverlapOption = Annotated[Overlap | None, typer.Option(help="While the last job is unfinished.")]
-AppOption = Annotated[
-    str | None, typer.Option(metavar="MODULE:APP", help="Check against this app, and use its declarations.")
-]
-Priority = Annotated[int | None, typer.Option(help="Higher runs first.")]
-Attempts = Annotated[int | None, typer.Option(help="At most this many, the first included.")]
-Timeout = Annotated[float | None, typer.Option(help="Seconds for one attempt.")]
 
 
 @cli.command()
@@ -66,10 +58,8 @@ def preview(
     """Explain a rule and show its next times. Needs no database."""
     parsed = recurrence.parse(_rule(rule), tz)
     start = time.time()
-    if given := parse_time("--after", after):
-        start = checks.timestamp("--after", given.replace(tzinfo=given.tzinfo or parsed.zone))
-        if given.tzinfo is None:
-            start = instant_of(to_wall(given), parsed.zone)
+    if moment := parse_time("--after", after):
+        start = checks.timestamp("--after", moment.replace(tzinfo=moment.tzinfo or parsed.zone))
     times = [datetime.fromtimestamp(at, parsed.zone) for at in islice(parsed.between(start), count)]
     if not times:
         raise InvalidJob(f"the rule never fires after {datetime.fromtimestamp(int(start), parsed.zone)}")
@@ -114,36 +104,32 @@ def show(
 
 
 @cli.command()
+@taking(job_options)
 def create(
+    job: dict[str, Any],
     name: Name,
     rule: Annotated[str, typer.Argument(help=_RULE_HELP)],
     task: Annotated[str, typer.Argument(help="The task's name.")],
-    args: Annotated[str, typer.Argument(help="A JSON object, or - to read one from standard input.")] = "{}",
+    args: Arguments = "{}",
     database: DatabaseOption = None,
-    tenant: Tenant = None,
     tz: Zone = None,
     catch_up: CatchUpOption = None,
     overlap: OverlapOption = None,
     app: AppOption = None,
-    queue: str | None = None,
-    priority: Priority = None,
-    attempts: Attempts = None,
-    timeout: Timeout = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Create a schedule."""
-    producer = _producer(app, database)
-    call = _call(producer, task, args, _job_options(queue, priority, attempts, timeout))
-    _show(
-        producer.schedules.create(name, _rule(rule), call, **_options(tenant, tz, catch_up, overlap)), as_json
-    )
+    """Create a schedule. It takes the job options of `oarlock enqueue`."""
+    producer = open_producer(app, database)
+    call = producer.bind(task, parse_arguments(args), **job)
+    _show(producer.schedules.create(name, _rule(rule), call, **_options(tz, catch_up, overlap)), as_json)
 
 
 @cli.command()
+@taking(job_options)
 def update(
+    job: dict[str, Any],
     name: Name,
     database: DatabaseOption = None,
-    tenant: Tenant = None,
     rule: Annotated[str | None, typer.Option(help=_RULE_HELP)] = None,
     tz: Zone = None,
     catch_up: CatchUpOption = None,
@@ -151,18 +137,14 @@ def update(
     task: Annotated[str | None, typer.Option(help="Replace the job, with its arguments and options.")] = None,
     args: Annotated[str | None, typer.Option(help="A JSON object.")] = None,
     app: AppOption = None,
-    queue: str | None = None,
-    priority: Priority = None,
-    attempts: Attempts = None,
-    timeout: Timeout = None,
     as_json: JsonOption = False,
 ) -> None:
     """Change a schedule. A new rule or zone counts from now."""
-    producer, job_options = _producer(app, database), _job_options(queue, priority, attempts, timeout)
-    if task is None and (job_options or args is not None):
+    if task is None and (job.keys() - {"tenant"} or args is not None):
         raise InvalidJob("a schedule's job is replaced whole: give --task with its --args and options")
-    call = None if task is None else _call(producer, task, args or "{}", job_options)
-    options = _options(tenant, tz, catch_up, overlap)
+    producer = open_producer(app, database)
+    call = None if task is None else producer.bind(task, parse_arguments(args or "{}"), **job)
+    options = _options(tz, catch_up, overlap) | given(tenant=job.get("tenant"))
     _show(producer.schedules.update(name, rule and _rule(rule), call, **options), as_json)
 
 
@@ -215,30 +197,7 @@ def _brief(rule: str) -> str:
     return line if len(line) <= 60 else line[:57] + "..."
 
 
-def _producer(app: str | None, database: str | None) -> App:
-    producer = load_app(app) if app else open_app(database)
-    if app and database:
-        producer._point_at(database)
-    return producer
-
-
-def _given(**options: object) -> dict[str, Any]:
-    return {option: value for option, value in options.items() if value is not None}
-
-
-def _job_options(
-    queue: str | None, priority: int | None, attempts: int | None, timeout: float | None
-) -> dict[str, Any]:
-    return _given(
-        queue=queue, priority=priority, timeout=timeout, retry=None if attempts is None else Retry(attempts)
-    )
-
-
-def _call(producer: App, task: str, args: str, options: dict[str, Any]) -> Call[Any]:
-    return producer.bind(task, parse_arguments(args), **options)
-
-
-def _options(tenant: str | None, tz: str | None, catch_up: str | None, overlap: str | None) -> dict[str, Any]:
+def _options(tz: str | None, catch_up: str | None, overlap: str | None) -> dict[str, Any]:
     policy: str | int | None = catch_up
     if catch_up not in (None, "none", "latest"):
         try:
@@ -247,7 +206,7 @@ def _options(tenant: str | None, tz: str | None, catch_up: str | None, overlap: 
             raise checks.refuse(
                 "--catch-up", "none, latest, or a period such as 90m or 2d", catch_up
             ) from None
-    return _given(tenant=tenant, tz=tz, catch_up=policy, overlap=overlap)
+    return given(tz=tz, catch_up=policy, overlap=overlap)
 
 
 def _show(schedule: ScheduleInfo, as_json: bool) -> None:

@@ -50,7 +50,9 @@ def worker(
     ] = None,
     health_port: Annotated[int | None, typer.Option(help="Serve /health and /ready on this port.")] = None,
     health_host: Annotated[str, typer.Option(help="The address of the health port.")] = "0.0.0.0",
-    reload: Annotated[bool, typer.Option("--reload", help="Restart when a Python file changes.")] = False,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Restart when a Python file or the crontab changes.")
+    ] = False,
     log_format: LogFormatOption = "text",
     log_level: LogLevelOption = "info",
 ) -> None:
@@ -71,7 +73,7 @@ def worker(
         }
     )
     if reload:
-        return _run_reloading(grace)
+        return _run_reloading(grace, crontab)
     # Before the import, which may be slow: some hosts kill a container that opens no port.
     health = None if health_port is None else HealthServer(health_host, health_port)
     app = load_app(target)
@@ -112,7 +114,7 @@ def _queue_and_concurrency(text: str) -> tuple[str, int | None]:
     return (name, int(number)) if name and number.isdecimal() else (text, None)
 
 
-def _run_reloading(grace: float) -> None:
+def _run_reloading(grace: float, crontab: str | None) -> None:
     try:
         import watchfiles
     except ImportError:
@@ -120,10 +122,12 @@ def _run_reloading(grace: float) -> None:
     command = shlex.join(
         [sys.executable, "-m", "oarlock", *(arg for arg in sys.argv[1:] if arg != "--reload")]
     )
+    is_python, also = watchfiles.PythonFilter(), [os.path.abspath(crontab)] if crontab else []
     watchfiles.run_process(
         os.getcwd(),
+        *also,
         target=command,
         target_type="command",
-        watch_filter=watchfiles.PythonFilter(),
+        watch_filter=lambda change, path: path in also or is_python(change, path),
         sigint_timeout=int(grace) + 10,
     )

@@ -7,9 +7,9 @@ only which days of one year match. INTERVAL, the times of day and BYSETPOS are a
 import bisect
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import date, datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import groupby, product
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ SHORT_FREQUENCIES = {"HOURLY": 3600, "MINUTELY": 60, "SECONDLY": 1}
 Numbers = tuple[int, ...]
 # A day's ordinal, and its times as seconds from midnight.
 _Day = tuple[int, Sequence[int]]
+# The same as two columns, which take a tenth of the memory.
+_Year = tuple[Sequence[int], list[Sequence[int]]]
 
 _FIRST_ORDINAL = date(1970, 1, 1).toordinal()
 _CACHED_YEARS = 3
@@ -61,7 +63,7 @@ class Pattern:
             times.seconds or ((start.second,) if unit > 1 else ()),
         )
         self.hourly = len(self.times.hours) in (0, 24) and (unit == DAY or unit * interval <= 3600)
-        self._years: dict[int, list[_Day]] = {}
+        self._years: dict[int, _Year] = {}
 
     def next_wall(self, wall: int) -> int | None:
         wall = max(wall + 1, to_wall(self.start))
@@ -69,30 +71,40 @@ class Pattern:
         today += _FIRST_ORDINAL
         first_year = from_wall(wall).year
         for year in range(first_year, min(first_year + HORIZON_YEARS + 1, LAST_YEAR)):
-            days = self._year(year)
-            at = bisect.bisect_left(days, today, key=lambda day: day[0])
-            for ordinal, times in days[at : at + 2]:
+            ordinals, times_of_days = self._year(year)
+            at = bisect.bisect_left(ordinals, today)
+            for ordinal, times in zip(ordinals[at : at + 2], times_of_days[at : at + 2], strict=True):
                 if (index := bisect.bisect_left(times, second if ordinal == today else 0)) < len(times):
                     return (ordinal - _FIRST_ORDINAL) * DAY + times[index]
         return None
 
-    def _year(self, year: int) -> list[_Day]:
-        if (days := self._years.get(year)) is None:
+    def _year(self, year: int) -> _Year:
+        if (found := self._years.get(year)) is None:
             days = self._short_periods(year) if self._unit < DAY else self._long_periods(year)
-            self._years = dict([*self._years.items(), (year, days)][-_CACHED_YEARS:])
-        return days
+            found = array("i", [ordinal for ordinal, _ in days]), [times for _, times in days]
+            self._years = dict([*self._years.items(), (year, found)][-_CACHED_YEARS:])
+        return found
 
     def _short_periods(self, year: int) -> list[_Day]:
-        by_phase = _times_by_phase(self._unit, self.interval, self.times, self.positions)
-        start, per_day = to_wall(self.start) // self._unit, DAY // self._unit
+        unit, interval = self._unit, self.interval
+        times = _times_by_phase(unit, interval, self.times, self.positions)
+
+        @cache
+        def in_phase(phase: int) -> Sequence[int]:
+            first, end = (
+                bisect.bisect_left(times, n, key=_phase(unit, interval)) for n in (phase, phase + 1)
+            )
+            return times if end - first == len(times) else times[first:end]
+
+        start = to_wall(self.start) // unit
         return [
-            (ordinal, times)
+            (ordinal, today)
             for ordinal in _matching_days(self.days, year)
-            if (times := by_phase.get((start - (ordinal - _FIRST_ORDINAL) * per_day) % self.interval))
+            if (today := in_phase((start - (ordinal - _FIRST_ORDINAL) * DAY // unit) % interval))
         ]
 
     def _long_periods(self, year: int) -> list[_Day]:
-        times = _times_by_phase(DAY, 1, self.times, ())[0]
+        times = _times_by_phase(DAY, 1, self.times, ())
         ordinals: Iterable[int] = _matching_days(self.days, year)
         if self.interval > 1:
             first = self._period(self.start.toordinal())
@@ -157,23 +169,25 @@ def _matching_days(days: Days, year: int) -> Sequence[int]:
     return array("i", sorted(found))
 
 
+def _phase(unit: int, interval: int) -> Callable[[int], int]:
+    """Two times of one day are a whole number of intervals apart if they have the same phase."""
+    return lambda second: second // unit % interval
+
+
 @lru_cache(maxsize=64)
-def _times_by_phase(unit: int, interval: int, times: Times, positions: Numbers) -> dict[int, Sequence[int]]:
-    """A day's times, by the number of units from midnight to the first that the interval lands on."""
+def _times_by_phase(unit: int, interval: int, times: Times, positions: Numbers) -> Sequence[int]:
+    """Every time of day that the rule allows, in order of phase and then of time."""
     seconds = (
         3600 * hour + 60 * minute + second
         for hour, minute, second in product(
             times.hours or range(24), times.minutes or range(60), times.seconds or range(60)
         )
     )
-    by_phase: dict[int, array[int]] = {}
-    picks = None
-    for number, group in groupby(seconds, lambda second: second // unit):
-        within = list(group)
-        if picks is None:  # every unit holds as many times
-            picks = _pick(positions, len(within)) if positions else list(range(len(within)))
-        by_phase.setdefault(number % interval, array("i")).extend(within[index] for index in picks)
-    return dict(by_phase)
+    if positions:
+        units = [list(group) for _, group in groupby(seconds, lambda second: second // unit)]
+        picks = _pick(positions, len(units[0]))  # every unit holds as many times
+        seconds = (within[index] for within in units for index in picks)
+    return array("i", sorted(seconds, key=_phase(unit, interval)))
 
 
 def _pick(positions: Numbers, count: int) -> list[int]:

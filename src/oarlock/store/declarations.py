@@ -35,7 +35,8 @@ def declare(definitions: Sequence[Definition], *, starting: bool) -> Op[None]:
         yield query("insert_schedule", **new.values)
 
     changed = []
-    for stored in map(Stored.of, (yield query("lock_schedules_by_id", ids=stale)) if stale else ()):
+    lock = "lock_schedules" if starting else "lock_free_schedules"  # a start has no second chance
+    for stored in map(Stored.of, (yield query(lock, ids=stale)) if stale else ()):
         own = wanted[stored.definition.tenant, stored.definition.name]
         if _should_write(own, stored.fingerprint, stored.replaced, stored.declared_at, at, starting):
             _adopt(stored, own, at)

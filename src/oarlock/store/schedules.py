@@ -250,8 +250,9 @@ def _where(filters: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         checks.choice("a filter", field, ScheduleFilter.__annotations__)
         if value is None:
             continue
-        if field == "tenant":
-            condition, value = "tenant =", value and checks.name(field, value)
+        if field == "tenant":  # spelled out for the partial index
+            condition = "tenant <> '' and tenant =" if value else "tenant ="
+            value = value and checks.name(field, value)
         elif field in ("before", "after"):
             condition, value = (
                 "id <" if field == "before" else "id >",

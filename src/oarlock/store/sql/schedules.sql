@@ -51,5 +51,8 @@ select id from {job} where id in bigint[:ids]
 -- name: declarations_by_name
 select tenant, name, id, fingerprint, replaced, declared_at from {schedule} where name in text[:names]
 
--- name: lock_schedules_by_id
-select {@schedule_columns} from {schedule} where id in bigint[:ids] {lock_or_skip}
+-- name: lock_free_schedules
+{@schedules_by_id} {lock_or_skip}
+
+-- name: lock_schedules
+{@schedules_by_id} order by id {lock}

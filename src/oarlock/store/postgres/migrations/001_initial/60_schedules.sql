@@ -27,7 +27,7 @@ create table {schedule} (
     unique (name, tenant)
 ) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
 create index schedule_waking on {schedule} (wake_at) where wake_at is not null;
-create index schedule_by_tenant on {schedule} (tenant, id);
+create index schedule_by_tenant on {schedule} (tenant, id) where tenant <> '';
 
 -- A caller's open transaction may hold a key for long, and must not hold up other schedules.
 create function {try_lock_keys}(specs text) returns boolean language plpgsql set lock_timeout = '2ms' as $$

@@ -23,4 +23,4 @@ create table {schedule} (
     unique (name, tenant)
 );
 create index {schedule_waking} on {schedule} (wake_at) where wake_at is not null;
-create index {schedule_by_tenant} on {schedule} (tenant, id);
+create index {schedule_by_tenant} on {schedule} (tenant, id) where tenant <> '';
