@@ -1,24 +1,32 @@
 """The job that the calling code is running as."""
 
 import logging
-from collections.abc import Callable
+import threading
+from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from oarlock import codec
+from oarlock.checks import Duration
 from oarlock.errors import InvalidJob, OarlockError
+from oarlock.job import Job
 from oarlock.recurrence.definition import ScheduleRun, schedule_run
 from oarlock.store import graphs, settling
 from oarlock.store.claim import Claim
 from oarlock.store.operation import Op
+from oarlock.workflows.driving import Driver
 
 if TYPE_CHECKING:
-    from oarlock.task import Task
+    from oarlock.task import Call, Task
+
+R = TypeVar("R")
 
 # The job was cancelled; it ran out of time; or the worker must give it up.
 Interruption = Literal["cancel", "timeout", "release"]
 
 running_job: ContextVar["RunningJob | None"] = ContextVar("oarlock_job", default=None)
+_making_driver = threading.Lock()
 
 
 def current() -> "RunningJob":
@@ -41,6 +49,7 @@ class RunningJob:
     # Stops the attempt, where that can be done from outside.
     _stop: Callable[[], object] | None = None
     _started_at = 0.0
+    _driver: Driver | None = None
     _context: dict[str, Any] | None = None
 
     def __init__(self, task: "Task[..., Any, Any]", claim: Claim) -> None:
@@ -123,8 +132,84 @@ class RunningJob:
     async def acomplete(self, *, tx: object, result: Any = None) -> None:
         await self._task._app._database.arun(self._complete(result), tx=tx)
 
+    def step(
+        self, name: str, function: Callable[..., R], /, *args: Any, tx: object = None, **kwargs: Any
+    ) -> R:
+        """Call the function and save its result, which later attempts get without calling it.
+
+        With `tx`, the result is saved in that transaction, and so commits with the function's writes.
+        """
+        return self._durable.run(self._durable.journal.step(name, function, args, kwargs, tx))
+
+    @overload
+    async def astep(
+        self,
+        name: str,
+        function: Callable[..., Awaitable[R]],
+        /,
+        *args: Any,
+        tx: object = None,
+        **kwargs: Any,
+    ) -> R: ...
+    @overload
+    async def astep(
+        self, name: str, function: Callable[..., R], /, *args: Any, tx: object = None, **kwargs: Any
+    ) -> R: ...
+    async def astep(
+        self, name: str, function: Callable[..., Any], /, *args: Any, tx: object = None, **kwargs: Any
+    ) -> Any:
+        return await self._durable.arun(self._durable.journal.step(name, function, args, kwargs, tx))
+
+    def sleep(self, name: str, duration: Duration | datetime) -> None:
+        """Give up the worker for a while, or until a time. The task then runs again from its start."""
+        self._durable.run(self._durable.journal.sleep(name, duration))
+
+    async def asleep(self, name: str, duration: Duration | datetime) -> None:
+        await self._durable.arun(self._durable.journal.sleep(name, duration))
+
+    def wait_for(self, name: str, *, signal: str | None = None, timeout: Duration | None = None) -> Any:
+        """The value of the next signal called `signal`, or else `name`. Raises TimeoutError."""
+        return self._durable.run(self._durable.journal.wait_for(name, signal, timeout))
+
+    async def await_for(
+        self, name: str, *, signal: str | None = None, timeout: Duration | None = None
+    ) -> Any:
+        return await self._durable.arun(self._durable.journal.wait_for(name, signal, timeout))
+
+    def spawn(self, name: str, call: "Call[R]") -> Job[R]:
+        """Enqueue a child, once however often this line runs. Cancelling this job cancels it."""
+        return self._durable.run(self._durable.journal.spawn(name, call))
+
+    async def aspawn(self, name: str, call: "Call[R]") -> Job[R]:
+        return await self._durable.arun(self._durable.journal.spawn(name, call))
+
+    @overload
+    def gather(self, jobs: Iterable[Job[R]], *, return_exceptions: Literal[False] = False) -> list[R]: ...
+    @overload
+    def gather(self, jobs: Iterable[Job[R]], *, return_exceptions: bool) -> list[R | OarlockError]: ...
+    def gather(self, jobs: Iterable[Job[Any]], *, return_exceptions: bool = False) -> list[Any]:
+        """The jobs' results in order, once all have ended. Raises as the first `result()` to raise would."""
+        return self._durable.run(self._durable.journal.gather(jobs, return_exceptions))
+
+    @overload
+    async def agather(
+        self, jobs: Iterable[Job[R]], *, return_exceptions: Literal[False] = False
+    ) -> list[R]: ...
+    @overload
+    async def agather(self, jobs: Iterable[Job[R]], *, return_exceptions: bool) -> list[R | OarlockError]: ...
+    async def agather(self, jobs: Iterable[Job[Any]], *, return_exceptions: bool = False) -> list[Any]:
+        return await self._durable.arun(self._durable.journal.gather(jobs, return_exceptions))
+
+    @property
+    def _durable(self) -> Driver:
+        if self._driver is None:
+            with _making_driver:  # a task may make its first durable calls from several threads
+                self._driver = self._driver or Driver(self)
+        return self._driver
+
     def _own_context(self) -> dict[str, Any]:
-        return dict(self.args.get("_context") or {}) if self._claim.parent_id else {}
+        context = self.args.get("_context")
+        return context if isinstance(context, dict) else {}
 
     def _shared_context(self) -> Op[dict[str, Any]]:
         return dict(codec.peek((yield from graphs.shared_context(self._claim.parent_id, self._claim.meta))))
@@ -139,6 +224,8 @@ class RunningJob:
         yield from settling.save_progress(self._claim, stored)
 
     def _complete(self, result: Any) -> Op[None]:
+        if self._driver:
+            self._driver.journal.check_not_over()
         try:
             stored = self._task._signature.dump_result(result, self._task._app._max_payload_bytes)
         except codec.Unstorable as error:

@@ -57,7 +57,11 @@ def lock_claimed(claim: Claim) -> Op[Locked]:
         job = Locked(*row)
         if job.claim == claim.number and job.lease is not None and not job.cancelling:
             return job
-    raise ClaimLost(f"job {claim.id} was cancelled, or is no longer held by this attempt")
+    raise claim_lost(claim)
+
+
+def claim_lost(claim: Claim) -> ClaimLost:
+    return ClaimLost(f"job {claim.id} was cancelled, or is no longer held by this attempt")
 
 
 def complete_now(claim: Claim, result: str) -> Op[None]:

@@ -97,7 +97,16 @@ def interrupted(job: RunningJob) -> Outcome:
     return Outcome(claim, "released")  # which ends the job if it was being cancelled
 
 
+def _decided(outcome: Outcome) -> Outcome:
+    """What a durable call made of the attempt, whatever the task did with the exception."""
+    if failure := outcome.failure:
+        outcome.failure = Failure(failure.type, storable(failure.message, MAX_MESSAGE))
+    return outcome
+
+
 def _returned(job: RunningJob, result: object) -> Outcome:
+    if job._driver and job._driver.journal.outcome:
+        return _decided(job._driver.journal.outcome)
     # Work that ran to its end is kept, even though the worker meant to give the job up.
     if job._interruption and (job._noticed or job._interruption != "release"):
         return interrupted(job)
@@ -116,12 +125,14 @@ def _returned(job: RunningJob, result: object) -> Outcome:
 
 
 def _raised(job: RunningJob, error: BaseException) -> Outcome:
-    claim = job._claim
+    claim, journal = job._claim, job._driver and job._driver.journal
+    if journal and journal.outcome:
+        return _decided(journal.outcome)
     if isinstance(error, _UnfitArguments):
         return Outcome(
             claim, "failed", failure=Failure("InvalidJob", _message(error)), reason="invalid_arguments"
         )
-    if isinstance(error, Fail):
+    if isinstance(error, Fail) or (journal and journal.would_recur(error)):
         return Outcome(claim, "failed", failure=describe(error), reason="permanent")
     if job._interruption:
         outcome = interrupted(job)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from graphlib import CycleError
+from itertools import islice
 from typing import Any, NamedTuple, TypedDict, Unpack, get_args
 
 import msgspec
@@ -112,16 +113,15 @@ class Workflow:
 
         `over` is a step, whose result is the list; a dotted path into the context; or the list itself.
         """
+        most = checks.integer("max_items", max_items, 1, MAX_ITEMS)
+        items = None if isinstance(over, Step | str) else _listed(over, most)
         if isinstance(task, Task):
-            task, item = _partial_call(task, item, args)
+            task, item = _partial_call(task, item, args, items or [])
         elif not isinstance(task, Call) or task._spec.task == graph.WORKFLOW_TASK:
             raise checks.refuse("what a step maps", "a task, or made by task.bind(...)", task)
         elif args is not None:
             raise InvalidJob("args is for mapping a task: a call has its arguments already")
-        fan_out = FanOut(
-            checks.name("item", "item" if item is None else item),
-            checks.integer("max_items", max_items, 1, MAX_ITEMS),
-        )
+        fan_out = FanOut(checks.name("item", "item" if item is None else item), most)
         if isinstance(over, Step):
             gathered = over.name in self._nodes and self._nodes[over.name].fan_out
             fan_out.path = [over.name, "results"] if gathered else [over.name]
@@ -129,7 +129,7 @@ class Workflow:
         elif isinstance(over, str):
             fan_out.path = checks.key("over", over).split(".")
         else:
-            fan_out.items = _dump_items(over, fan_out.max_items)
+            fan_out.items = msgspec.json.decode(_dump("over", items), type=list[Raw])
         step = self._add(name, task._spec, task._args, options, fan_out)
         self._loaders[step.name] = partial(_load_gathered, task._load_result)
         return step
@@ -232,17 +232,17 @@ def _dump_fields(what: str, fields: object) -> str:
     return _dump(what, dict(fields or {}))
 
 
-def _dump_items(over: object, most: int) -> list[Raw]:
+def _listed(over: object, most: int) -> list[Any]:
     if isinstance(over, bytes | Mapping) or not isinstance(over, Iterable):
         raise checks.refuse("over", "a step, a path or a list", over)
-    items = [item for _, item in zip(range(most + 1), over, strict=False)]
+    items = list(islice(over, most + 1))
     if len(items) > most:
         raise InvalidJob(f"over has more items than the limit of {most:,}")
-    return msgspec.json.decode(_dump("over", items), type=list[Raw])
+    return items
 
 
 def _partial_call(
-    task: Task[..., Any, Any], item: str | None, args: Mapping[str, Any] | None
+    task: Task[..., Any, Any], item: str | None, args: Mapping[str, Any] | None, items: list[Any]
 ) -> tuple[Call[Any], str]:
     """A call that lacks only the item, and the parameter that takes it: by default, the first left open."""
     if task._tx is not None:
@@ -256,8 +256,20 @@ def _partial_call(
     for name in unfilled:
         if name not in (item, "_index", *signature.defaults):
             raise InvalidJob(f"argument {name!r} of {task.name} is missing")
+    for name, value in [*given.items(), *((item, each) for each in items)]:
+        _check_argument(task, name, value)
     known = {name: value for name, value in (signature.defaults | given).items() if name != item}
     return Call(task._settings.spec(task.name, known), stored, task._load_result), item
+
+
+def _check_argument(task: Task[..., Any, Any], name: str, value: object) -> None:
+    decode: Callable[[Any], Any] = task._signature._decoders.get(name, codec.peek)
+    try:
+        arrived = decode(_dump(f"argument {name!r} of {task.name}", value))
+    except msgspec.DecodeError as error:
+        raise InvalidJob(f"argument {name!r} of {task.name} does not fit: {error}") from None
+    if not codec.same(value, arrived):
+        raise InvalidJob(f"argument {name!r} of {task.name} would not arrive as it was given: annotate it")
 
 
 def _load_results(loaders: Mapping[str, Loader], stored: str) -> dict[str, Any]:

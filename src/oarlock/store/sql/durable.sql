@@ -49,3 +49,6 @@ delete from {awaited} where job_id = :id and awaited_id > :last
 
 -- name: wake_jobs
 update {job} set blocked_on = null, state = 'ready', run_at = {now} where id in bigint[:ids] returning lane
+
+-- name: forgive_crashes
+update {job} set lone_crashes = 0 where id = :id and lone_crashes > 0
