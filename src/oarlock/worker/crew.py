@@ -9,6 +9,7 @@ import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from time import monotonic, sleep
 from typing import Any
@@ -74,27 +75,22 @@ class Crew:
 
     def hand_back(self) -> None:
         """Give up the claims that have not started."""
-        while claim := self._pop_waiting():
-            self._report(Outcome(claim, "released"))
+        with suppress(IndexError):
+            while True:
+                self._report(Outcome(self.waiting.popleft(), "released"))
 
     def interrupt(self, job: RunningJob, why: Interruption) -> None:
         if job._interruption is None:
             job._interrupted_at, job._interruption = monotonic(), why
-            if job._stop:
+            if stop := job._stop:
                 job._noticed = True
-                self._loop.call_soon_threadsafe(job._stop)
+                self._loop.call_soon_threadsafe(stop)
 
     def job_of(self, handle: object) -> RunningJob | None:
         return next((job for job, each in self._handles.copy().items() if each is handle), None)
 
     def close(self) -> None:
         self._threads.close()
-
-    def _pop_waiting(self) -> Claim | None:
-        try:
-            return self.waiting.popleft()
-        except IndexError:
-            return None
 
     def _fill_slots(self) -> None:
         while self.waiting:
@@ -108,7 +104,11 @@ class Crew:
                 self._slots.append(None)
 
     def _next_job(self) -> RunningJob | None:
-        while claim := self._pop_waiting():
+        while True:
+            try:
+                claim = self.waiting.popleft()
+            except IndexError:
+                return None
             if claim.expires_at and claim.expires_at <= claim.claimed_at + monotonic() - self._claimed_at:
                 self._report(Outcome(claim, "failed", failure=EXPIRED, reason="expired"))
             else:
@@ -117,7 +117,6 @@ class Crew:
                     self._apart.add(job)
                 self.running.add(job)
                 return job
-        return None
 
     def _start(self, job: RunningJob) -> None:
         if not (job._task._is_async or job in self._apart):

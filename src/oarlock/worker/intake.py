@@ -12,7 +12,9 @@ from oarlock.worker.crew import QUICK, Crew
 from oarlock.worker.ledger import Ledger
 from oarlock.worker.threads import complain
 
-MAX_CLAIM = 1000
+MAX_CLAIM = 2000
+# Quick jobs are claimed this many seconds ahead of a free slot.
+HORIZON = 0.1
 # Claims that have waited this long for a slot go back, for a worker that is idle.
 HOARDING = 0.25
 ERROR_PAUSE = 0.5
@@ -83,7 +85,7 @@ class Intake:
     def _ahead(self) -> int:
         """How many claims to hold beyond the free slots: what quick jobs got through just now."""
         now, finishes = time.monotonic(), self.crew.quick_finishes
-        horizon = max(QUICK, 2 * self._claim_seconds)
+        horizon = max(HORIZON, 2 * self._claim_seconds)
         self._pace = (
             self._pace * math.exp((self._measured_at - now) / horizon) + finishes - self._finishes_seen
         )

@@ -5,6 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
+from operator import attrgetter
 
 from oarlock.errors import DatabaseUnavailable
 from oarlock.store import leases, settling
@@ -14,15 +16,16 @@ from oarlock.store.database import Database
 from oarlock.store.settling import BUSY, Verdict
 from oarlock.worker.threads import complain
 
-MAX_BATCH = 2000
+MAX_BATCH = 4000
 MAX_BATCH_BYTES = 16 * 1024 * 1024
 # Claiming pauses while this many outcomes are unsaved.
-BACKLOG = 3 * MAX_BATCH
+BACKLOG = 2 * MAX_BATCH
 BUSY_PAUSE = 0.05
 ERROR_PAUSE = 0.5
 # A claim whose answer was lost may still commit for this long.
 DOUBT = 60.0
 
+_RESULT = attrgetter("result")
 COMPLETED = Verdict("completed")
 Saved = Callable[[Sequence[Outcome], Sequence[Verdict]], None]
 
@@ -111,14 +114,13 @@ class Ledger:
     def _fill_batch(self) -> None:
         if self._sending:
             return
-        self._sending, self._busy, size = self._busy, [], 0
-        for _ in range(min(len(self._pending), MAX_BATCH)):
-            self._sending.append(
-                self._pending[0]
-            )  # before it leaves the deque, so that `stop` cannot miss it
-            size += len(self._pending.popleft().result)
-            if size > MAX_BATCH_BYTES:
-                break
+        batch = list(islice(self._pending.copy(), MAX_BATCH))
+        while sum(map(len, map(_RESULT, batch))) > MAX_BATCH_BYTES and len(batch) > 1:
+            del batch[len(batch) // 2 :]
+        # They are here before they leave the deque, so that `stop` cannot miss them.
+        self._sending, self._busy = self._busy + batch, []
+        for _ in batch:
+            self._pending.popleft()
 
     def _save(self, batch: list[Outcome]) -> None:
         rest = batch
