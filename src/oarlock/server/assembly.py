@@ -14,13 +14,13 @@ from litestar.exceptions import HTTPException
 from oarlock.app import App
 from oarlock.server import problems
 from oarlock.server.paging import read_paging
-from oarlock.server.reference import openapi_config
+from oarlock.server.reference import describe_errors, openapi_config
 from oarlock.server.requests import ApiRequest
-from oarlock.server.routes import health, jobs, work
+from oarlock.server.routes import cron, dead_letters, health, jobs, system, work, workflows
 from oarlock.server.service import Service
 from oarlock.server.settings import ServerOptions, ServerSettings
 
-_API = [jobs.router, work.router]
+_API = [jobs.router, work.router, dead_letters.router, cron.router, workflows.router, system.router]
 _QUEUE_IN_PATH = re.compile(r"(.*?/api/v1/queues/)(.+)(/(?:lease|pause|resume))", re.DOTALL)
 
 
@@ -33,6 +33,7 @@ class Server:
     def __init__(self, app: App, **options: Unpack[ServerOptions]) -> None:
         self._service = Service(app, ServerSettings(**options))
         self._litestar = _assemble(self._service)
+        describe_errors(self._litestar.openapi_schema)
 
     async def __aenter__(self) -> Self:
         self._service.start()

@@ -1,6 +1,7 @@
 """A job's options as the protocol spells them, and their translation to the engine's."""
 
 import dataclasses
+import re
 from datetime import datetime
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple
@@ -23,6 +24,7 @@ from oarlock.task import Call
 THIRTY_DAYS = 30 * 86400
 DEFAULT_RETRY = Retry(attempts=4, delay=60, max_delay=3600, jitter=0.1)
 DEFAULT_TIMEOUT = 300
+MAX_QUEUE_BYTES = 128
 
 Name = Annotated[str, Meta(min_length=1, max_length=checks.MAX_NAME_BYTES)]
 Key = Annotated[str, Meta(min_length=1, max_length=checks.MAX_KEY_BYTES)]
@@ -108,6 +110,17 @@ def describe_config(priority: int, stored_retry: str | None, timeout: float | No
         jitter_factor=retry.jitter,
         timeout_secs=None if timeout is None else max(1, round(timeout)),
     )
+
+
+def describe_spec(spec: Spec) -> Config:
+    return describe_config(spec.priority or 0, spec.retry, spec.timeout)
+
+
+def strict_queue_name(name: str) -> str:
+    """The protocol's rule, which it applies only to steps and pauses."""
+    if re.search(r"\s", checks.name("the queue", name, MAX_QUEUE_BYTES)):
+        raise checks.refuse("the queue", "free of whitespace", name)
+    return name
 
 
 class Binder(NamedTuple):

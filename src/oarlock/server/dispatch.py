@@ -164,7 +164,7 @@ class Dispatcher:
             if claim.expires_at and claim.expires_at <= claim.claimed_at
         ]
         expired = {outcome.claim.id for outcome in outcomes}
-        found = self._database.run(remote.details([claim.id for claim in claims]), timeout=TIMEOUT)
+        found = self._database.run(remote.details(claims), timeout=TIMEOUT)
         leased = [(c, found[c.id]) for c in claims if c.id in found and c.id not in expired]
         for poll in polls:
             if leased and self._give(poll, leased[: poll.count]):

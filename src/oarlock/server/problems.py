@@ -11,6 +11,7 @@ from litestar.exceptions import HTTPException
 
 from oarlock.errors import DatabaseUnavailable, InvalidJob, JobNotFound, SchemaError
 from oarlock.logs import printable
+from oarlock.store.schedules import ScheduleExists, ScheduleNotFound
 from oarlock.worker.threads import complain
 
 log = logging.getLogger("oarlock")
@@ -44,6 +45,10 @@ def _as_refusal(request: Request[Any, Any, Any], error: Exception) -> Refusal:
             return Refusal(400, str(error))
         case JobNotFound():
             return Refusal(404, "no such job")
+        case ScheduleNotFound():
+            return Refusal(404, "no such schedule")
+        case ScheduleExists():
+            return Refusal(409, str(error))
         case DatabaseUnavailable() | SchemaError():
             complain("answering a request", error)  # the cause names hosts and files, so it stays in the log
             return Refusal(503, "the database is unavailable", retry_after=1)

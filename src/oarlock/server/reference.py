@@ -5,9 +5,9 @@ from html import escape
 from typing import Any
 
 from litestar import MediaType, Request
-from litestar.openapi import OpenAPIConfig
+from litestar.openapi import OpenAPIConfig, spec
 from litestar.openapi.plugins import JsonRenderPlugin, OpenAPIRenderPlugin, YamlRenderPlugin
-from litestar.openapi.spec import Components, SecurityScheme
+from litestar.openapi.spec import Components, OpenAPI, SecurityScheme
 
 from oarlock.server.routes.health import VERSION
 
@@ -39,10 +39,36 @@ def openapi_config() -> OpenAPIConfig:
         components=Components(security_schemes={"bearer": SecurityScheme(type="http", scheme="bearer")}),
         render_plugins=[
             _Page(path="/docs"),
-            JsonRenderPlugin(media_type=MediaType.JSON),
+            _Json(media_type=MediaType.JSON),
             YamlRenderPlugin(),
         ],
     )
+
+
+def describe_errors(document: OpenAPI) -> None:
+    """Litestar describes errors of its own shape, which this server never sends."""
+    schemas = document.components.schemas
+    schemas["Error"] = spec.Schema(
+        type=spec.OpenAPIType.OBJECT,
+        required=["error", "timestamp"],
+        properties={
+            "error": spec.Schema(type=spec.OpenAPIType.STRING),
+            "timestamp": spec.Schema(type=spec.OpenAPIType.STRING, format=spec.OpenAPIFormat.DATE_TIME),
+        },
+    )
+    content = {
+        MediaType.JSON.value: spec.OpenAPIMediaType(schema=spec.Reference("#/components/schemas/Error"))
+    }
+    for item in (document.paths or {}).values():
+        for operation in filter(None, [item.get, item.post, item.delete]):
+            successes = {code: each for code, each in (operation.responses or {}).items() if code != "400"}
+            operation.responses = successes | {"default": spec.OpenAPIResponse("An error", content=content)}
+
+
+class _Json(JsonRenderPlugin):
+    def render(self, request: Request[Any, Any, Any], openapi_schema: Schema) -> bytes:
+        mounted_at = request.scope.get("root_path") or "/"
+        return super().render(request, openapi_schema | {"servers": [{"url": mounted_at}]})
 
 
 class _Page(OpenAPIRenderPlugin):

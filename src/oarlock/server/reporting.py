@@ -6,14 +6,19 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from oarlock.errors import DatabaseUnavailable
-from oarlock.store import remote
+from oarlock.records import FINAL_STATES
+from oarlock.store import graphs, remote
 from oarlock.store.claim import Outcome
 from oarlock.store.claimer import TIMEOUT
 from oarlock.store.database import Database
 from oarlock.store.remote import Standing
 from oarlock.store.settling import BUSY, STALE, complete_plain, settle
+from oarlock.worker.threads import riding_out
 
 BUSY_PAUSE = 0.02
+# While another process has a workflow locked.
+ADVANCE_PAUSE = 0.002
+ADVANCE_PATIENCE = 0.5
 
 
 class Report(NamedTuple):
@@ -30,11 +35,11 @@ class Receipt(NamedTuple):
     busy: bool = False
 
 
-_COMPLETED = Receipt(True, Standing("completed", 0, ""))
+_COMPLETED = Receipt(True, Standing("completed"))
 
 
 def apply_reports(database: Database, reports: list[Report]) -> list[Receipt]:
-    """Never waits for a lock, as the reports may be those of many workers."""
+    """Never waits for a job's lock, as the reports may be those of many workers."""
     receipts: dict[int, Receipt] = {}
     outcomes = {n: report.outcome for n, report in enumerate(reports) if report.outcome}
     # Of two reports on one job, the first counts.
@@ -52,8 +57,21 @@ def apply_reports(database: Database, reports: list[Report]) -> list[Receipt]:
             if verdict in (STALE, BUSY):
                 receipts[n] = Receipt(False, standing, busy=verdict == BUSY)
             else:  # a job that keeps no record is gone by now
-                receipts[n] = Receipt(True, standing or Standing(verdict.state, 0, ""))
+                receipts[n] = Receipt(True, standing or Standing(verdict.state))
+    _advance(
+        database, [receipt.standing for receipt in receipts.values() if receipt.applied and receipt.standing]
+    )
     return [receipts[n] for n in range(len(reports))]
+
+
+def _advance(database: Database, standings: list[Standing]) -> None:
+    """Clients expect a workflow to have moved on by the time they are answered. A hint sees to it anyway."""
+    parents = {str(each.parent_id) for each in standings if each.parent_id and each.state in FINAL_STATES}
+    deadline = time.monotonic() + ADVANCE_PATIENCE
+    with riding_out("advancing a workflow"):
+        while parents and time.monotonic() < deadline:
+            if parents := database.run(graphs.follow_endings(parents), timeout=TIMEOUT):
+                time.sleep(ADVANCE_PAUSE)
 
 
 async def until_unlocked(

@@ -70,7 +70,8 @@ class ApiRequest(Request[Principal, None, Any]):
             pass
 
     def check_batch(self, name: str, items: Sized) -> None:
-        if not 1 <= len(items) <= (most := self.service.settings.max_batch):
+        most = self.service.settings.max_batch
+        if not 1 <= len(items) <= most:
             raise Refusal(400, f"{name} must have from 1 to {most} entries, not {len(items)}")
 
     def check_owner(self, tenant: str | None, what: str) -> None:

@@ -48,7 +48,8 @@ class Service:
         )
         self.deadlines = Deadlines(database)
         self.dispatcher = Dispatcher(database, self.deadlines)
-        self.watcher = Watcher(lambda ids: self.run(browsing.marks(ids)))
+        self.job_watcher = Watcher(lambda ids: self.run(browsing.job_marks(ids)))
+        self.workflow_watcher = Watcher(lambda ids: self.run(browsing.workflow_marks(ids)))
         self.stopping = False
         self._chores: list[Dispatcher | Keeper | Upkeep] = []
         self._threads: list[threading.Thread] = []

@@ -7,6 +7,7 @@ import msgspec
 
 from oarlock import codec
 from oarlock.flow import load_flow
+from oarlock.graph import load_fields
 from oarlock.records import State, moment
 from oarlock.server.configs import Config, describe_config
 from oarlock.server.ids import to_uuid
@@ -100,7 +101,7 @@ def show_job(row: JobRow) -> Job:
         group=flow.group or None,
         labels=list(flow.labels) or None,
     )
-    return _with_origin(job, row.meta, row.parent_id) if row.meta else job
+    return _with_origin(job, row.meta, row.parent_id, row.args) if row.meta else job
 
 
 def show_leased(claim: Claim, details: Details) -> Job:
@@ -120,15 +121,32 @@ def show_leased(claim: Claim, details: Details) -> Job:
         tenant_id=claim.tenant or None,
         state="running",
     )
-    return _with_origin(job, claim.meta, claim.parent_id) if claim.meta else job
+    return _with_origin(job, claim.meta, claim.parent_id, claim.args) if claim.meta else job
 
 
 def _why_cancelled(reason: str | None) -> str:
     return "cancelled by user" if reason in (None, "requested") else f"cancelled: {reason}"
 
 
-def _with_origin(job: Job, stored_meta: str, parent_id: int | None) -> Job:
+def _with_origin(job: Job, stored_meta: str, parent_id: int | None, args: str) -> Job:
     meta = msgspec.json.decode(stored_meta)
-    job.idempotency_key = meta.pop("idempotency_key", None)
-    job.metadata = meta or None
+    metadata = meta.get("metadata", {})
+    if source := meta.get("replay_of"):  # it has inherited the rest, but is no longer any of it
+        metadata |= {"replayed_from_job": to_uuid(source), "replayed_from_dead_letter": source}
+    elif source := meta.get("dead_letter_of"):
+        metadata |= {"dead_letter_of": to_uuid(source), "source_queue": meta["source_queue"]}
+    elif run := meta.get("schedule"):
+        cron_id = to_uuid(run["id"])
+        metadata |= {"cron_id": cron_id, "cron_name": run["name"], "cron_due_at": moment(run["due_at"])}
+        job.idempotency_key = f"cron:{cron_id}:{int(run['due_at'])}"
+    elif parent_id and "workflow_step" in meta:
+        job.workflow_id, job.workflow_step_id = to_uuid(parent_id), meta["workflow_step"]
+        if "fan_out_total" in meta:
+            metadata |= {
+                "fan_out_index": load_fields(args).get("_index"),
+                "fan_out_total": meta["fan_out_total"],
+            }
+    else:
+        job.idempotency_key = meta.get("idempotency_key")
+    job.metadata = metadata
     return job

@@ -9,7 +9,8 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from oarlock.errors import DatabaseUnavailable
-from oarlock.store.claim import Scope, Survey
+from oarlock.store import graphs
+from oarlock.store.claim import Claim, Scope, Survey
 from oarlock.store.claimer import Claimer
 from oarlock.store.database import Database
 from oarlock.store.operation import Op, column, query, rows
@@ -17,8 +18,8 @@ from oarlock.store.operation import Op, column, query, rows
 
 class Standing(NamedTuple):
     state: str
-    attempts: int
-    tenant: str
+    attempts: int = 0
+    parent_id: int | None = None
 
 
 class Details(NamedTuple):
@@ -54,6 +55,21 @@ class Scout(Claimer):
         return super()._absorb(survey, cost)
 
 
+class SharedContexts:
+    """The jobs of a wide fan-out share one copy of their `_context`. A remote worker is sent it with each."""
+
+    def __init__(self) -> None:
+        self._read: dict[tuple[int, str], str] = {}
+
+    def add_to(self, args: str, parent_id: int | None, meta: str | None) -> Op[str]:
+        if parent_id is None or meta is None:
+            return args
+        if (parent_id, meta) not in self._read:
+            self._read[parent_id, meta] = yield from graphs.shared_context(parent_id, meta)
+        context = self._read[parent_id, meta]
+        return args if context == "{}" else f'{{"_context":{context},{args[1:]}'
+
+
 def secret(name: str) -> Op[str]:
     """A random value that the first server to ask makes up for all."""
     if not (found := (yield from column("server_secret", name=name))):
@@ -62,7 +78,12 @@ def secret(name: str) -> Op[str]:
     return str(found[0])
 
 
-def details(ids: list[int]) -> Op[dict[int, Details]]:
+def details(claims: list[Claim]) -> Op[dict[int, Details]]:
+    """Also completes the claims' arguments."""
+    contexts, ids = SharedContexts(), [claim.id for claim in claims]
+    for claim in claims:
+        if claim.parent_id:
+            claim.args = yield from contexts.add_to(claim.args, claim.parent_id, claim.meta)
     return {row[0]: Details(*row[1:]) for row in (yield query("leased_details", ids=ids))}
 
 

@@ -2,12 +2,12 @@
 
 import asyncio
 from datetime import datetime
-from typing import Annotated, get_args
+from typing import Annotated, Any
 
 import msgspec
 from litestar import Router, get, post
 from litestar.di import NamedDependency
-from litestar.params import FromPath, FromQuery, HeaderParameter, QueryParameter
+from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody, QueryParameter
 from litestar.response import Stream
 
 from oarlock import checks
@@ -62,10 +62,15 @@ class JobsCancelled(msgspec.Struct):
     cancelled: int
 
 
+class Signal(msgspec.Struct, forbid_unknown_fields=True):
+    name: Name
+    value: Any = None
+
+
 @post("/jobs")
 async def create_job(
     request: ApiRequest,
-    data: NewJob,
+    data: JSONBody[NewJob],
     idempotency_key: Annotated[str | None, HeaderParameter(name="Idempotency-Key")] = None,
 ) -> JobCreated:
     """Enqueue a job. A repeated Idempotency-Key gives the first job, whatever the body."""
@@ -81,7 +86,7 @@ async def create_job(
 
 
 @post("/jobs/batch")
-async def create_batch_jobs(request: ApiRequest, data: NewJobs) -> JobsCreated:
+async def create_batch_jobs(request: ApiRequest, data: JSONBody[NewJobs]) -> JobsCreated:
     """Enqueue all the jobs or none."""
     request.check_batch("jobs", data.jobs)
     bind, calls = (await binder(request)).bind, []
@@ -114,7 +119,7 @@ async def list_jobs(
 @get("/jobs/{id:str}")
 async def get_job(request: ApiRequest, id: FromPath[str]) -> Job:
     """Read a job."""
-    return show_job(await own_job(request, id))
+    return show_job(await _own_job(request, id))
 
 
 @get("/jobs/{id:str}/result")
@@ -124,12 +129,12 @@ async def wait_for_job(
     wait_secs: Annotated[int, QueryParameter(description=f"Clamped to 0..{MAX_RESULT_WAIT}.")] = 30,
 ) -> Job:
     """Read a job once it has ended, or as it is when the wait is over."""
-    row, service = await own_job(request, id), request.service
+    row, service = await _own_job(request, id), request.service
     if row.state in FINAL_STATES:
         return show_job(row)
     with service.database.waiters.watching(row.id) as ending:
         await request.wait_for(asyncio.wrap_future(ending), clamp(wait_secs, 0, 0, MAX_RESULT_WAIT))
-    return show_job(await own_job(request, id))
+    return show_job(await _own_job(request, id))
 
 
 @get("/jobs/{id:str}/events", media_type=streams.MEDIA_TYPE)
@@ -143,23 +148,23 @@ async def stream_job_events(
     """Follow a job as server-sent events, until it ends."""
 
     async def read() -> streams.Snapshot:
-        job = show_job(await own_job(request, id))
+        job = show_job(await _own_job(request, id))
         gist = job.status, job.retry_count, progress and job.progress
         return streams.Snapshot(job, gist, job.status in FINAL_STATES)
 
-    return await streams.follow(request.service, request.service.watcher, id_in_path(id), read)
+    return await streams.follow(request.service, request.service.job_watcher, id_in_path(id), read)
 
 
 @post("/jobs/{id:str}/cancel", status_code=204)
 async def cancel_job(request: ApiRequest, id: FromPath[str]) -> None:
     """Cancel a job, even a running one."""
-    row, service = await own_job(request, id), request.service
+    row, service = await _own_job(request, id), request.service
     if row.cancelling or not await service.call(service.app.jobs.cancel, ids=[row.id]):
         raise Refusal(409, "the job has already ended")
 
 
 @post("/jobs/cancel", status_code=200)
-async def cancel_jobs(request: ApiRequest, data: CancelJobs | None = None) -> JobsCancelled:
+async def cancel_jobs(request: ApiRequest, data: JSONBody[CancelJobs | None] = None) -> JobsCancelled:
     """Cancel the oldest unfinished jobs that match."""
     service, data = request.service, data or CancelJobs()
     if data.status is not None:
@@ -170,21 +175,27 @@ async def cancel_jobs(request: ApiRequest, data: CancelJobs | None = None) -> Jo
     return JobsCancelled(await service.call(service.app.jobs.cancel, ids=ids) if ids else 0)
 
 
-async def own_job(request: ApiRequest, text: str) -> JobRow:
-    if (row := await request.service.run(browsing.job(id_in_path(text)))) is None:
-        raise Refusal(404, "no such job")
-    request.check_owner(row.tenant, "job")
-    return row
+@post("/jobs/{id:str}/signal", status_code=204)
+async def signal_job(request: ApiRequest, id: FromPath[str], data: JSONBody[Signal]) -> None:
+    """Send a value to a durable task's wait_for, now or when it gets there."""
+    row, service = await _own_job(request, id), request.service
+    if not await service.call(service.app.signal, row.id, data.name, data.value):
+        raise Refusal(409, "the job has already ended")
 
 
-def _select(request: ApiRequest, status: str | None, **filters: str | None) -> Selection:
-    selection = Selection({"tenant": request.user.view} | filters)
+async def _own_job(request: ApiRequest, text: str) -> JobRow:
+    for row in await request.service.run(browsing.jobs_by_id([id_in_path(text)])):
+        request.check_owner(row.tenant, "job")
+        return row
+    raise Refusal(404, "no such job")
+
+
+def _select(request: ApiRequest, status: str | None, **filters: Any) -> Selection:
     if status in ("pending", "retrying"):
-        selection.add("state", WAITING)
-        browsing.tried_before(selection, status == "retrying")
+        filters |= {"state": WAITING, "tried": status == "retrying"}
     elif status:
-        selection.add("state", checks.choice("status", status, get_args(Status)))
-    return selection
+        filters["state"] = status
+    return browsing.select_jobs(tenant=request.user.view, **filters)
 
 
 router = Router(
@@ -200,5 +211,6 @@ router = Router(
         stream_job_events,
         cancel_job,
         cancel_jobs,
+        signal_job,
     ],
 )

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import msgspec
 from litestar import Router, post
-from litestar.params import FromPath
+from litestar.params import FromPath, JSONBody
 from msgspec import Meta
 
 from oarlock import checks, codec
@@ -106,7 +106,9 @@ class SettledJobs(msgspec.Struct):
 
 
 @post("/queues/{queue:str}/lease", status_code=200)
-async def lease_jobs(request: ApiRequest, queue: FromPath[str], data: Lease | None = None) -> LeasedJobs:
+async def lease_jobs(
+    request: ApiRequest, queue: FromPath[str], data: JSONBody[Lease | None] = None
+) -> LeasedJobs:
     """Lease jobs, waiting up to wait_secs for the first."""
     service, data = request.service, data or Lease()
     scope = Scope(
@@ -131,7 +133,7 @@ async def lease_jobs(request: ApiRequest, queue: FromPath[str], data: Lease | No
 
 
 @post("/jobs/{id:str}/heartbeat", status_code=200)
-async def heartbeat_job(request: ApiRequest, id: FromPath[str], data: Heartbeat) -> HeartbeatAnswer:
+async def heartbeat_job(request: ApiRequest, id: FromPath[str], data: JSONBody[Heartbeat]) -> HeartbeatAnswer:
     """Extend one job's lease, and perhaps save its progress. Any status but running means stop."""
     service, job_id = request.service, id_in_path(id)
     progress = None if data.progress is None else _dump(request, "progress", data.progress)
@@ -152,13 +154,13 @@ async def heartbeat_job(request: ApiRequest, id: FromPath[str], data: Heartbeat)
 
 
 @post("/jobs/{id:str}/complete", status_code=204)
-async def complete_job(request: ApiRequest, id: FromPath[str], data: Completion) -> None:
+async def complete_job(request: ApiRequest, id: FromPath[str], data: JSONBody[Completion]) -> None:
     """Complete a job. If it has already ended, nothing changes."""
     await _settle_one(request, Settlement(id, data.lease_token, data.result))
 
 
 @post("/jobs/{id:str}/fail", status_code=204)
-async def fail_job(request: ApiRequest, id: FromPath[str], data: Failing) -> None:
+async def fail_job(request: ApiRequest, id: FromPath[str], data: JSONBody[Failing]) -> None:
     """Fail an attempt. The job is retried by its policy, unless retryable is false."""
     await _settle_one(
         request, Settlement(id, data.lease_token, None, data.error, data.retryable, data.traceback)
@@ -166,7 +168,7 @@ async def fail_job(request: ApiRequest, id: FromPath[str], data: Failing) -> Non
 
 
 @post("/jobs/settle", status_code=200)
-async def settle_jobs(request: ApiRequest, data: Settlements) -> SettledJobs:
+async def settle_jobs(request: ApiRequest, data: JSONBody[Settlements]) -> SettledJobs:
     """Complete, fail or snooze many jobs. Each has its own answer, and none holds up another."""
     request.check_batch("jobs", data.jobs)
     return SettledJobs(await _settle(request, data.jobs))

@@ -80,7 +80,7 @@ class _Notifications(Listener):
 
     def _relay(self, connection: PostgresConnection) -> None:
         connection.execute(self._listen, {})
-        self.connected()
+        self.hearing = True
         self.announce()  # for whatever happened while nobody listened
         next_ping = time.monotonic() + PING_INTERVAL
         while self.wanted():

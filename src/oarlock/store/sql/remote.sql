@@ -14,9 +14,9 @@ update {job} set lease = :lease where id in bigint[:ids]
 select id, claim, lease from {job} where id in bigint[:ids] order by id {lock}
 
 -- name: job_standings
-select id, state, attempts, tenant from {job} where id in bigint[:ids]
+select id, state, attempts, parent_id from {job} where id in bigint[:ids]
 union all
-select id, state, attempts, tenant from {history} where id in bigint[:ids]
+select id, state, attempts, parent_id from {history} where id in bigint[:ids]
 
 -- name: waiting_of_tenant
 select count(*) from (
@@ -25,3 +25,9 @@ select count(*) from (
 
 -- name: queue_policies
 select name, retry, timeout, retention from {queue}
+
+-- name: step_marks
+select workflow_id, name, state, first_job from {workflow_step} where workflow_id in bigint[:ids]
+
+-- name: ended_children
+select parent_id, count(*) from {history} where parent_id in bigint[:ids] group by parent_id
