@@ -108,7 +108,7 @@ def test_a_base_exception_fails_only_its_own_attempt(project):
     neighbour = app.enqueue("neighbour")
     errors = ["CancelledError", "SystemExit", "KeyboardInterrupt", "GeneratorExit"]
     cases = [(task, error) for task in ("on_thread", "on_loop", "in_subtask") for error in errors]
-    cases[-1] = ("on_thread", "StopIteration")
+    cases.append(("on_thread", "StopIteration"))
     jobs = [app.enqueue(task, {"error": error}, retry=Retry(attempts=2, delay=0)) for task, error in cases]
     eventually(lambda: app.jobs.count(state="failed") == len(jobs))
     assert [[error.type for error in job.info().errors] for job in jobs] == [[e, e] for _, e in cases]

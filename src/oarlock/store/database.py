@@ -67,9 +67,6 @@ class Database(ABC):
         self._threads = Offload(self.settings.pool_size)
         weakref.finalize(self, _close_in, os.getpid(), self.pool)
 
-    def before_fork(self) -> None:  # noqa: B027 - most databases need nothing
-        pass
-
     @abstractmethod
     def connect(self, timeout: float) -> Connection: ...
 
@@ -176,15 +173,10 @@ def _close_in(pid: int, pool: Pool[Connection]) -> None:
         pool.close_idle()
 
 
-def _before_fork() -> None:
-    for database in list(_databases):
-        database.before_fork()
-
-
 def _after_fork_in_child() -> None:
     for database in list(_databases):
         database._start_afresh()
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+os.register_at_fork(after_in_child=_after_fork_in_child)

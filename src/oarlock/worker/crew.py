@@ -132,7 +132,10 @@ class Crew:
         if outcome is None:
             timeout = job._claim.timeout
             timer = self._loop.call_later(timeout, self.interrupt, job, "timeout") if timeout else None
-            outcome = await (self._isolation.run(job) if job in self._apart else attempt.run_on_loop(job))
+            try:
+                outcome = await (self._isolation.run(job) if job in self._apart else attempt.run_on_loop(job))
+            except GeneratorExit as error:  # from a task the job awaited: it passes the attempt's handlers
+                outcome = Outcome(job._claim, "error", failure=attempt.describe(error))
             if timer:
                 timer.cancel()
         job._stop = None
