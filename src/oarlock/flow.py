@@ -1,5 +1,6 @@
 """What decides when a job may start besides its time and priority: limits, a group and labels."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -88,3 +89,8 @@ def dump_flow(flow: Flow) -> str | None:
 @lru_cache(maxsize=4096)
 def load_flow(stored: str | None) -> Flow:
     return msgspec.json.decode(stored, type=Flow) if stored else Flow()
+
+
+@lru_cache(maxsize=4096)
+def bounds_by_identity(stored: str | None, tenant: str) -> Mapping[str, Bound]:
+    return {bound.identity(tenant): bound for bound in load_flow(stored).limits}

@@ -9,10 +9,13 @@ from collections.abc import Collection
 import msgspec
 
 from oarlock.flow import SEPARATOR, load_flow
+from oarlock.store import hints
 from oarlock.store.operation import Op, column, query
 
 # The gate of a lane that is set aside for a moment, until a hint opens it.
 RESTING = ""
+# How soon to come back for a lane or a limit that another worker has locked.
+CONTENDED_REST = 0.005
 
 
 class Lane(msgspec.Struct, array_like=True, gc=False):
@@ -51,7 +54,7 @@ def as_they_stand(ids: Collection[str]) -> Op[dict[str, Lane]]:
 
 
 def announce(ids: set[str]) -> Op[set[str]]:
-    """Create or open these lanes, which may have new jobs. Gives those to try again."""
+    """Create or open these lanes, which may have new jobs."""
     fresh = yield from as_they_stand(ids)
     known = {row[0]: Lane(*row) for row in (yield query("lock_lanes", ids=list(ids)))}
     # In one order, and before any update, so that two workers cannot wait for each other.
@@ -64,10 +67,14 @@ def announce(ids: set[str]) -> Op[set[str]]:
         if lane.gate is not None or rank != lane.rank:
             lane.gate, lane.rank = None, rank
             changed.append(lane)
-    if changed:
-        yield query("save_lanes", lanes=changed)
-    return ids - known.keys() - set(added) - (yield from _absent(ids - known.keys() - fresh.keys()))
+    yield from save(changed)
+    if unseen := ids - known.keys() - set(added):
+        # Another worker has them, and may be about to close them without having seen the new jobs.
+        busy = (unseen & fresh.keys()).union((yield from column("existing_lanes", ids=list(unseen))))
+        yield from hints.leave(*hints.about_lanes(busy), delay=CONTENDED_REST)
+    return set()
 
 
-def _absent(ids: set[str]) -> Op[set[str]]:
-    return ids - set((yield from column("existing_lanes", ids=list(ids)))) if ids else ids
+def save(lanes: Collection[Lane]) -> Op[None]:
+    if lanes:
+        yield query("save_lanes", lanes=[(lane.id, lane.rank, lane.turn_at, lane.gate) for lane in lanes])

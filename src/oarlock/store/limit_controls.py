@@ -37,7 +37,7 @@ def describe(prefix: str, tenant: str | None, count: int) -> Op[list[LimitInfo]]
                 **bound,
                 tenant=owner or None,
                 overridden=limiter.override is not None,
-                running=running,
+                running=int(running),
                 blocked=int(blocked),
                 head=head,
             )

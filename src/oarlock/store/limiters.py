@@ -1,18 +1,21 @@
 """Limits at run time: how much room each has, counted under a lock on its row."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 import msgspec
 
-from oarlock.flow import Bound
+from oarlock.flow import Bound, load_flow
 from oarlock.store import hints
-from oarlock.store.operation import Op, column, now, query
+from oarlock.store.lanes import CONTENDED_REST
+from oarlock.store.operation import Op, column, for_each, now, query
 
-# How many waiting lanes one wake-up opens. Those that find no room go back to waiting.
-WAKE_BATCH = 16
+# One wake-up opens as many waiting lanes as the limit has room for, within these bounds. More than
+# can run are opened so that groups take turns; those that find no room go back to waiting.
+MIN_OPENED = 8
+MAX_OPENED = 250
 # While a limit has both room and waiting lanes, more are opened at this interval.
 WAKE_INTERVAL = 0.02
 UNLIMITED = 2**31
@@ -36,6 +39,8 @@ class Limiter:
     # (latest possible start, jobs), oldest first.
     starts: list[tuple[float, int]] = field(default_factory=list)
     running: int = 0
+    # How many of them each lane has, for the lanes on record.
+    lanes: dict[str, int] = field(default_factory=dict)
     changed: bool = False
 
     def effective(self, bound: Bound) -> Bound:
@@ -68,20 +73,19 @@ class Limiter:
         if bound != self.declared:
             self.declared, self.changed = bound, True
 
-    def admit(self, bound: Bound, moment: float, slack: float) -> bool:
-        """Count a job that will start within `slack` seconds. Says whether it counts against a rate."""
-        self.running += 1
+    def admit(self, bound: Bound, count: int, moment: float, slack: float) -> None:
+        """Count jobs that will start within `slack` seconds."""
+        self.running += count
         per = self.effective(bound).per
         if per is None:
-            return False
+            return
         # Rounding up keeps the list short at any rate, and costs at most 0.5% of the throughput.
         at = math.ceil((moment + slack) / (per / 200)) * (per / 200)
         if self.starts and self.starts[-1][0] >= at:
-            self.starts[-1] = (self.starts[-1][0], self.starts[-1][1] + 1)
+            self.starts[-1] = (self.starts[-1][0], self.starts[-1][1] + count)
         else:
-            self.starts = [start for start in self.starts if start[0] + per > moment] + [(at, 1)]
+            self.starts = [start for start in self.starts if start[0] + per > moment] + [(at, count)]
         self.changed = True
-        return True
 
 
 @lru_cache(maxsize=4096)
@@ -108,9 +112,25 @@ def lock(ids: Collection[str], *, create: bool) -> Op[dict[str, Limiter]]:
         for limit_id in (yield from column("add_limiters", limiters=[(each,) for each in missing])):
             limiters[limit_id] = Limiter(limit_id)
     # A statement of its own, so that it sees whatever the lock's last holder committed.
-    for limit_id, running in (yield query("count_holds", ids=list(limiters))):
-        limiters[limit_id].running = running
+    for limit_id, lane, running in (yield query("count_running", ids=list(limiters))):
+        limiters[limit_id].lanes[lane] = running
+        limiters[limit_id].running += running
     return limiters
+
+
+def record_lanes(limiters: Mapping[str, Limiter], admitted: Collection[tuple[str, str]]) -> Op[None]:
+    """Put on record each (limit, lane) that jobs were admitted from, and strike off lanes with none left."""
+    if new := [(limit_id, lane) for limit_id, lane in admitted if lane not in limiters[limit_id].lanes]:
+        yield query("add_limit_lanes", pairs=new)
+    # A limit's only lane is likely to be served again, and goes when the limit does.
+    unused = [
+        {"limit_id": limiter.id, "lane": lane}
+        for limiter in limiters.values()
+        if len(limiter.lanes) > 1
+        for lane, running in limiter.lanes.items()
+        if not running and (limiter.id, lane) not in admitted
+    ]
+    yield from for_each("drop_limit_lane", unused)
 
 
 def save(limiters: Collection[Limiter]) -> Op[None]:
@@ -129,22 +149,22 @@ def line_heads(ids: Collection[str]) -> Op[dict[str, int]]:
 
 
 def wake(ids: set[str]) -> Op[set[str]]:
-    """Open lanes that wait for these limits, and forget limits that are idle. Gives those to try again."""
+    """Open lanes that wait for these limits, and forget limits that are idle."""
     limiters = yield from lock(ids, create=False)
-    busy = ids - limiters.keys()
-    if busy:
-        busy = set((yield from column("existing_limiters", ids=list(busy))))
-    moment = yield from now()
-    waiting: dict[str, list[str]] = {}
-    for gate, lane in (
-        yield query("lock_gated_lanes", limits=[(i,) for i in limiters], count=WAKE_BATCH + 1)
-    ):
-        waiting.setdefault(gate, []).append(lane)
-
-    opened: list[str] = []
-    ordered: list[str] = []
-    idle: list[str] = []
     timers: dict[hints.Hint, float] = {}
+    if unseen := ids - limiters.keys():
+        busy = yield from column("existing_limiters", ids=list(unseen))
+        timers = {("limit", limit_id): CONTENDED_REST for limit_id in busy}
+    moment = yield from now()
+    rooms = {each.id: each.room(each.declared, moment) for each in limiters.values() if each.declared}
+    most = min(max([MIN_OPENED, *rooms.values()]), MAX_OPENED)
+    waiting: dict[str, list[tuple[str, str]]] = {}
+    for gate, lane, flow in (yield query("lock_gated_lanes", limits=[(i,) for i in rooms], count=most + 1)):
+        waiting.setdefault(gate, []).append((lane, flow))
+
+    opened: set[str] = set()
+    lines: set[str] = set()
+    idle: list[str] = []
     for limiter in limiters.values():
         bound, lanes = limiter.declared, waiting.get(limiter.id)
         if not lanes or bound is None:
@@ -157,22 +177,30 @@ def wake(ids: set[str]) -> Op[set[str]]:
                 idle.append(limiter.id)
         elif (delay := limiter.seconds_until_rate_allows(bound, moment)) is not None:
             timers["limit", limiter.id] = delay
-        elif bound.ordered:
-            ordered.append(limiter.id)
         else:
-            opened += lanes[:WAKE_BATCH]
-            if len(lanes) > WAKE_BATCH and limiter.room(bound, moment):
+            # In an ordered line only the head's lane can move, wherever it is among those that wait.
+            free = [lane for lane, flow in lanes if not _is_in_line(flow, bound.name)]
+            if len(free) < len(lanes):
+                lines.add(limiter.id)
+            count = min(max(MIN_OPENED, rooms[limiter.id]), most)
+            opened.update(free[:count])
+            if len(free) > count and rooms[limiter.id]:
                 timers["limit", limiter.id] = WAKE_INTERVAL
 
-    heads = yield from line_heads(ordered)
-    if heads:
+    if heads := (yield from line_heads(lines)):
         found = yield query("lanes_of_jobs", ids=list(heads.values()))
-        timers |= dict.fromkeys(hints.about_lanes(lane for state, lane in found if state == "ready"), 0.0)
-    # Jobs that share the name but are not ordered may be waiting as well.
-    opened += [lane for limit_id in ordered if limit_id not in heads for lane in waiting[limit_id]]
+        next_up = {lane for state, lane in found if state == "ready"}
+        locked = {lane for limit_id in lines for lane, _ in waiting[limit_id]}
+        opened |= next_up & locked
+        timers |= dict.fromkeys(hints.about_lanes(next_up - locked), 0.0)
     if opened:
-        yield query("open_lanes", ids=opened)
+        yield query("open_lanes", ids=list(opened))
     if idle:
+        yield query("drop_lanes_of_limits", ids=idle)
         yield query("drop_limiters", ids=idle)
     yield from hints.leave_timed(timers)
-    return busy
+    return set()
+
+
+def _is_in_line(flow: str, name: str) -> bool:
+    return any(bound.ordered and bound.name == name for bound in load_flow(flow).limits)

@@ -12,6 +12,10 @@ and (:no_labels or not exists (
     where (replace(lane.labels, label, '') <> lane.labels) <> wanted
 ))
 
+-- name: is_paused
+-- Asked again at the claim, as a pause may be newer than the claimer's survey.
+exists (select 1 from {pause} where queue = lane.queue and tenant in ('', lane.tenant) limit 1 offset 0)
+
 -- name: queues_with_open_lanes
 with recursive found (queue) as (
     select (select queue from {lane} where gate is null order by queue limit 1)
@@ -43,17 +47,11 @@ select name from found where name is not null
 -- name: lock_lanes
 select {@lane_columns} from {lane} lane where id in text[:ids] {lock_or_skip}
 
--- name: insert_lanes
+-- name: add_lanes
 insert into {lane} (id, rank, turn_at, queue, task, tenant, group_name, labels, gate, flow)
 select * from rows(:lanes as id text, rank bigint, turn_at double precision, queue text, task text,
     tenant text, group_name text, labels text, gate text, flow text) given
-where true
-
--- name: add_lanes
-{@insert_lanes} on conflict do nothing returning id
-
--- name: save_lanes
-{@insert_lanes} on conflict (id) do update set rank = excluded.rank, turn_at = excluded.turn_at, gate = excluded.gate
+where true on conflict do nothing returning id
 
 -- name: drop_lanes
 delete from {lane} where id in text[:ids]
@@ -81,11 +79,26 @@ on conflict (id) do update set declared = excluded.declared, starts = excluded.s
 -- name: drop_limiters
 delete from {limiter} where id in text[:ids]
 
--- name: count_holds
-select limit_id, count(*) from {hold} where limit_id in text[:ids] group by limit_id
+-- name: running_in_lane
+(select count(*) from {job} where lease is not null and lane = used.lane)
 
--- name: add_holds
-insert into {hold} (limit_id, job_id) select * from rows(:holds as limit_id text, job_id bigint) given
+-- name: count_running
+select limit_id, lane, {@running_in_lane} from {limit_lane} used where limit_id in text[:ids]
+
+-- name: add_limit_lanes
+insert into {limit_lane} (limit_id, lane) select * from rows(:pairs as limit_id text, lane text) given
+
+-- name: drop_limit_lane
+delete from {limit_lane} where limit_id = :limit_id and lane = :lane
+
+-- name: drop_lanes_of_limits
+delete from {limit_lane} where limit_id in text[:ids]
+
+-- name: lock_only_limited
+select id, claim, tenant, flow from {job}
+where id in bigint[:ids] and coalesce(lease, 0) <> 0 and not cancelling and key is null and parent_id is null
+    and coalesce(retention, 1) <> 0 and flow not like '%"ordered":true%' and flow not like '{"workflow":%'
+{lock_or_skip}
 
 -- name: drop_holds
 delete from {hold} where limit_id in text[:limits] and job_id in bigint[:ids]
@@ -120,7 +133,7 @@ update {limiter} set override = :override where id = :id
 -- name: describe_limiters
 select
     id, declared, override, starts,
-    (select count(*) from {hold} where limit_id = named.id),
+    (select coalesce(sum({@running_in_lane}), 0) from {limit_lane} used where limit_id = named.id),
     (
         select coalesce(sum((select count(*) from {job} where state = 'ready' and lane = gated.id)), 0)
         from {lane} gated where gate = named.id

@@ -1,7 +1,7 @@
 -- name: lock_lanes_of_groups
 select taken.* from rows(:groups as name text) turn cross join lateral (
     select {@lane_columns} from {lane} lane
-    where {@open_to_claimer} and rank = :rank and group_name = turn.name
+    where {@open_to_claimer} and rank = :rank and group_name = turn.name and not {@is_paused}
     order by turn_at limit :count {lock_or_skip}
 ) taken
 
@@ -17,10 +17,26 @@ select head.* from rows(:lanes as id text) wanted cross join lateral (
     where state = 'ready' and lane = wanted.id order by rank, run_at, id limit 1
 ) head
 
+-- name: lane_places
+select head.* from rows(:lanes as id text) wanted cross join lateral (
+    select lane, rank, run_at from {job} where state = 'ready' and lane = wanted.id order by rank, run_at, id limit 1
+) head
+
 -- name: lock_gated_lanes
 select waiting.* from rows(:limits as id text) wanted cross join lateral (
-    select gate, id from {lane} where gate = wanted.id order by rank, turn_at limit :count {lock_or_skip}
+    select gate, id, flow from {lane} where gate = wanted.id order by rank, turn_at limit :count {lock_or_skip}
 ) waiting
 
 -- name: separator_in_id
 strpos(id, chr(31))
+
+-- name: save_lanes
+-- Joined by ctid, which leaves the planner no way to read the whole table.
+with target as materialized (
+    select
+        (select ctid from {lane} where id = value ->> 0) as tid,
+        cast(value -> 1 as bigint) as rank, cast(value -> 2 as double precision) as turn_at, value ->> 3 as gate
+    from jsonb_array_elements(cast(cast(:lanes as text) as jsonb))
+)
+update {lane} lane set rank = target.rank, turn_at = target.turn_at, gate = target.gate
+from target where lane.ctid = target.tid

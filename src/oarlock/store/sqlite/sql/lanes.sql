@@ -3,6 +3,7 @@ select {@lane_columns} from json_each(:groups) turn cross join {lane} lane
 where lane.rowid in (
     select rowid from {lane} lane
     where {@open_to_claimer} and rank = :rank and group_name = json_extract(turn.value, '$[0]')
+        and not {@is_paused}
     order by turn_at limit :count {lock}
 )
 
@@ -20,11 +21,18 @@ where j.id = (
     order by rank, run_at, id limit 1
 )
 
+-- name: lane_places
+select lane, rank, run_at from ({@lane_heads})
+
 -- name: lock_gated_lanes
-select waiting.gate, waiting.id from json_each(:limits) wanted cross join {lane} waiting
+select waiting.gate, waiting.id, waiting.flow from json_each(:limits) wanted cross join {lane} waiting
 where waiting.rowid in (
     select rowid from {lane} where gate = json_extract(wanted.value, '$[0]') order by rank, turn_at limit :count
 )
 
 -- name: separator_in_id
 instr(id, char(31))
+
+-- name: save_lanes
+update {lane} set rank = given.rank, turn_at = given.turn_at, gate = given.gate
+from rows(:lanes as id text, rank bigint, turn_at real, gate text) given where {lane}.id = given.id
