@@ -132,6 +132,7 @@ _EXCLUSIVE = [
     ("debounce", "throttle"),
     ("debounce", "on_conflict"),
 ]
+_FIELD = re.compile(r"([^\W\d]\w*)(?:\.\w+|\[[^\]]+\])*")
 _TEMPLATED = ("key", "idempotency_key", "group", "tenant", "labels", "limits")
 
 
@@ -208,7 +209,7 @@ def _check_combination(values: Mapping[str, Any]) -> None:
         raise InvalidJob("key_while applies only to on_conflict='skip'")
     if "max_wait" in values and values["max_wait"] < values["debounce"]:
         raise InvalidJob("max_wait cannot be shorter than debounce")
-    if "dead_letter" in values and values["dead_letter"] == values.get("queue"):
+    if "dead_letter" in values and values["dead_letter"] == values.get("queue", "default"):
         raise InvalidJob("dead_letter cannot be the job's own queue")
     expires = values.get("expires")
     start, end = (values.get("delay", values.get("debounce")), expires)
@@ -226,15 +227,20 @@ def _texts(value: str | tuple[str | Bound, ...]) -> list[str]:
 
 def _check_template(option: str, template: str, accepts: Callable[[str], bool]) -> None:
     try:
-        fields = [field for _, field, _, _ in string.Formatter().parse(template) if field is not None]
+        fields = [parts[1:] for parts in string.Formatter().parse(template)]
     except ValueError as error:
         raise InvalidJob(f"the {option} template {template!r} is malformed: {error}") from None
-    for field in fields:
-        argument = re.split(r"[.\[]", field)[0]
-        if not argument.isidentifier() or not accepts(argument):
+    for field, format_spec, conversion in fields:
+        if field is None:
+            continue
+        named = _FIELD.fullmatch(field)
+        if not named or not accepts(named[1]):
             raise InvalidJob(
                 f"the {option} template {template!r} names no parameter of the task: {{{field}}}"
             )
+        if conversion not in (None, "r", "s", "a"):
+            raise InvalidJob(f"the {option} template {template!r} has an unknown conversion !{conversion}")
+        _check_template(option, format_spec or "", accepts)
 
 
 def _fill(option: str, value: Any, arguments: Mapping[str, Any]) -> Any:

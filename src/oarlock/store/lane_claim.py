@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,12 +13,14 @@ from oarlock.store.lanes import CONTENDED_REST as CONTENDED_REST
 from oarlock.store.lanes import RESTING, Lane
 from oarlock.store.limiters import Limiter
 from oarlock.store.operation import Op, column, now, query
-from oarlock.store.taking import take
+from oarlock.store.taking import take_at_once
 
 MAX_LANES = 250
 # Up to this many jobs are chosen from as many lanes, which keeps the order exact. A larger claim
 # is for quick jobs, and reads only the lanes that it expects to need.
 EXACT_CLAIM = 32
+# While no more rows than this are read, any one lane could fill the whole claim.
+EXACT_READ = 256
 # How long a lane is set aside when a producer has its jobs.
 LOCKED_REST = 0.25
 # A job that starts late has spent its place in a rate's window for nothing. So a long window gives
@@ -36,6 +38,8 @@ class Turn:
     credit: int = 1
     # Whether the last claim reached the end of the round.
     completed_round: bool = False
+    # Whether that group was the only one, which spares a look past it.
+    alone: bool = False
     # How many jobs a lane could give at the last claim, on average.
     lane_yield: float = 1.0
 
@@ -80,24 +84,24 @@ def claim_from_lanes(request: Request, where: dict[str, Any], turn: Turn) -> Op[
     moment = yield from now()
     for lane in served:
         lane.measure(locked, moment, request.slack)
-    depth = yield from _read_jobs(served, request.wanted)
+    yield from _read_jobs(served, request.wanted)
 
     chosen = _choose(served, groups, turn, request, where["rank"])
-    claimed_at, claims = yield from take(request.lease, list(chosen))
+    claims = yield from take_at_once(request.lease, list(chosen))
     giving = [lane for lane in served if lane.taken]
     for lane in giving:
         for limit_id, bound in lane.bounds.items():
             locked[limit_id].admit(bound, lane.taken, moment, lane.slack or 0.0)
     yield from limiters.record_lanes(locked, {(i, lane.lane.id) for lane in giving for i in lane.bounds})
-    yield from _put_back(served, locked, moment, saw_all=len(served) < breadth)
+    yield from _put_back(served, locked, moment, crowded=len(served) >= breadth > EXACT_CLAIM)
     yield from limiters.save(locked.values())
-    offered = [min(lane.room, 2 * depth if len(lane.jobs) == depth else len(lane.jobs)) for lane in served]
+    offered = [min(lane.room, len(lane.jobs) * (2 if len(lane.jobs) >= lane.depth else 1)) for lane in served]
     turn.lane_yield = (sum(offered) if len(chosen) == request.wanted else len(chosen)) / len(served)
 
     by_id = {claim.id: claim for claim in claims}
     for job_id, lane in chosen.items():
         claim = by_id[job_id]
-        claim.claimed_at = claimed_at
+        claim.claimed_at = moment
         claim.start_by = lane.slack and asked_at + lane.slack
     return [by_id[job_id] for job_id in chosen], True
 
@@ -117,6 +121,7 @@ class _Served:
         self.slack: float | None = None
         # The (rank, due time, id) of its first jobs, which are locked.
         self.jobs: list[tuple[int, float, int]] = []
+        self.depth = 1
         self.taken = 0
 
     def measure(self, locked: dict[str, Limiter], moment: float, least_slack: float) -> None:
@@ -140,24 +145,33 @@ def _breadth(wanted: int, turn: Turn) -> int:
 
 def _groups_in_turn(where: dict[str, Any], turn: Turn, count: int) -> Op[list[str]]:
     # No name holds a control character, so nothing sorts between a name and this.
-    first = turn.group if turn.credit > 0 else turn.group + "\x01"
+    first = turn.group if turn.credit > 0 or turn.alone else turn.group + "\x01"
     groups: list[str] = yield from column("groups_in_turn", **where, first=first, count=count)
     turn.completed_round = len(groups) < count
     if turn.completed_round and first:
         again = yield from column("groups_in_turn", **where, first="", count=count - len(groups))
         groups += [group for group in again if group not in groups]
+    if turn.alone and groups != [turn.group]:
+        turn.alone = False
+        return (yield from _groups_in_turn(where, turn, count))
+    turn.alone = groups == [turn.group] and count > 1
     return groups
 
 
-def _read_jobs(served: list[_Served], count: int) -> Op[int]:
-    """Lock the first jobs of each lane that has room. Gives how many it asked each for."""
+def _read_jobs(served: list[_Served], count: int) -> Op[None]:
+    """Lock the first jobs of each lane that has room: enough for its part of its group's share."""
     by_id = {each.lane.id: each for each in served if each.room}
-    depth = 1
-    if unordered := [each for each in by_id.values() if each.line is None]:
-        weights = [each.weight for each in unordered]
-        share = math.ceil(count * max(weights) / sum(weights))
-        depth = min(count, max(each.room for each in unordered), count if count <= EXACT_CLAIM else share)
-        found = yield query("lock_lane_jobs", lanes=[(each.lane.id,) for each in unordered], count=depth)
+    unordered = [each for each in by_id.values() if each.line is None]
+    lanes_of = Counter(each.lane.group for each in unordered)
+    total_weight = sum({each.lane.group: each.weight for each in unordered}.values())
+    alike = defaultdict(list)
+    for each in unordered:
+        share = math.ceil(count * each.weight / total_weight / lanes_of[each.lane.group])
+        each.depth = min(each.room, count if count * len(unordered) <= EXACT_READ else share)
+        alike[each.depth.bit_length()].append(each)  # so that it takes only a few statements
+    for similar in alike.values():
+        deepest = max(each.depth for each in similar)
+        found = yield query("lock_lane_jobs", lanes=[(each.lane.id,) for each in similar], count=deepest)
         for row in sorted(found):
             by_id[row[0]].jobs.append(row[1:])
     if heads := (yield from limiters.line_heads({each.line for each in by_id.values() if each.line})):
@@ -165,7 +179,6 @@ def _read_jobs(served: list[_Served], count: int) -> Op[int]:
             if state == "ready" and lane_id in by_id:
                 # The head goes next whatever its own priority, so it takes the rank of its lane.
                 by_id[lane_id].jobs.append((by_id[lane_id].lane.rank, run_at, job_id))
-    return depth
 
 
 def _choose(
@@ -173,8 +186,12 @@ def _choose(
 ) -> dict[int, _Served]:
     """Deal jobs to the groups in turn, each group's earliest first."""
     offers: dict[str, list[tuple[float, int, _Served]]] = {group: [] for group in groups}
+    users = Counter(limit_id for each in served if each.jobs for limit_id in each.bounds)
     for each in served:
-        offers[each.lane.group] += [(at, job_id, each) for best, at, job_id in each.jobs if best <= rank]
+        jobs = each.jobs[: each.room]
+        offers[each.lane.group] += [(at, job_id, each) for best, at, job_id in jobs if best <= rank]
+        # Only a limit that another lane also uses can fill up before this lane's offer is spent.
+        each.rooms = [(limit_id, room) for limit_id, room in each.rooms if users[limit_id] > 1]
     for offer in offers.values():
         offer.sort(reverse=True)
     chosen: dict[int, _Served] = {}
@@ -184,29 +201,32 @@ def _choose(
     while waiting and len(chosen) < request.wanted:
         group = waiting.popleft()
         offer = offers[group]
-        if group != turn.group or turn.credit <= 0:
-            turn.group, turn.credit = group, offer[-1][2].weight if offer else 0
-        while offer and turn.credit > 0 and len(chosen) < request.wanted:
+        if not offer:
+            continue
+        credit = turn.credit if group == turn.group and turn.credit > 0 else offer[-1][2].weight
+        while offer and (credit > 0 or not waiting) and len(chosen) < request.wanted:
             _, job_id, each = offer.pop()
-            if (each.slack and slots <= 0) or any(admitted[i] >= room for i, room in each.rooms):
+            if (each.slack and slots <= 0) or (each.rooms and any(admitted[i] >= n for i, n in each.rooms)):
                 continue
-            for limit_id in each.bounds:
+            for limit_id, _ in each.rooms:
                 admitted[limit_id] += 1
             if each.slack:
                 slots -= 1
             chosen[job_id] = each
             each.taken += 1
-            turn.credit -= 1
+            credit -= 1
+            # Only a job moves the turn on, or groups that share a full limit would lose theirs.
+            turn.group, turn.credit = group, credit
         if offer:
             waiting.append(group)
-        elif len(chosen) < request.wanted:
-            turn.credit = 0
     return chosen
 
 
-def _put_back(served: list[_Served], locked: dict[str, Limiter], moment: float, *, saw_all: bool) -> Op[None]:
+def _put_back(served: list[_Served], locked: dict[str, Limiter], moment: float, *, crowded: bool) -> Op[None]:
     """Record where each lane now stands: gone, open, or waiting for a limit."""
-    heads = {row[0]: row[1:] for row in (yield query("lane_places", lanes=[(e.lane.id,) for e in served]))}
+    heads = {e.lane.id: e.jobs[e.taken][:2] for e in served if e.taken < len(e.jobs) and not e.line}
+    if unknown := [(each.lane.id,) for each in served if each.lane.id not in heads]:
+        heads |= {row[0]: row[1:] for row in (yield query("lane_places", lanes=unknown))}
     timers: dict[hints.Hint, float] = {}
     changed = []
     for each in served:
@@ -214,8 +234,8 @@ def _put_back(served: list[_Served], locked: dict[str, Limiter], moment: float, 
         for limit_id, bound in each.bounds.items():
             if limiter := locked.get(limit_id):
                 limiter.note(bound)
-                # While other lanes wait their turn, this one's jobs may well end before it is next served.
-                if (saw_all or not each.taken) and not full and not limiter.room(bound, moment):
+                # In a crowd of lanes, quick jobs will have ended before this one is next served.
+                if not (full or (crowded and each.taken)) and not limiter.room(bound, moment):
                     full = limiter
         if lane.id not in heads:
             if not each.taken:  # no job's ending will come to clear a limiter that was just made

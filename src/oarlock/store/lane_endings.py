@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from oarlock.flow import bounds_by_identity
 from oarlock.store import hints
 from oarlock.store.claim import Outcome
+from oarlock.store.limiters import BETWEEN_LIMITS
 from oarlock.store.operation import Op, dialect, query, ring
 
 # For fewer, the extra statement would cost more than it saves.
@@ -23,7 +24,7 @@ def complete_in_lanes(outcomes: Sequence[Outcome]) -> Op[set[tuple[int, int]]]:
             kinds.add((flow, tenant))
     if jobs:
         yield from (yield from dialect()).archive(jobs, "completed", None, plain_only=False)
-    if freed := [("limit", limit_id) for kind in kinds for limit_id in bounds_by_identity(*kind)]:
-        yield from hints.leave(*freed)
+    if freed := {limit_id for kind in kinds for limit_id in bounds_by_identity(*kind)}:
+        yield from hints.leave(("limit", BETWEEN_LIMITS.join(freed)))
         yield from ring("work")
     return {job[:2] for job in jobs}

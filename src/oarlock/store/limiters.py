@@ -19,6 +19,8 @@ MAX_OPENED = 250
 # While a limit has both room and waiting lanes, more are opened at this interval.
 WAKE_INTERVAL = 0.02
 UNLIMITED = 2**31
+# One hint may name many limits, joined by this.
+BETWEEN_LIMITS = "\x1e"
 
 _decode_starts = msgspec.json.Decoder(list[tuple[float, int]]).decode
 
@@ -148,13 +150,20 @@ def line_heads(ids: Collection[str]) -> Op[dict[str, int]]:
     return {limit_id: job_id for limit_id, job_id in found if job_id is not None}
 
 
-def wake(ids: set[str]) -> Op[set[str]]:
+def wake(subjects: set[str]) -> Op[set[str]]:
     """Open lanes that wait for these limits, and forget limits that are idle."""
-    limiters = yield from lock(ids, create=False)
+    ids = {limit_id for subject in subjects for limit_id in subject.split(BETWEEN_LIMITS)}
+    present = yield from column("lock_limiter_ids", ids=list(ids))
     timers: dict[hints.Hint, float] = {}
-    if unseen := ids - limiters.keys():
+    if unseen := ids.difference(present):
         busy = yield from column("existing_limiters", ids=list(unseen))
         timers = {("limit", limit_id): CONTENDED_REST for limit_id in busy}
+    # Under the locks no claim is about to close a lane, so a limit whose lanes are open needs nothing.
+    wanting = yield from column("limiters_to_wake", limits=[(limit_id,) for limit_id in present])
+    if not wanting:
+        yield from hints.leave_timed(timers)
+        return set()
+    limiters = yield from lock(wanting, create=False)
     moment = yield from now()
     rooms = {each.id: each.room(each.declared, moment) for each in limiters.values() if each.declared}
     most = min(max([MIN_OPENED, *rooms.values()]), MAX_OPENED)

@@ -64,6 +64,17 @@ select
     id, declared, override, starts
 from {limiter} where id in text[:ids] {lock_or_skip}
 
+-- name: lock_limiter_ids
+select id from {limiter} where id in text[:ids] {lock_or_skip}
+
+-- name: limiters_to_wake
+-- Those that a lane waits for, and those that may have fallen idle.
+select id from rows(:limits as id text) given
+where (select 1 from {lane} where gate = given.id limit 1) is not null or (
+    select 1 from {limit_lane} used
+    where limit_id = given.id and (select gate is null from {lane} where id = used.lane) limit 1
+) is null
+
 -- name: existing_limiters
 select id from {limiter} where id in text[:ids]
 
@@ -97,7 +108,7 @@ delete from {limit_lane} where limit_id in text[:ids]
 -- name: lock_only_limited
 select id, claim, tenant, flow from {job}
 where id in bigint[:ids] and coalesce(lease, 0) <> 0 and not cancelling and key is null and parent_id is null
-    and coalesce(retention, 1) <> 0 and flow not like '%"ordered":true%' and flow not like '{"workflow":%'
+    and coalesce(retention, 1) <> 0 and flow not like '%"ordered":%' and flow not like '{"workflow":%'
 {lock_or_skip}
 
 -- name: drop_holds

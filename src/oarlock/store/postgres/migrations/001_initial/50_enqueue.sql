@@ -116,7 +116,7 @@ begin
         {require}(append is null or replaces, 'append needs debounce, replace or preserve_run_at'),
         {require}(key_while is null or not replaces, 'key_while applies only to on_conflict skip'),
         {require}(weight is null or "group" is not null, 'weight has no meaning without group'),
-        {require}(dead_letter <> queue, 'dead_letter cannot be the job''s own queue'),
+        {require}(dead_letter <> coalesce(queue, 'default'), 'dead_letter cannot be the job''s own queue'),
         {require}(expires > coalesce(delay, debounce), 'the job expires before it is due'),
         {require}(cardinality(labels) <= 32, 'a job can have at most 32 labels');
 
