@@ -9,6 +9,8 @@ INLINE_ARGUMENT_BYTES = 16384
 # A job that has crashed this often runs alone, and is failed after so many crashes alone.
 CRASHES_BEFORE_ISOLATION = 2
 MAX_LONE_CRASHES = 3
+# The last resort, for a job that takes its whole machine down or cannot be run apart.
+MAX_CRASHES = 20
 
 
 class Claim(msgspec.Struct, array_like=True, gc=False):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from oarlock.errors import ClaimLost
 from oarlock.retry import load_retry
 from oarlock.store import endings, hints, keys
-from oarlock.store.claim import CRASHES_BEFORE_ISOLATION, MAX_LONE_CRASHES, Claim, Outcome
+from oarlock.store.claim import MAX_CRASHES, MAX_LONE_CRASHES, Claim, Outcome
 from oarlock.store.endings import Ending, Locked
 from oarlock.store.operation import Op, dialect, for_each, now, query, ring
 
@@ -101,7 +101,7 @@ class _Changes:
                 ending = Ending(job, "failed", outcome.reason, failure=failure)
             case "error" if job.attempts >= policy.attempts:
                 ending = Ending(job, "failed", "exhausted", failure=failure)
-            case "crashed" if job.lone_crashes >= MAX_LONE_CRASHES:
+            case "crashed" if job.lone_crashes >= MAX_LONE_CRASHES or job.crashes >= MAX_CRASHES:
                 ending = Ending(job, "failed", "crashed", failure=failure)
             case "error":
                 return self._requeue(job, outcome, policy.delay_after(job.attempts))
@@ -154,6 +154,7 @@ def _recounted(job: Locked, outcome: Outcome) -> Locked:
     if outcome.kind in _SPEND_NO_ATTEMPT or outcome.reason == "expired":
         job = job._replace(attempts=job.attempts - 1)
     if outcome.kind == "crashed":
-        alone = outcome.reason == "alone" or job.crashes >= CRASHES_BEFORE_ISOLATION
+        # A job that runs apart still dies with its worker, which some other job may have killed.
+        alone = outcome.reason == "alone"
         job = job._replace(crashes=job.crashes + 1, lone_crashes=job.lone_crashes + alone)
     return job
