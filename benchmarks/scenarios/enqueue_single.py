@@ -1,4 +1,4 @@
-"""How fast one process enqueues one job to a commit, from 1 and from 32 connections."""
+"""How fast one process enqueues one job to a commit, from 1, 32 and 100 connections."""
 
 import functools
 from collections.abc import Iterator
@@ -32,3 +32,9 @@ def run(bench: Bench) -> Iterator[Measure]:
             ],
             note="Each system's async API, with notifications on. No worker runs.",
         )
+    yield Measure(
+        "Single enqueues from 100 connections",
+        "jobs/s",
+        bench.compare([OARLOCK, QUIET], functools.partial(trial, connections=100)),
+        bars=[Bar(0.85, against=[QUIET.label])],
+    )

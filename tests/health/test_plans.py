@@ -168,3 +168,14 @@ def test_a_resumed_claim_does_not_step_over_rows_that_a_snapshot_keeps(postgres_
     assert len(resumed[0][1]) == len(from_head[0][1]) == FEW
     assert resumed[1] < 10 * FEW < CROWD < from_head[1]
     app.close()
+
+
+def test_pruning_proceeds_in_batches(app):
+    jobs = app.enqueue_many([app.bind("task", retention=1)] * (3 * chores.BATCH + 1))
+    archive = app._database.dialect.archive
+    app._database.run(archive([(job.id, 0, "null") for job in jobs], "completed", None, plain_only=False))
+    advance_clock(app, 2)
+    left = []
+    while app._database.run(chores.prune(0)):
+        left.append(app.jobs.count())
+    assert (left, app.jobs.count()) == ([2 * chores.BATCH + 1, chores.BATCH + 1, 1], 0)
