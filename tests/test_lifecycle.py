@@ -306,4 +306,4 @@ def test_limits_keys_and_groups_work_together(app):
     assert [job.created for job in jobs] == [True] * 50 + [False] * 10
     drain(app)
     assert (app.jobs.count(state="completed"), max(peak)) == (50, 1)
-    assert sql(app, "select count(*) from {hold} union all select count(*) from {job_key}") == [(0,), (0,)]
+    assert sql(app, "select key from {job_key} union all select id from {limiter}") == []

@@ -83,7 +83,7 @@ def end(endings: Collection[Ending]) -> Op[None]:
     for (state, reason), jobs in alike.items():
         yield from (yield from dialect()).archive(jobs, state, reason, plain_only=False)
 
-    notes = yield from let_go([ending.job for ending in endings])
+    notes = let_go([ending.job for ending in endings])
     # A failed job keeps its place in an ordered line.
     notes += yield from _leave_lines(
         (e.job.id, e.job.tenant, e.job.flow) for e in endings if e.state != "failed"
@@ -101,12 +101,10 @@ def end(endings: Collection[Ending]) -> Op[None]:
         yield from ring("work")
 
 
-def let_go(jobs: Collection[Locked]) -> Op[list[hints.Hint]]:
-    """Free the limits of jobs that stop running. Gives the hints for whoever waits on them or their keys."""
+def let_go(jobs: Collection[Locked]) -> list[hints.Hint]:
+    """The hints for whoever waits on the limits or keys of jobs that stop running."""
     held = [job for job in jobs if job.flow and job.lease is not None]
     limits = {bound.identity(job.tenant) for job in held for bound in load_flow(job.flow).limits}
-    if limits:
-        yield query("drop_holds", limits=list(limits), ids=[job.id for job in held])
     return [("limit", limit_id) for limit_id in limits] + [
         hints.about_key(job.tenant, job.key) for job in jobs if job.key
     ]

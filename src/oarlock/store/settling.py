@@ -8,6 +8,7 @@ from oarlock.retry import load_retry
 from oarlock.store import endings, hints, keys
 from oarlock.store.claim import MAX_CRASHES, MAX_LONE_CRASHES, Claim, Outcome
 from oarlock.store.endings import Ending, Locked
+from oarlock.store.lane_endings import complete_in_lanes
 from oarlock.store.operation import Op, dialect, for_each, now, query, ring
 
 _SPEND_NO_ATTEMPT = ("snoozed", "suspended", "released", "crashed")
@@ -24,6 +25,7 @@ class Verdict(NamedTuple):
 
 STALE = Verdict("stale")
 BUSY = Verdict("busy")
+_COMPLETED = Verdict("completed")
 
 
 def complete_plain(outcomes: Sequence[Outcome]) -> Op[list[int]]:
@@ -33,6 +35,13 @@ def complete_plain(outcomes: Sequence[Outcome]) -> Op[list[int]]:
 
 
 def settle(outcomes: Sequence[Outcome]) -> Op[list[Verdict]]:
+    done = yield from complete_in_lanes(outcomes)
+    rest = [outcome for outcome in outcomes if (outcome.claim.id, outcome.claim.number) not in done]
+    verdicts = iter((yield from _settle(rest)) if rest else ())
+    return [_COMPLETED if (o.claim.id, o.claim.number) in done else next(verdicts) for o in outcomes]
+
+
+def _settle(outcomes: Sequence[Outcome]) -> Op[list[Verdict]]:
     locked = yield from endings.lock({outcome.claim.id for outcome in outcomes})
     elsewhere = set()
     if skipped := [outcome.claim.id for outcome in outcomes if outcome.claim.id not in locked]:
@@ -143,7 +152,7 @@ class _Changes:
         yield from endings.end(self._endings)
         if self._requeued:
             yield from for_each("requeue", self._requeues)
-            freed = yield from endings.let_go(self._requeued)
+            freed = endings.let_go(self._requeued)
             yield from hints.leave_timed(dict.fromkeys(freed, 0.0) | self._timers)
             # At once, or a job that has a successor could be claimed again before it is superseded.
             yield from keys.put_in_order({subject for kind, subject in freed if kind == "key"})

@@ -111,9 +111,6 @@ where id in bigint[:ids] and coalesce(lease, 0) <> 0 and not cancelling and key 
     and coalesce(retention, 1) <> 0 and flow not like '%"ordered":%' and flow not like '{"workflow":%'
 {lock_or_skip}
 
--- name: drop_holds
-delete from {hold} where limit_id in text[:limits] and job_id in bigint[:ids]
-
 -- name: join_lines
 insert into {line} (limit_id, job_id) select * from rows(:places as limit_id text, job_id bigint) given
 where true on conflict do nothing

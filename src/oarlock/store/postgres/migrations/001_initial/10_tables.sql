@@ -194,16 +194,6 @@ create table {limiter} (
     starts text
 ) with (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 2000);
 
--- The running jobs that count against a limit.
-create table {hold} (
-    limit_id text collate "C" not null,
-    job_id bigint not null,
-    primary key (limit_id, job_id)
-) with (
-    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000,
-    vacuum_truncate = false, vacuum_index_cleanup = on
-);
-
 -- The jobs of an ordered limit that have not completed.
 create table {line} (
     limit_id text collate "C" not null,

@@ -152,8 +152,6 @@ create index {lane_gated} on {lane} (gate, rank, turn_at) where gate is not null
 
 create table {limiter} (id text primary key, declared text, override text, starts text);
 
-create table {hold} (limit_id text not null, job_id integer not null, primary key (limit_id, job_id)) without rowid;
-
 create table {line} (limit_id text not null, job_id integer not null, primary key (limit_id, job_id)) without rowid;
 
 -- The casts give both halves the same affinities, without which no search of this view uses an index.
