@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 import traceback
+from pathlib import Path
 
 from oarlock.app import App
 from oarlock.errors import ConfigurationError
@@ -12,10 +13,14 @@ from oarlock.errors import ConfigurationError
 def load_app(target: str) -> App:
     """The attribute may be left out if the module has just one App, and the module may be a file's path."""
     module_name, _, attribute = target.partition(":")
+    root = Path.cwd()
     if module_name.endswith(".py"):
-        module_name = os.path.relpath(module_name).removesuffix(".py").replace(os.sep, ".")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+        file = Path(os.path.abspath(module_name))
+        if not file.is_relative_to(root):
+            root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+        module_name = ".".join(file.relative_to(root).with_suffix("").parts)
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
     try:
         module = importlib.import_module(module_name)
     except Exception as error:

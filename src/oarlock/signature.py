@@ -2,6 +2,7 @@
 
 import inspect
 import reprlib
+import sys
 import typing
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -13,6 +14,12 @@ import msgspec
 
 from oarlock import codec
 from oarlock.errors import InvalidJob
+
+_UNEVALUATED: dict[str, Any] = {}
+if sys.version_info >= (3, 14):  # where reading a signature would evaluate its annotations
+    import annotationlib
+
+    _UNEVALUATED["annotation_format"] = annotationlib.Format.FORWARDREF
 
 _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _UNDECODABLE = (msgspec.DecodeError, RecursionError)
@@ -37,7 +44,7 @@ class Signature:
     def __init__(self, task: str, function: Callable[..., Any]) -> None:
         self._task = task
         self._function = function
-        self._signature = inspect.signature(function)
+        self._signature = inspect.signature(function, **_UNEVALUATED)
         parameters = self._signature.parameters.values()
         for parameter in parameters:
             if parameter.kind is Parameter.VAR_POSITIONAL:

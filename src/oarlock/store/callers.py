@@ -104,6 +104,10 @@ def _psycopg(connection: Any) -> Caller:
         cursor = await psycopg.AsyncRawCursor(connection, row_factory=tuple_row).execute(sql, values)
         return await cursor.fetchall() if cursor.description else []
 
+    if connection.pgconn.pipeline_status:
+        raise InvalidJob(
+            "tx is in pipeline mode, where Oarlock cannot read its answers: leave the pipeline first"
+        )
     is_async = isinstance(connection, psycopg.AsyncConnection)
     begun = connection.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE
     return Caller(

@@ -11,7 +11,6 @@ from oarlock.store.claim import Claim, Failure, Outcome
 from oarlock.store.operation import Op, column, now, query, ring
 from oarlock.store.settling import BUSY, settle
 
-# Whoever reaps must also write at least this often, or the gap counts as an outage.
 MAX_RENEWAL_INTERVAL = 1.0
 
 _LAPSED = Failure("LeaseLapsed", "its worker stopped renewing its lease")
@@ -76,11 +75,13 @@ class Reaper:
     During an outage nobody can renew, so time counts only between this process's own prompt writes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, interval: float = MAX_RENEWAL_INTERVAL) -> None:
+        """`interval` is how often this process means to write. A gap of twice that is an outage."""
+        self._longest_gap = 2 * interval
         self._writable: deque[tuple[float, float]] = deque(maxlen=1000)
 
     def saw_writable(self, moment: float) -> None:
-        if self._writable and 0 <= moment - self._writable[-1][1] <= 2 * MAX_RENEWAL_INTERVAL:
+        if self._writable and 0 <= moment - self._writable[-1][1] <= self._longest_gap:
             self._writable[-1] = (self._writable[-1][0], moment)
         else:
             self._writable.append((moment, moment))

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from oarlock.errors import DatabaseUnavailable
+from oarlock.errors import OarlockError
 from oarlock.store.operation import Topic
 
 log = logging.getLogger("oarlock")
@@ -25,6 +25,7 @@ class Listener(ABC):
     def __init__(self) -> None:
         # Whether wake-ups are known to arrive.
         self.hearing = False
+        self._cut_off = False
         self._subscribers: list[tuple[Topic, Callable[[], None]]] = []
         self._lock = threading.Lock()
         self._running = False
@@ -49,6 +50,11 @@ class Listener(ABC):
     def listen(self) -> None:
         """Connect, and call `announce` for as long as `wanted`."""
 
+    def connected(self) -> None:
+        if self._cut_off:
+            log.info("Wake-ups are back")
+        self.hearing, self._cut_off = True, False
+
     def wanted(self) -> bool:
         return bool(self._subscribers) or time.monotonic() - self._last_left < LINGER
 
@@ -62,9 +68,10 @@ class Listener(ABC):
         while True:
             try:
                 self.listen()
-            except DatabaseUnavailable as error:
-                if self.hearing and self._subscribers:
-                    log.warning("Wake-ups were cut off, so polling takes over: %s", error)
+            except OarlockError as error:
+                if self._subscribers and not self._cut_off:
+                    self._cut_off = True
+                    log.warning("Wake-ups are cut off, so polling takes over: %s", error)
                 self.hearing = False
                 time.sleep(RECONNECT_DELAY)
             with self._lock:

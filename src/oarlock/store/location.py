@@ -30,7 +30,7 @@ def open_database(url: str, settings: DatabaseSettings, directory: Path) -> Data
         from oarlock.store.sqlite.database import SQLite
 
         return SQLite(directory / _sqlite_path(rest), settings)
-    if scheme in ("postgres", "postgresql"):
+    if scheme in ("postgres", "postgresql", "postgis"):
         return _open_postgres(f"postgresql://{rest}", settings)
     if scheme is None and re.match(r"[a-z_]+\s*=", url):
         return _open_postgres(url, settings)

@@ -24,8 +24,9 @@ from oarlock.worker import attempt, spawning
 from oarlock.worker.spawning import Inheritance
 from oarlock.worker.threads import in_thread, start_thread
 
-MAX_IDLE = os.cpu_count() or 1
-EXIT_WAIT = 1.0
+# Starting a process is slow, so one is kept for this long after its last attempt.
+IDLE_SECONDS = 30.0
+EXIT_WAIT = 2.0
 
 
 class _Assignment(msgspec.Struct):
@@ -66,19 +67,18 @@ class Isolation:
     def __init__(self, app: App, target: str | None) -> None:
         self._app = app
         self._target = target
-        self._idle: list[_Process] = []
+        self._idle: dict[_Process, asyncio.TimerHandle] = {}
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.gather(*(in_thread(process.end) for process in self._idle))
+        await asyncio.gather(*(in_thread(process.end) for process in iter(self._take_idle, None)))
 
     async def run(self, job: RunningJob) -> Outcome:
         claim = job._claim
-        self._idle = [process for process in self._idle if process.popen.poll() is None]
         try:
-            process = self._idle.pop() if self._idle else _Process(*spawning.spawn(__name__))
+            process = self._take_idle() or _Process(*spawning.spawn(__name__))
         except OSError as error:
             return Outcome(claim, "error", failure=attempt.describe(error))
         module = importable_name(job._task.function.__module__)
@@ -92,12 +92,22 @@ class Isolation:
             return attempt.interrupted(job)
         if outcome is None:
             return Outcome(claim, "crashed", failure=spawning.death(process.popen.returncode), reason="alone")
-        if len(self._idle) < MAX_IDLE:
-            self._idle.append(process)
-        else:
-            start_thread("reaper", process.end)
+        self._idle[process] = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._dismiss, process)
         outcome.claim = claim
         return outcome
+
+    def _take_idle(self) -> _Process | None:
+        while self._idle:
+            process, dismissal = self._idle.popitem()
+            dismissal.cancel()
+            if process.popen.poll() is None:
+                return process
+            process.line.close()
+        return None
+
+    def _dismiss(self, process: _Process) -> None:
+        del self._idle[process]
+        start_thread("dismissal", process.end)
 
 
 def main() -> None:

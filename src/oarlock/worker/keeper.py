@@ -37,7 +37,8 @@ class Keeper:
         self._period = period
         self._kept: dict[int, Kept] = {}
         self._closing: deque[tuple[int, Sequence[Outcome], Failure | None]] = deque()
-        self._reaper = leases.Reaper()
+        self._interval = min(leases.MAX_RENEWAL_INTERVAL, period / 5)
+        self._reaper = leases.Reaper(self._interval)
         self._connection: Connection | None = None
         self._wake = threading.Event()
         self._stopping = False
@@ -67,7 +68,7 @@ class Keeper:
                 self._close_given_up()
                 for lease in self._run(self._reaper.reap()):
                     log.warning("Worker %d stopped renewing its lease; its jobs go back to the queue", lease)
-            self._wake.wait(min(leases.MAX_RENEWAL_INTERVAL, self._period / 5))
+            self._wake.wait(self._interval)
             self._wake.clear()
         if self._connection:
             self._connection.close()

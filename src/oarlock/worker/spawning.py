@@ -5,6 +5,7 @@ A fresh interpreter, not a fork: the parent has threads, and perhaps the applica
 
 import asyncio
 import ctypes
+import io
 import os
 import signal
 import socket
@@ -12,7 +13,7 @@ import subprocess
 import sys
 from collections.abc import Coroutine, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import msgspec
 
@@ -72,9 +73,17 @@ def attach() -> tuple[Connection, list[int]]:
     for number in (signal.SIGINT, signal.SIGTERM):
         # The parent decides what a signal to the whole group means. SIG_IGN would pass to subprocesses.
         signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=_obey_signals_again)
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)  # or a kill loses what tasks printed
     for file in (line, *files):
         os.set_inheritable(file, False)
     return Connection(line), files
+
+
+def _obey_signals_again() -> None:
+    """A process that a task forks is no worker, and multiprocessing ends it with SIGTERM."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def run_and_exit(main: Coroutine[Any, Any, int]) -> NoReturn:

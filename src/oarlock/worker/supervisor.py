@@ -139,7 +139,9 @@ class Supervisor:
                     each.retiring = True
                 case child.Parting():
                     each.parting = message
-                    each.kill_at = min(each.kill_at, time.monotonic() + LAST_CALL)
+                    # Shutdown hooks may take their time, unless outcomes are waiting for the exit.
+                    grace = 0.0 if message.unsaved else self._orders.settings.grace
+                    each.kill_at = min(each.kill_at, time.monotonic() + grace + LAST_CALL)
                 case child.Broken(reason):
                     each.broken = reason
         if exited:

@@ -1,6 +1,7 @@
 """One of Oarlock's own PostgreSQL connections."""
 
 import math
+import re
 import select
 from collections.abc import Generator
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 MAX_CONNECT_SECONDS = 10
 _TICK = 0.1
+_SSL_MODES = {"true": "require", "false": "disable"}
 # A standby answers this way until it is promoted, and an old primary after it is demoted.
 _CURABLE = (
     psycopg.OperationalError,
@@ -26,15 +28,12 @@ _CURABLE = (
 
 def parse_conninfo(conninfo: str) -> dict[str, Any]:
     try:
-        # asyncpg spells sslmode this way, and dropping it would weaken TLS.
-        for separator in "?&":
-            conninfo = conninfo.replace(f"{separator}ssl=", f"{separator}sslmode=")
-        settings: dict[str, Any] = conninfo_to_dict(conninfo.replace("sslmode=true", "sslmode=require"))
+        settings: dict[str, Any] = conninfo_to_dict(_in_libpq_spelling(conninfo))
     except psycopg.Error as error:
         # libpq quotes the part it could not read, which may be the password.
         cause = str(error).strip()
-        if not cause.startswith("invalid URI query parameter"):
-            cause = cause.split('"')[0].rstrip(": ")
+        if "@" in conninfo.partition("?")[2] or not cause.startswith("invalid URI query parameter"):
+            cause = cause.replace('"="', "=").split('"')[0].removesuffix(" after ").rstrip(": ")
         raise ConfigurationError(f"bad database URL: {cause}") from None
     ports = str(settings.get("port", "")).replace(",", "")
     hosts = str(settings.get("host", ""))
@@ -43,6 +42,21 @@ def parse_conninfo(conninfo: str) -> dict[str, Any]:
             "bad database URL: the host or port is malformed; percent-encode any @, / or : in the password"
         )
     return settings
+
+
+def _in_libpq_spelling(conninfo: str) -> str:
+    """Translate the URL parameters that only asyncpg knows."""
+    url = re.fullmatch(r"(postgres(?:ql)?://(?:[^/@]*@)?[^?]*)\?(.*)", conninfo)
+    if url is None:
+        return conninfo
+    parameters = []
+    for parameter in url[2].split("&"):
+        name, _, value = parameter.partition("=")
+        if name == "ssl":  # dropping it would weaken TLS
+            parameters.append(f"sslmode={_SSL_MODES.get(value.lower(), value)}")
+        elif not name.endswith("statement_cache_size"):
+            parameters.append(parameter)
+    return f"{url[1]}?{'&'.join(parameters)}"
 
 
 class _Impatient(psycopg.Connection[Any]):
@@ -105,6 +119,8 @@ class PostgresConnection:
         except _CURABLE as error:
             self.close()
             raise self.unavailable(error) from None
+        except psycopg.errors.InsufficientPrivilege as error:
+            raise ConfigurationError(f"{self._label} refused: {error.diag.message_primary}") from None
 
     def run_script(self, script: str) -> None:
         self.raw.patience = math.inf  # building an index takes as long as it takes

@@ -80,7 +80,7 @@ class _Notifications(Listener):
 
     def _relay(self, connection: PostgresConnection) -> None:
         connection.execute(self._listen, {})
-        self.hearing = True
+        self.connected()
         self.announce()  # for whatever happened while nobody listened
         next_ping = time.monotonic() + PING_INTERVAL
         while self.wanted():

@@ -1,8 +1,10 @@
 """One of Oarlock's own SQLite connections."""
 
+import os
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,9 +20,19 @@ WAL_SIZE_LIMIT = 16 * 1024 * 1024
 _BUSY_SLICE = 0.008
 _LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _CURABLE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
+_PRAGMAS = (
+    "synchronous = full",
+    f"journal_size_limit = {WAL_SIZE_LIMIT}",
+    "temp_store = memory",
+    "wal_autocheckpoint = 3000",
+)
+# How long a fork waits for a transaction on another thread to end.
+_FORK_PATIENCE = 5.0
 
 
 class SQLiteConnection:
+    """Opens the file when it is used, and closes it for a fork."""
+
     def __init__(self, path: Path, writer: threading.Lock, timeout: float) -> None:
         if sqlite3.sqlite_version_info < OLDEST_VERSION:
             raise ConfigurationError(f"Oarlock needs SQLite 3.37 or newer, not {sqlite3.sqlite_version}")
@@ -29,23 +41,18 @@ class SQLiteConnection:
         self._writer = writer
         self._writing = False
         self._in_wal_mode = False
-        try:
-            self.raw = sqlite3.connect(
-                path,
-                timeout=_BUSY_SLICE,
-                isolation_level=None,
-                check_same_thread=False,
-                cached_statements=512,
-            )
-        except sqlite3.Error as error:
-            raise DatabaseUnavailable(f"cannot open {path}: {error}") from None
-        for pragma in (
-            "synchronous = full",
-            f"journal_size_limit = {WAL_SIZE_LIMIT}",
-            "temp_store = memory",
-            "wal_autocheckpoint = 3000",
-        ):
-            self._run(f"pragma {pragma}", {})
+        self._raw: sqlite3.Connection | None = None
+        # Held through each statement and each transaction, or else by a fork.
+        self._in_use = threading.RLock()
+        self._in_transaction = False
+        with _forks.lock:
+            _forks.connections.add(self)
+
+    @property
+    def raw(self) -> sqlite3.Connection:
+        if self._raw is None:
+            self._raw = self._open_file()
+        return self._raw
 
     def execute(self, statement: Statement, parameters: Any) -> Rows:
         sql = statement.text["named"]
@@ -56,7 +63,7 @@ class SQLiteConnection:
                 return self._run(sql, [statement.values(each, "named") for each in parameters])
             return self._run(sql, statement.values(parameters, "named"))
         finally:
-            if not self.raw.in_transaction:
+            if not self._in_transaction:
                 self._end_turn()
 
     def run_script(self, script: str) -> None:
@@ -64,12 +71,51 @@ class SQLiteConnection:
             self._run(sql, {})
 
     def usable(self) -> bool:
-        return not self.raw.in_transaction
+        return not self._in_transaction
 
     def close(self) -> None:
-        with suppress(sqlite3.Error):
-            self.raw.close()
+        if not self._in_transaction:
+            self._in_use.acquire()
+        self._close_file()
+        self._in_transaction = False
+        self._in_use.release()
         self._end_turn()
+
+    def _close_file(self) -> None:
+        raw, self._raw = self._raw, None
+        if raw:
+            with suppress(sqlite3.Error):
+                raw.close()
+
+    def _open_file(self) -> sqlite3.Connection:
+        try:
+            raw = sqlite3.connect(
+                self._path,
+                timeout=_BUSY_SLICE,
+                isolation_level=None,
+                check_same_thread=False,
+                cached_statements=512,
+            )
+        except sqlite3.Error as error:
+            raise DatabaseUnavailable(f"cannot open {self._path}: {error}") from None
+        try:
+            for pragma in _PRAGMAS:
+                raw.execute(f"pragma {pragma}")
+        except BaseException:
+            raw.close()
+            raise
+        return raw
+
+    def _try(self, sql: str, values: Any) -> Rows:
+        if not self._in_transaction:
+            self._in_use.acquire()
+        try:
+            raw = self.raw
+            return (raw.executemany if isinstance(values, list) else raw.execute)(sql, values).fetchall()
+        finally:
+            self._in_transaction = self._raw is not None and self._raw.in_transaction
+            if not self._in_transaction:
+                self._in_use.release()
 
     def _await_turn(self) -> None:
         # This process's writers queue on a lock, which is fair and quick; SQLite would have them poll.
@@ -91,13 +137,12 @@ class SQLiteConnection:
         deadline = time.monotonic() + self.timeout
         while True:
             try:
-                run = self.raw.executemany if isinstance(values, list) else self.raw.execute
-                return run(sql, values).fetchall()
+                return self._try(sql, values)
             except sqlite3.DatabaseError as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code == sqlite3.SQLITE_NOTADB:
                     raise ConfigurationError(f"{self._path} is not a SQLite database") from None
-                if code in _CURABLE:
+                if code in _CURABLE or code == sqlite3.SQLITE_CORRUPT:
                     raise DatabaseUnavailable(f"{self._path} is unavailable: {error}") from None
                 if code not in _LOCKED:
                     raise
@@ -107,6 +152,35 @@ class SQLiteConnection:
 
     def _stayed_locked(self) -> DatabaseLocked:
         return DatabaseLocked(f"{self._path} stayed locked by another writer for {self.timeout:g} s")
+
+
+class _Forks:
+    """A child inherits SQLite's record of the file locks that are held, but not the locks themselves.
+
+    Its own connections would then take none, and a parent that closed the file would delete the
+    write-ahead log from under them, with their commits in it. So no file is open during a fork.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.connections: weakref.WeakSet[SQLiteConnection] = weakref.WeakSet()
+        self._paused: list[SQLiteConnection] = []
+        os.register_at_fork(before=self._close_all, after_in_parent=self._resume, after_in_child=self._resume)
+
+    def _close_all(self) -> None:
+        self.lock.acquire()
+        for connection in list(self.connections):
+            if connection._in_use.acquire(timeout=_FORK_PATIENCE):
+                self._paused.append(connection)
+                connection._close_file()
+
+    def _resume(self) -> None:
+        while self._paused:
+            self._paused.pop()._in_use.release()
+        self.lock.release()
+
+
+_forks = _Forks()
 
 
 def _statements(script: str) -> Iterator[str]:

@@ -38,10 +38,6 @@ class SQLite(Database):
         self._writer = threading.Lock()
         super()._start_afresh()
 
-    def before_fork(self) -> None:
-        # A child inherits SQLite's record of the file locks it holds, but not the locks themselves.
-        self.pool.close_idle()
-
     def connect(self, timeout: float) -> SQLiteConnection:
         return SQLiteConnection(self.path, self._writer, timeout)
 
@@ -79,7 +75,7 @@ class _Watch(Listener):
         connection = SQLiteConnection(self._path, threading.Lock(), DEFAULT_TIMEOUT)
         try:
             seen, pause = None, SHORTEST_PAUSE
-            self.hearing = True
+            self.connected()
             while self.wanted():
                 version = connection.execute(self._data_version, {})
                 if version != seen:
