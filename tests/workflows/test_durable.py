@@ -380,7 +380,12 @@ def test_misuse_fails_the_job_at_once_and_says_why(app):
     async def blocking():
         oarlock.current().step("a", int)
 
+    @app.batch(size=2, wait=0)
+    def batched(items: list[int]):
+        oarlock.current_batch()[0].sleep("a", 1)
+
     jobs = {message: misuse.enqueue(message) for message in misuses} | {"job.astep": blocking.enqueue()}
+    jobs["batch task cannot wait"] = batched.enqueue(1)
     drain(app)
     for message, job in jobs.items():
         with pytest.raises(JobFailed, match=message):

@@ -1,5 +1,6 @@
 """Declared workflows: what runs, in what order, and how they end."""
 
+import contextlib
 import json
 import sqlite3
 import threading
@@ -10,7 +11,7 @@ import pytest
 
 import oarlock
 from oarlock import Fail, JobCancelled, JobFailed, JobNotFound, Limit, Retry, Workflow, graph
-from oarlock.store import chores
+from oarlock.store import chores, settling
 from oarlock.store.claim import Outcome
 from tests.support.helpers import advance_clock, drain, eventually, sql
 from tests.workflows.remote import Remote, statuses
@@ -354,6 +355,41 @@ def test_a_bound_workflow_starts_from_a_plain_enqueue_when_it_is_due(app):
     remote.complete(remote.claim()["a"], 2)
     assert later.result(0) == {"a": 2}
     assert sql(app, "select id from {lane}") == []
+
+
+def test_a_schedule_starts_a_workflow_for_its_tenant(app):
+    @app.task
+    def whose() -> str:
+        return oarlock.current().tenant
+
+    flow = Workflow("hourly")
+    flow.add("whose", whose.bind())
+    app.schedules.create("hourly", "0 * * * *", flow.bind(), tenant="acme")
+    advance_clock(app, 3600)
+    drain(app)
+    [run] = app.workflows.list()
+    assert (run.status, run.context) == ("completed", {"whose": "acme"})
+
+
+def test_an_ending_in_a_fan_out_reads_as_little_however_wide_it_is(app):
+    def bytes_read(width):
+        remote, flow, read = Remote(app), Workflow("flow"), []
+        flow.map("each", app.bind("work"), over=range(width))
+        app.start(flow)
+        claims = list(remote.claim().values())
+        remote.report(*(Outcome(claim, "completed") for claim in claims[: width // 2]))
+        app._database.run(settling.settle([Outcome(claims[width // 2], "completed")]))
+        app._database.run(recording(chores.reconcile(0.0), read))
+        return len(str(read))
+
+    assert bytes_read(2000) < 2 * bytes_read(20)
+
+
+def recording(op, answers):
+    with contextlib.suppress(StopIteration):
+        answers.append(None)
+        while True:
+            answers.append((yield op.send(answers[-1])))
 
 
 def test_more_workflows_than_one_batch_all_start(app):

@@ -106,6 +106,7 @@ class Journal:
         return value
 
     def sleep(self, name: str, duration: checks.Duration | datetime) -> Plan[None]:
+        self._check_may_wait()
         if isinstance(duration, datetime):
             seconds, until = 0.0, self._checked(checks.timestamp, "a sleep's end", duration)
         else:
@@ -116,6 +117,7 @@ class Journal:
             self._suspend(None, left)
 
     def wait_for(self, name: str, signal: str | None, timeout: checks.Duration | None) -> Plan[Any]:
+        self._check_may_wait()
         signal = self._checked(checks.name, "a signal's name", name if signal is None else signal)
         seconds = None if timeout is None else self._checked(checks.duration, "timeout", timeout)
         saved = yield from self._replay(name, "wait_for")
@@ -139,6 +141,7 @@ class Journal:
 
     def gather(self, given: Iterable[Job[Any]], return_exceptions: bool) -> Plan[list[Any]]:
         self._check_going()
+        self._check_may_wait()
         jobs = list(given) if isinstance(given, Iterable) else None
         if jobs is None or not all(isinstance(job, Job) and job.id != self._claim.id for job in jobs):
             self.refuse("gather takes a list of other jobs, such as those that spawn gave")
@@ -163,6 +166,10 @@ class Journal:
         self.check_not_over()
         if self._job.cancelled:
             raise settling.claim_lost(self._claim)
+
+    def _check_may_wait(self) -> None:
+        if hasattr(self._job._task, "_batching"):
+            self.refuse("a batch task cannot wait: that would unwind the other jobs of its batch too")
 
     def _replay(self, name: str, call: str) -> Plan[Checkpoint | None]:
         self._check_going()
