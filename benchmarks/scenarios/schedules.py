@@ -49,7 +49,7 @@ def run(bench: Bench) -> Iterator[Measure]:
 
 
 def _idle_load(bench: Bench, stored: int) -> Measure:
-    seconds = bench.scaled(15)
+    seconds = max(5, bench.scaled(15))  # processor time is counted in hundredths of a second
     with ExitStack() as stack:
         workers = {}
         for name, system in SYSTEMS.items():

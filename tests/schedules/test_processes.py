@@ -6,6 +6,8 @@ from datetime import datetime
 import psycopg
 import pytest
 
+from oarlock.worker.threads import start_thread
+from oarlock.worker.upkeep import Upkeep
 from tests.schedules.support import filed
 from tests.support.helpers import advance_clock, eventually
 
@@ -54,8 +56,9 @@ def test_the_database_clock_decides(project, skew):
     advance_clock(project.app, skew)
     project.worker()
     created = project.app.schedules.get("often").created_at.timestamp()
-    for number, note in enumerate(sorted(project.await_notes("tick", 2), key=lambda note: note["due"]), 1):
-        assert note["due"] == int(created) + number
+    notes = project.await_notes("tick", 2)
+    assert [due for due, _ in filed(project.app)][:2] == [int(created) + 1, int(created) + 2]
+    for note in notes:
         assert -0.1 < note["at"] + skew - note["due"] < 30
 
 
@@ -80,6 +83,17 @@ async def test_an_in_process_worker_has_stored_its_schedules_once_it_is_entered(
     async with app.worker():
         [schedule] = await app.schedules.alist()
     assert (schedule.name, schedule.tz, schedule.declared) == ("nightly", "America/Chicago", True)
+
+
+def test_upkeep_fires_with_only_a_database(app):
+    app.schedules.create("often", 1, app.bind("tick"))
+    upkeep = Upkeep(app._database)
+    thread = start_thread("upkeep", upkeep.run)
+    try:
+        assert eventually(lambda: app.jobs.list(task="tick"))[0].state == "ready"
+    finally:
+        upkeep.stop()
+        thread.join()
 
 
 def test_preview_needs_no_database(make_project):

@@ -82,7 +82,7 @@ def worker(
     if database:
         app._point_at(database)
     configure_logging(log_format, log_level)
-    if settings.crontab:
+    if settings.crontab is not None:
         _check_crontab(app, settings.crontab)
     supervisor = Supervisor(app, target, settings, processes)
     if health:
@@ -105,6 +105,8 @@ def _check_crontab(app: App, text: str) -> None:
     from oarlock.crontab import parse_crontab
 
     tasks = {definition.read_spec().task for definition in parse_crontab(app, text)}
+    if not tasks:
+        log.warning("The crontab has no schedule in it")
     for task in sorted(tasks - app.tasks.keys()):
         log.warning("The crontab names the task %r, which this worker cannot run", task)
 

@@ -1,11 +1,14 @@
 """Filing the jobs of due schedules. A job and its schedule's step forward commit together."""
 
 import time
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
 
 from oarlock.records import Spec
+from oarlock.recurrence import Rule
+from oarlock.recurrence.definition import Occurrence
 from oarlock.store.operation import Op, column, dialect, for_each, query
 from oarlock.store.schedules import UNREADABLE, Stored
 
@@ -109,15 +112,26 @@ def _plan(stored: Stored, now: float, watched_from: float, most: int, *, busy: b
     elif due < watched_from - GRACE:
         stored.missed_until = max(stored.missed_until, watched_from)
     stored.missed_until = min(stored.missed_until, now)
-    owed = policy.owed(
-        rule, due, stored.missed_until, now, BATCH_JOBS if policy.overlap == "skip" else most + 1
-    )
+    following = _following(rule, due)
+    if due > stored.missed_until and (following is None or following > now):
+        owed = [Occurrence(due, False)]
+    else:
+        wanted = BATCH_JOBS if policy.overlap == "skip" else most + 1
+        owed, following = policy.owed(rule, due, stored.missed_until, now, wanted), rule.after(now)
     if policy.overlap == "skip":
-        stored.skipped += len(owed) - len(owed := [] if busy else owed[-1:])
-    stored.due_at = stored.wake_at = owed.pop().due_at if len(owed) > most else rule.after(now)
+        kept = [] if busy else owed[-1:]
+        stored.skipped, owed = stored.skipped + len(owed) - len(kept), kept
+    # What does not fit in this batch stays due.
+    stored.due_at = stored.wake_at = owed.pop().due_at if len(owed) > most else following
     if owed:
         stored.last_due_at = owed[-1].due_at
     return _Plan(stored, stored.definition.jobs(stored.id, owed))
+
+
+@lru_cache(maxsize=1024)
+def _following(rule: Rule, due: float) -> int | None:
+    """Schedules that are due together mostly share a rule."""
+    return rule.after(due)
 
 
 def _lock_keys(plans: list[_Plan]) -> Op[bool]:

@@ -211,6 +211,7 @@ def set_paused(schedule: str | int, tenant: str | None, paused: bool) -> Op[Sche
             stored.wake_at = stored.due_at  # a broken one goes back to being tried
             with suppress(*UNREADABLE):
                 stored.start_from(at)
+                stored.error = None
         yield query("redefine_schedule", **stored.values)
     return stored.info(at)
 
