@@ -23,3 +23,9 @@ def run(bench: Bench) -> Iterator[Measure]:
         bars=[Bar(1 / 3, against=["huey"]), Bar(0.1, against=["huey"], aim=True)],
         note=f"{jobs} jobs a round, about 60 ms apart. huey polls at its default 100 ms, with no back-off.",
     )
+    # Oarlock looks less often once the file has been still for half a second.
+    few = bench.scaled(12)
+    delays = bench.compare([OARLOCK_SQLITE], lambda each: start_delays(bench, each, jobs=few, gap=0.7))
+    yield delay_measure(
+        "Enqueue to start after a lull, SQLite", delays, 50, note=f"{few} jobs, about 0.7 s apart."
+    )

@@ -20,7 +20,9 @@ from oarlock.store.statements import Statement
 
 # The watch looks more often while the file keeps changing, and settles to the longest pause.
 SHORTEST_PAUSE = 0.002
-LONGEST_PAUSE = 0.025
+LONGEST_PAUSE = 0.03
+# Changes further apart than this are no sign of more to come: a lease's renewals are such.
+BUSY_GAP = 0.5
 
 _FILES = Statement("pragma database_list", writes=False)
 
@@ -74,12 +76,14 @@ class _Watch(Listener):
             raise DatabaseUnavailable(f"{self._path} does not exist")
         connection = SQLiteConnection(self._path, threading.Lock(), DEFAULT_TIMEOUT)
         try:
-            seen, pause = None, SHORTEST_PAUSE
+            seen, changed_at, pause = None, 0.0, SHORTEST_PAUSE
             self.connected()
             while self.wanted():
                 version = connection.execute(self._data_version, {})
                 if version != seen:
-                    seen, pause = version, max(pause / 2, SHORTEST_PAUSE)
+                    if time.monotonic() - changed_at < BUSY_GAP:
+                        pause = max(pause / 2, SHORTEST_PAUSE)
+                    seen, changed_at = version, time.monotonic()
                     self.announce()
                 time.sleep(pause)
                 pause = min(pause * 1.1, LONGEST_PAUSE)
