@@ -18,9 +18,9 @@ log = logging.getLogger("oarlock")
 
 def _option(name: str, help: str, *aliases: str, **more: Any) -> Any:
     """A flag with a variable of its own, and QueueFlow's for the same setting."""
+    # Kubernetes sets OARLOCK_PORT to a URL wherever a service has that name, so an alias comes first.
     variables = [
-        f"{prefix}_{each}".upper().replace("-", "_")
-        for prefix, each in (("oarlock", name), ("queueflow", aliases[0] if aliases else name))
+        f"{prefix}_{(*aliases, name)[0]}".upper().replace("-", "_") for prefix in ("oarlock", "queueflow")
     ]
     flags = [f"--{each}" for each in (name, *aliases)]
     return typer.Option(*flags, help=help, envvar=variables, show_envvar=False, **more)

@@ -25,6 +25,8 @@ SHARING = 0.25
 FRUITLESS_ALLOWED = 8
 FRUITLESS_GAP = 0.025
 FORGET_SCOPE_AFTER = 60.0
+# How long one scope may keep the others waiting while it clears its way.
+PERSISTENCE = 1.0
 
 Leased = list[tuple[Claim, Details]]
 
@@ -71,6 +73,16 @@ class Deadlines:
 
     def forget(self) -> None:
         self._open.clear()
+
+
+def _first_claims(claimer: Claimer, lease: int, wanted: int, until: float) -> list[Claim]:
+    """A claim may come back empty from setting a paused tenant's jobs aside. Larger ones get past them."""
+    count = wanted
+    while not (claims := claimer.claim(lease, count, wanted)):
+        if claimer.next_due > 0 or time.monotonic() > until:
+            break
+        count = min(4 * count, MAX_CLAIM)
+    return claims
 
 
 class Dispatcher:
@@ -169,7 +181,7 @@ class Dispatcher:
         for poll in polls:
             if leased and self._give(poll, leased[: poll.count]):
                 del leased[: poll.count]
-        # Whoever these were claimed for has gone.
+        # Too many were claimed, or whoever they were for has gone.
         outcomes += [Outcome(claim, "released") for claim, _ in leased]
         if outcomes:
             self._database.run(settle(outcomes), timeout=TIMEOUT)
@@ -179,7 +191,7 @@ class Dispatcher:
         claimer = self._claimers[scope][0] if scope in self._claimers else Claimer(self._database, scope)
         self._claimers[scope] = claimer, time.monotonic()
         lease, opened_at = self._deadlines.lasting(seconds)
-        claims = more = claimer.claim(lease, wanted)
+        claims = more = _first_claims(claimer, lease, wanted, opened_at + PERSISTENCE)
         # One claim serves one priority of one kind of lane.
         while (
             more and claimer.expects_more and len(claims) < wanted and time.monotonic() < opened_at + SHARING

@@ -10,9 +10,9 @@ from typing import Any, cast
 
 import msgspec
 from litestar import Request
-from litestar.connection import ASGIConnection
 from litestar.exceptions import HTTPException
 from litestar.handlers import BaseRouteHandler
+from litestar.types import Scope
 
 from oarlock import checks, codec
 from oarlock.server.access import Principal, is_loopback
@@ -27,13 +27,13 @@ _BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 class ApiRequest(Request[Principal, None, Any]):
-    """`user` is set by the guards."""
+    """`user` is set by `tenants_only` or `workers_only`."""
 
-    __slots__ = ()
+    __slots__ = ("service",)
 
-    @property
-    def service(self) -> Service:
-        return cast(Service, self.app.state.service)
+    def __init__(self, scope: Scope, *args: Any, **kwargs: Any) -> None:
+        super().__init__(scope, *args, **kwargs)
+        self.service: Service = self.app.state["service"]
 
     async def json(self) -> Any:
         """Decoded straight to the handler's type, and strictly: Litestar would take "5" for 5."""
@@ -109,8 +109,9 @@ def _is_local(request: ApiRequest) -> bool:
     return is_loopback(host) and (request.client is None or is_loopback(request.client.host))
 
 
-async def tenants_only(connection: ASGIConnection[Any, Any, Any, Any], _: BaseRouteHandler) -> None:
-    request = cast(ApiRequest, connection)
+# These two run as `before_request`, ahead of any parsing. Litestar's guards copy the handler on each call.
+async def tenants_only(received: Request[Any, Any, Any]) -> None:
+    request = cast(ApiRequest, received)
     principal = authenticate(request)
     if not principal.reads:
         raise Refusal(403, "the worker token may only lease jobs and report on them")
@@ -124,8 +125,8 @@ async def tenants_only(connection: ASGIConnection[Any, Any, Any, Any], _: BaseRo
     request.scope["user"] = principal
 
 
-async def workers_only(connection: ASGIConnection[Any, Any, Any, Any], _: BaseRouteHandler) -> None:
-    principal = authenticate(cast(ApiRequest, connection))
+async def workers_only(request: Request[Any, Any, Any]) -> None:
+    principal = authenticate(cast(ApiRequest, request))
     if not principal.works:
         raise Refusal(403, "this route needs the worker token")
-    connection.scope["user"] = principal
+    request.scope["user"] = principal

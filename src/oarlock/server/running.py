@@ -1,5 +1,6 @@
 """Serving on a port until a signal says to stop."""
 
+import gc
 import logging
 import resource
 import signal
@@ -59,6 +60,7 @@ def serve(server: Server, listener: socket.socket, *, access_log: bool) -> None:
     # Uvicorn raises the signal again once it has stopped, which would make a clean stop look like a death.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, runner.handle_exit)
+    gc.freeze()  # or every full collection would walk all that was imported, and stall the requests
     host, port = listener.getsockname()[:2]
     log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     runner.run([listener])

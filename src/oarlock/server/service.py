@@ -34,6 +34,8 @@ PATIENCE = 1.5 * TIMEOUT
 # How long queues' stored defaults are remembered.
 POLICY_AGE = 0.25
 STOP_TIMEOUT = 2.0
+LONG_WAIT = 10.0
+TICK = 0.5
 
 
 class Service:
@@ -58,6 +60,7 @@ class Service:
         self._reports = Batcher(self._apply_many)
         self._policy_reads = Batcher(self._read_policies)
         self._policies: tuple[float, dict[str, QueuePolicy]] = 0.0, {}
+        self._token_reads = Batcher(self._read_tokens)
         self._tokens: LeaseTokens | None = None
         self._held: set[asyncio.Future[Any]] = set()
 
@@ -80,6 +83,9 @@ class Service:
     async def hold(self, future: asyncio.Future[Any], timeout: float | None) -> None:
         """Wait until it is done, the time is up or the server stops. Then cancel it."""
         self._held.add(future)
+        if timeout is not None and timeout >= LONG_WAIT:
+            # Long waits end together, on a tick: waking the process costs more than answering one.
+            timeout += -(time.monotonic() + timeout) % TICK
         try:
             await asyncio.wait([future], timeout=0 if self.stopping else timeout)
         finally:
@@ -102,9 +108,7 @@ class Service:
         return await self.call(self.database.run, op, timeout=TIMEOUT)
 
     async def tokens(self) -> LeaseTokens:
-        if self._tokens is None:
-            self._tokens = LeaseTokens(await self.run(remote.secret("lease tokens")))
-        return self._tokens
+        return self._tokens or await self._token_reads.submit(None)
 
     async def policies(self) -> dict[str, QueuePolicy]:
         valid_until, policies = self._policies
@@ -131,6 +135,10 @@ class Service:
 
     async def _apply_many(self, reports: list[Report]) -> list[Receipt]:
         return await self.call(apply_reports, self.database, reports)
+
+    async def _read_tokens(self, requests: list[None]) -> list[LeaseTokens]:
+        self._tokens = self._tokens or LeaseTokens(await self.run(remote.secret("lease tokens")))
+        return [self._tokens] * len(requests)
 
     async def _read_policies(self, requests: list[None]) -> list[dict[str, QueuePolicy]]:
         self._policies = time.monotonic() + POLICY_AGE, await self.run(remote.queue_policies())

@@ -161,6 +161,6 @@ def _show(stored: Stored, at: float) -> Cron:
 router = Router(
     "/",
     tags=["Cron"],
-    guards=[tenants_only],
+    before_request=tenants_only,
     route_handlers=[create_cron, list_crons, get_cron, delete_cron, pause_cron, resume_cron, trigger_cron],
 )

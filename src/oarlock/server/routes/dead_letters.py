@@ -146,6 +146,6 @@ def _show(row: JobRow) -> DeadLetter:
 router = Router(
     "/",
     tags=["Dead letters"],
-    guards=[tenants_only],
+    before_request=tenants_only,
     route_handlers=[list_dead_letters, get_dead_letter, replay_dead_letter, replay_dead_letters],
 )

@@ -201,7 +201,7 @@ def _select(request: ApiRequest, status: str | None, **filters: Any) -> Selectio
 router = Router(
     "/",
     tags=["Jobs"],
-    guards=[tenants_only],
+    before_request=tenants_only,
     route_handlers=[
         create_job,
         create_batch_jobs,

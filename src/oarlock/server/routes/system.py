@@ -114,6 +114,6 @@ def _show(info: QueueInfo) -> Queue:
 router = Router(
     "/",
     tags=["System"],
-    guards=[tenants_only],
+    before_request=tenants_only,
     route_handlers=[list_queues, pause_queue, resume_queue, get_stats, list_tasks, who_am_i],
 )

@@ -243,6 +243,6 @@ def _names(what: str, names: list[str] | None) -> frozenset[str]:
 router = Router(
     "/",
     tags=["Workers"],
-    guards=[workers_only],
+    before_request=workers_only,
     route_handlers=[lease_jobs, heartbeat_job, complete_job, fail_job, settle_jobs],
 )

@@ -139,7 +139,7 @@ async def _own_workflow(request: ApiRequest, text: str) -> WorkflowRow:
 router = Router(
     "/",
     tags=["Workflows"],
-    guards=[tenants_only],
+    before_request=tenants_only,
     route_handlers=[
         create_workflow,
         list_workflows,
