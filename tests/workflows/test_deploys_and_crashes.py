@@ -2,12 +2,15 @@
 
 import sqlite3
 from contextlib import closing
+from urllib.parse import urlsplit
 
 import psycopg
 import pytest
 
-from oarlock import JobFailed
-from tests.support.helpers import eventually, sql
+import oarlock
+from oarlock import App, JobFailed
+from tests.support.helpers import drain, eventually, sql
+from tests.support.proxy import Proxy
 
 SAGA = """
 import sqlite3
@@ -98,6 +101,35 @@ def test_a_step_that_always_kills_its_worker_still_fails_the_job(project):
     project.worker()
     with pytest.raises(JobFailed, match="crashed"):
         job.result(100)
+
+
+def test_a_lost_answer_repeats_no_step_child_or_signal(postgres_url):
+    port, calls, losses = urlsplit(postgres_url).port, [], []
+    with Proxy(port) as proxy, closing(App(postgres_url.replace(f":{port}/", f":{proxy.port}/"))) as app:
+
+        @app.task
+        def child():
+            pass
+
+        @app.task
+        def unlucky() -> list:
+            job, answers = oarlock.current(), []
+            for name, call in {
+                "lost-step": lambda name: job.step(name, calls.append, name),
+                "lost-spawn": lambda name: job.spawn(name, child.bind()).created,
+                "lost-wait": lambda name: job.wait_for(name, signal="go"),
+            }.items():
+                losses.append(proxy.drop_reply_to(name.encode()))
+                answers.append(call(name))
+            return answers
+
+        job = unlucky.enqueue()
+        for value in (1, 2):
+            app.signal(job.id, "go", value)
+        drain(app)
+        assert [loss.is_set() for loss in losses] == [True] * 3
+        assert (job.result(0), job.info().errors) == ([None, True, 1], [])
+        assert (calls, app.jobs.count()) == (["lost-step"], 2)
 
 
 OLD = """
