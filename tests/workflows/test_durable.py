@@ -425,5 +425,4 @@ def test_many_parents_and_children_across_two_workers_each_finish_once(app):
         worker.start()
     for worker in workers:
         worker.join()
-    drain(app)  # a hint that met a lock is put off for a moment, which a drain does not wait for
     assert sorted(finished) == [3 * n + 3 for n in range(60)]

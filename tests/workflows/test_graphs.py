@@ -349,6 +349,7 @@ def test_a_bound_workflow_starts_from_a_plain_enqueue_when_it_is_due(app):
     flow = declare(app, {"a": ""})
     now, later = app.enqueue_many([flow.bind(), flow.bind(delay=600)])
     assert app.workflows.get(now.id).status == "created"
+    assert app.jobs.update(ids=[later.id], args={"steps": "gone"}) == 0
     remote.complete(remote.claim()["a"], 1)
     assert (now.result(0), app.workflows.get(later.id).status) == ({"a": 1}, "created")
     advance_clock(app, 601)

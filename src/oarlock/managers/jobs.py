@@ -107,6 +107,7 @@ class Jobs:
         selection, stored = _select(filters, _WAITING), None
         selection.conditions.append("not {@is_suspended}")
         if args is not None:
+            selection.conditions.append("not ({@is_workflow})")  # whose arguments are its graph
             for (task,) in self._app._database.run(selection.select("distinct task")):
                 stored = self._app.bind(task, args)._args  # refuses what a declared task could not take
         change = partial(

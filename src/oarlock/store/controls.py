@@ -54,12 +54,6 @@ def cancel(ids: Collection[int], reason: str = "requested") -> Op[Changed]:
     return Changed(list(locked), (yield from _live_among(set(ids) - locked.keys())))
 
 
-def cancel_children(parents: set[str]) -> Op[set[str]]:
-    children = yield from column("live_children", ids=[int(parent) for parent in parents])
-    busy = (yield from cancel(children, "parent cancelled")).busy if children else []
-    return parents if busy else set()
-
-
 def retry_selected(selection: Selection, ids: Collection[int]) -> Op[Changed]:
     return (yield from retry((yield from selection.among(ids))))
 

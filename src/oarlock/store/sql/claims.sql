@@ -56,4 +56,8 @@ union all
 select distinct queue, task, tenant, flow, 'ready' from {lane}
 where gate is null or gate = '' or gate in (select subject from {hint} where at <= {now} + :horizon)
 union all
-select '', '', '', null, 'hint' from (select 1 from {hint} where at <= {now} limit 1) due
+-- A parent's wake-up that met a lock has been put off for a moment, and may yet make a job ready.
+select '', '', '', null, 'hint' from (
+    select 1 from {hint}
+    where at <= {now} + 0.06 and (at <= {now} or kind in ('child_ended', 'suspended', 'signalled')) limit 1
+) due
