@@ -162,3 +162,23 @@ def test_a_free_job_passes_thousands_of_blocked_lanes(app, note):
     drain(app, concurrency=1)
     assert sorted(note.ran) == ["blocked", "free"]
     assert app.jobs.count(state="blocked") == 1999
+
+
+def test_large_claims_keep_priorities_weights_and_bounds(app):
+    ran, running, most = [], Counter(), Counter()
+
+    @app.task(group="{group}", limits=[Limit("{group}{k}", concurrency=30)])
+    async def work(group: str, k: int):
+        ran.append(group if k < 9 else "urgent")
+        running[group, k] += 1
+        most[group, k] = max(most[group, k], running[group, k])
+        await asyncio.sleep(0.02)
+        running[group, k] -= 1
+
+    app.enqueue_many(work.using(weight=2).bind("heavy", n % 3) for n in range(400))
+    app.enqueue_many(work.bind("light", n % 8) for n in range(400))
+    work.using(priority=1).enqueue("light", 9)
+    drain(app, concurrency=121)
+    assert (ran[0], len(ran)) == ("urgent", 801)
+    assert 75 <= Counter(ran[1:121])["heavy"] <= 85
+    assert max(most.values()) <= 30

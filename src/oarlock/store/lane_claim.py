@@ -4,6 +4,8 @@ import math
 import time
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
+from itertools import zip_longest
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from oarlock.flow import bounds_by_identity, load_flow
@@ -13,7 +15,7 @@ from oarlock.store.lanes import CONTENDED_REST as CONTENDED_REST
 from oarlock.store.lanes import RESTING, Lane
 from oarlock.store.limiters import Limiter
 from oarlock.store.operation import Op, column, now, query
-from oarlock.store.taking import take_at_once
+from oarlock.store.taking import take_at_once, take_quotas
 
 MAX_LANES = 250
 # Up to this many jobs are chosen from as many lanes, which keeps the order exact. A larger claim
@@ -84,10 +86,16 @@ def claim_from_lanes(request: Request, where: dict[str, Any], turn: Turn) -> Op[
     moment = yield from now()
     for lane in served:
         lane.measure(locked, moment, request.slack)
-    yield from _read_jobs(served, request.wanted)
+    users = Counter(limit_id for lane in served if lane.room for limit_id in lane.bounds)
+    for lane in served:
+        # Only a limit that another lane also uses can fill up before this lane's own room is spent.
+        lane.rooms = [(limit_id, room) for limit_id, room in lane.rooms if users[limit_id] > 1]
+    entangled = any(lane.rooms or lane.line or lane.slack for lane in served if lane.room)
+    if entangled or request.wanted <= EXACT_CLAIM or request.wanted * len(served) <= EXACT_READ:
+        claims = yield from _take_one_by_one(served, groups, turn, request, where["rank"], asked_at)
+    else:
+        claims = yield from _take_by_quota(served, turn, request, where["rank"])
 
-    chosen = _choose(served, groups, turn, request, where["rank"])
-    claims = yield from take_at_once(request.lease, list(chosen))
     giving = [lane for lane in served if lane.taken]
     for lane in giving:
         for limit_id, bound in lane.bounds.items():
@@ -95,15 +103,11 @@ def claim_from_lanes(request: Request, where: dict[str, Any], turn: Turn) -> Op[
     yield from limiters.record_lanes(locked, {(i, lane.lane.id) for lane in giving for i in lane.bounds})
     yield from _put_back(served, locked, moment, crowded=len(served) >= breadth > EXACT_CLAIM)
     yield from limiters.save(locked.values())
-    offered = [min(lane.room, len(lane.jobs) * (2 if len(lane.jobs) >= lane.depth else 1)) for lane in served]
-    turn.lane_yield = (sum(offered) if len(chosen) == request.wanted else len(chosen)) / len(served)
-
-    by_id = {claim.id: claim for claim in claims}
-    for job_id, lane in chosen.items():
-        claim = by_id[job_id]
+    offered = sum(min(lane.room, lane.found * (2 if lane.found >= lane.depth else 1)) for lane in served)
+    turn.lane_yield = offered / len(served)
+    for claim in claims:
         claim.claimed_at = moment
-        claim.start_by = lane.slack and asked_at + lane.slack
-    return [by_id[job_id] for job_id in chosen], True
+    return claims, True
 
 
 class _Served:
@@ -121,7 +125,9 @@ class _Served:
         self.slack: float | None = None
         # The (rank, due time, id) of its first jobs, which are locked.
         self.jobs: list[tuple[int, float, int]] = []
-        self.depth = 1
+        # How many jobs were looked for, found and taken.
+        self.depth = 0
+        self.found = 0
         self.taken = 0
 
     def measure(self, locked: dict[str, Limiter], moment: float, least_slack: float) -> None:
@@ -158,6 +164,40 @@ def _groups_in_turn(where: dict[str, Any], turn: Turn, count: int) -> Op[list[st
     return groups
 
 
+def _take_by_quota(served: list[_Served], turn: Turn, request: Request, rank: int) -> Op[list[Claim]]:
+    """Lanes that share no limit need no dealing: each is given its part of its group's share."""
+    ready = [each for each in served if each.room]
+    if not ready:
+        return []
+    lanes_of = Counter(each.lane.group for each in ready)
+    rounds = max(1, request.wanted // sum({each.lane.group: each.weight for each in ready}.values()))
+    left = request.wanted
+    for each in ready:
+        each.depth = min(each.room, left, math.ceil(rounds * each.weight / lanes_of[each.lane.group]))
+        left -= each.depth
+        if each.depth:
+            turn.group, turn.credit = each.lane.group, 0
+    by_lane = yield from take_quotas(request.lease, [(e.lane.id, e.depth) for e in ready if e.depth], rank)
+    by_group: dict[str, list[Claim]] = {group: [] for group in lanes_of}
+    for each in ready:
+        taken = by_lane.get(each.lane.id, [])
+        each.found = each.taken = len(taken)
+        by_group[each.lane.group] += taken
+    in_order = [sorted(claims, key=attrgetter("run_at", "id")) for claims in by_group.values()]
+    return [claim for one_round in zip_longest(*in_order) for claim in one_round if claim]
+
+
+def _take_one_by_one(
+    served: list[_Served], groups: list[str], turn: Turn, request: Request, rank: int, asked_at: float
+) -> Op[list[Claim]]:
+    yield from _read_jobs(served, request.wanted)
+    chosen = _choose(served, groups, turn, request, rank)
+    by_id = {claim.id: claim for claim in (yield from take_at_once(request.lease, list(chosen)))}
+    for job_id, lane in chosen.items():
+        by_id[job_id].start_by = lane.slack and asked_at + lane.slack
+    return [by_id[job_id] for job_id in chosen]
+
+
 def _read_jobs(served: list[_Served], count: int) -> Op[None]:
     """Lock the first jobs of each lane that has room: enough for its part of its group's share."""
     by_id = {each.lane.id: each for each in served if each.room}
@@ -179,6 +219,8 @@ def _read_jobs(served: list[_Served], count: int) -> Op[None]:
             if state == "ready" and lane_id in by_id:
                 # The head goes next whatever its own priority, so it takes the rank of its lane.
                 by_id[lane_id].jobs.append((by_id[lane_id].lane.rank, run_at, job_id))
+    for each in served:
+        each.found = len(each.jobs)
 
 
 def _choose(
@@ -186,12 +228,9 @@ def _choose(
 ) -> dict[int, _Served]:
     """Deal jobs to the groups in turn, each group's earliest first."""
     offers: dict[str, list[tuple[float, int, _Served]]] = {group: [] for group in groups}
-    users = Counter(limit_id for each in served if each.jobs for limit_id in each.bounds)
     for each in served:
         jobs = each.jobs[: each.room]
         offers[each.lane.group] += [(at, job_id, each) for best, at, job_id in jobs if best <= rank]
-        # Only a limit that another lane also uses can fill up before this lane's offer is spent.
-        each.rooms = [(limit_id, room) for limit_id, room in each.rooms if users[limit_id] > 1]
     for offer in offers.values():
         offer.sort(reverse=True)
     chosen: dict[int, _Served] = {}
@@ -250,7 +289,7 @@ def _put_back(served: list[_Served], locked: dict[str, Limiter], moment: float, 
                 timers["limit", full.id] = delay
         elif not each.bounds.keys() <= locked.keys():
             lane.gate, timers["lane", lane.id] = RESTING, CONTENDED_REST
-        elif not each.jobs:
+        elif not each.found and (each.line or (each.depth and lane.rank <= before[0])):
             lane.gate = each.line or RESTING
             if each.line is None or (yield from _head_is_locked(each)):
                 timers["lane", lane.id] = LOCKED_REST

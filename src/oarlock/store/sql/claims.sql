@@ -1,11 +1,13 @@
+-- name: now_running
+state = 'running', lease = :lease, claim = claim + 1, attempts = attempts + 1, started_at = {now}
+
+-- name: claim_columns
+id, claim, attempts, rank, run_at, 0, tenant, timeout, expires_at, crashes,
+key is not null or flow is not null or parent_id is not null or coalesce(retention = 0, false),
+parent_id, meta, queue, task, case when length(args) <= :inline_bytes then args else '' end
+
 -- name: take_jobs
-update {job}
-set state = 'running', lease = :lease, claim = claim + 1, attempts = attempts + 1, started_at = {now}
-where id in bigint[:ids]
-returning
-    id, claim, attempts, rank, run_at, 0, tenant, timeout, expires_at, crashes,
-    key is not null or flow is not null or parent_id is not null or coalesce(retention = 0, false),
-    parent_id, meta, queue, task, case when length(args) <= :inline_bytes then args else '' end
+update {job} set {@now_running} where id in bigint[:ids] returning {@claim_columns}
 
 -- name: arguments_of
 select id, args from {job} where id in bigint[:ids]

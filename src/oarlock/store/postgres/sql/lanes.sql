@@ -40,3 +40,13 @@ with target as materialized (
 )
 update {lane} lane set rank = target.rank, turn_at = target.turn_at, gate = target.gate
 from target where lane.ctid = target.tid
+
+-- name: take_quotas
+with taken as materialized (
+    select head.tid from jsonb_array_elements(cast(cast(:quotas as text) as jsonb)) cross join lateral (
+        select ctid as tid from {job} where state = 'ready' and lane = value ->> 0 and rank <= :rank
+        order by rank, run_at, id limit cast(value -> 1 as integer) {lock_or_skip}
+    ) head
+)
+update {job} j set {@now_running} from taken where j.ctid = taken.tid
+returning lane, {@claim_columns}

@@ -36,3 +36,19 @@ instr(id, char(31))
 -- name: save_lanes
 update {lane} set rank = given.rank, turn_at = given.turn_at, gate = given.gate
 from rows(:lanes as id text, rank bigint, turn_at real, gate text) given where {lane}.id = given.id
+
+-- name: take_quotas
+-- A limit cannot differ from lane to lane, so each is read to the largest quota and then cut.
+update {job} set {@now_running} where id in (
+    select id from (
+        select
+            j.id, json_extract(wanted.value, '$[1]') as quota,
+            row_number() over (partition by j.lane order by j.rank, j.run_at, j.id) as place
+        from json_each(:quotas) wanted cross join {job} j
+        where j.id in (
+            select id from {job} where state = 'ready' and lane = json_extract(wanted.value, '$[0]') and rank <= :rank
+            order by rank, run_at, id limit :largest
+        )
+    ) where place <= quota
+)
+returning lane, {@claim_columns}
