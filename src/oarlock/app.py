@@ -203,11 +203,15 @@ class App:
 
     def enqueue_many(self, calls: Iterable[Call[R]], tx: object = None) -> list[Job[R]]:
         """Enqueue all the calls or none. The jobs come back in the same order."""
-        pieces = _in_pieces(calls)
+        pieces, keyed = _in_pieces(calls)
+        if keyed and tx is None:
+            return self._database.run_keyed(lambda: self._put(pieces))
         return self._database.run(self._put(pieces), tx=tx, single=len(pieces) == 1)
 
     async def aenqueue_many(self, calls: Iterable[Call[R]], tx: object = None) -> list[Job[R]]:
-        pieces = _in_pieces(calls)
+        pieces, keyed = _in_pieces(calls)
+        if keyed and tx is None:
+            return await self._database.arun_keyed(lambda: self._put(pieces))
         return await self._database.arun(self._put(pieces), tx=tx, single=len(pieces) == 1)
 
     def start(
@@ -307,7 +311,8 @@ class App:
         return jobs
 
 
-def _in_pieces(calls: Iterable[Call[R]]) -> list[list[Call[R]]]:
+def _in_pieces(calls: Iterable[Call[R]]) -> tuple[list[list[Call[R]]], bool]:
+    """Also says whether any call has a key."""
     pieces: list[list[Call[R]]] = []
     size = _PIECE_BYTES
     keyed = False
@@ -321,7 +326,7 @@ def _in_pieces(calls: Iterable[Call[R]]) -> list[list[Call[R]]]:
         size += len(call._args) + _PIECE_BYTES // _PIECE_JOBS
         keyed = keyed or call._spec.key is not None or call._spec.idempotency_key is not None
     # Keys are locked in one order within a piece only, and two pieces could deadlock with a rival's.
-    return [[call for piece in pieces for call in piece]] if keyed and len(pieces) > 1 else pieces
+    return [[call for piece in pieces for call in piece]] if keyed else pieces, keyed
 
 
 def _one_job(job_id: int) -> Op[JobInfo]:

@@ -20,7 +20,7 @@ class DatabaseUnavailable(OarlockError):
 
 
 class DatabaseLocked(DatabaseUnavailable):
-    """Another writer held the SQLite file for longer than the call could wait."""
+    """Another transaction held a key, or the SQLite file, for longer than the call could wait."""
 
 
 class SchemaError(OarlockError):

@@ -3,19 +3,21 @@
 import asyncio
 import os
 import threading
+import time
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from oarlock.errors import DatabaseUnavailable, InvalidJob
+from oarlock.errors import DatabaseLocked, DatabaseUnavailable, InvalidJob
 from oarlock.store import callers, migrations
 from oarlock.store.callers import Caller
 from oarlock.store.dialect import Dialect
 from oarlock.store.findings import Finding
 from oarlock.store.listener import Listener
 from oarlock.store.offload import Offload
-from oarlock.store.operation import Op, Rows, T
+from oarlock.store.operation import Op, Rows, T, query
 from oarlock.store.pool import Pool, Pooled
 from oarlock.store.runner import BEGIN, Steps, Transacting, adrive, drive, steps
 from oarlock.store.statements import Statement
@@ -23,6 +25,7 @@ from oarlock.store.waiters import Waiters
 
 # How long a call waits for a connection, a lock or an answer.
 DEFAULT_TIMEOUT = 30.0
+KEY_WAIT_PAUSE = 0.2
 
 
 class DatabaseSettings(NamedTuple):
@@ -55,6 +58,7 @@ class Database(ABC):
         # Names the database with no password in it.
         self.label = label
         self.settings = settings
+        self.serves_a_worker = False
         self._schema_checked = False
         self._start_afresh()
         _databases.add(self)
@@ -121,13 +125,37 @@ class Database(ABC):
         # A sync connection may belong to this thread, so it is used here as the caller would use it.
         return await adrive(work, caller.aexecute) if caller.is_async else drive(work, caller.execute)
 
+    def run_keyed(self, make_op: Callable[[], Op[T]]) -> T:
+        """Run one call of `put`, which may wait for another transaction's key.
+
+        Beside a worker it waits in short turns, so that waiting calls cannot take up the whole pool.
+        """
+        if not (self.remote and self.serves_a_worker):
+            return self.run(make_op(), single=True)
+
+        def briefly() -> Op[T]:
+            yield query("wait_briefly")
+            return (yield from make_op())
+
+        deadline = time.monotonic() + DEFAULT_TIMEOUT
+        while True:
+            try:
+                return self.run(briefly())
+            except DatabaseLocked:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(KEY_WAIT_PAUSE)
+
+    async def arun_keyed(self, make_op: Callable[[], Op[T]]) -> T:
+        return await self._threads.submit(partial(self.run_keyed, make_op))
+
     def run_unchecked(self, op: Op[T], *, single: bool = False, timeout: float = DEFAULT_TIMEOUT) -> T:
         pool = self.pool
         connection = pool.take(timeout)
         try:
             result = self.run_on(connection, op, single=single, timeout=timeout)
         except Exception as error:
-            if isinstance(error, DatabaseUnavailable):
+            if isinstance(error, DatabaseUnavailable) and not isinstance(error, DatabaseLocked):
                 pool.close_idle()  # whatever cut this connection off has cut off the others
             pool.give_back(connection)
             raise

@@ -44,12 +44,14 @@ def steps(op: Op[T], dialect: Dialect, transacting: Transacting) -> Steps[T]:
                 continue
             statement = dialect.statement(query.statement)
             if statement.writes and transacting.begin and not begun:
+                begun = True  # first, as a cancellation may land after BEGIN is sent
                 yield Step(transacting.begin, {})
-                begun = True
             answer = yield Step(statement, query.parameters)
         if begun and transacting.commit:
             yield Step(COMMIT, {})
-    except Exception:
+    except GeneratorExit:
+        raise
+    except BaseException:
         if begun and transacting.commit:
             with suppress(Exception):  # the first error is the one to report
                 yield Step(ROLLBACK, {})
@@ -63,7 +65,7 @@ def drive(work: Steps[T], execute: Callable[[Statement, Any], Rows]) -> T:
         while True:
             try:
                 rows = execute(*step)
-            except Exception as error:
+            except BaseException as error:
                 step = work.throw(error)
             else:
                 step = work.send(rows)
@@ -77,7 +79,7 @@ async def adrive(work: Steps[T], execute: Callable[[Statement, Any], Awaitable[R
         while True:
             try:
                 rows = await execute(*step)
-            except Exception as error:
+            except BaseException as error:
                 step = work.throw(error)
             else:
                 step = work.send(rows)

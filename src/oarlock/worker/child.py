@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -18,6 +18,7 @@ from oarlock.store.claim import Outcome
 from oarlock.worker import attempt, spawning
 from oarlock.worker.keeper import Kept
 from oarlock.worker.settings import WorkerSettings
+from oarlock.worker.shift import Overseer
 from oarlock.worker.spawning import Inheritance
 from oarlock.worker.threads import start_thread
 from oarlock.worker.worker import Worker
@@ -57,7 +58,7 @@ Message = Working | Retiring | Parting | Broken
 
 class _Supervised:
     def __init__(self, line: Connection, shared_file: int) -> None:
-        self.retire: Callable[[], None] | None = lambda: self.send(Retiring())
+        self.supervisor: Overseer | None = self
         self._line = line
         self._sending = threading.Lock()
         # Shared memory is current however long this process has been unable to read messages.
@@ -73,6 +74,12 @@ class _Supervised:
         return Kept(lease, self._valid_until)
 
     async def give_up(self, lease: int, unsaved: Sequence[Outcome], *, drained: bool) -> None:
+        self.part(unsaved, drained=drained)
+
+    def retire(self) -> None:
+        self.send(Retiring())
+
+    def part(self, unsaved: Sequence[Outcome], *, drained: bool = False) -> None:
         self.send(Parting(list(unsaved), drained))
 
 

@@ -120,7 +120,12 @@ class Crew:
 
     def _start(self, job: RunningJob) -> None:
         if not (job._task._is_async or job in self._apart):
-            self._threads.submit(partial(self._work_on_thread, job))
+            try:
+                self._threads.submit(partial(self._work_on_thread, job))
+            except RuntimeError as error:  # the system has no thread to spare
+                self._report(Outcome(job._claim, "snoozed", failure=attempt.describe(error), delay=1.0))
+                self.running.discard(job)
+                self._slots.append(None)
         elif threading.get_ident() == self._loop_thread:
             self._handles[job] = self._loop.create_task(self._work_on_loop(job), context=self._context.copy())
         else:
@@ -134,7 +139,7 @@ class Crew:
             timer = self._loop.call_later(timeout, self.interrupt, job, "timeout") if timeout else None
             try:
                 outcome = await (self._isolation.run(job) if job in self._apart else attempt.run_on_loop(job))
-            except GeneratorExit as error:  # from a task the job awaited: it passes the attempt's handlers
+            except (GeneratorExit, Exception) as error:  # the first comes from a task that the job awaited
                 outcome = Outcome(job._claim, "error", failure=attempt.describe(error))
             if timer:
                 timer.cancel()

@@ -82,13 +82,17 @@ class Ledger:
 
     def audit(self) -> None:
         """Hand back the jobs that the database has under this lease and this process never received."""
-        if time.monotonic() < self._doubt_until:
+        if doubted_until := self._doubt_until:
+            began = time.monotonic()
             with self._claiming:
                 known = self._held.copy()
                 held = self._database.run(leases.held_by(self._lease), timeout=TIMEOUT)
             strays = [claim for claim in held if (claim.id, claim.number) not in known]
             self.hold(strays)
             self.release(strays)
+            # Only an audit ends the doubt, however long an outage has kept audits from running.
+            if began > doubted_until == self._doubt_until:
+                self._doubt_until = 0.0
 
     def stop(self) -> list[Outcome]:
         """Gives the outcomes that may not have been saved."""

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from oarlock.batch import BatchTask
 from oarlock.running import RunningJob, log_fields
@@ -41,6 +41,16 @@ DRAIN_CHECK_INTERVAL = 0.05
 _TICK = 0.01
 
 
+class Overseer(Protocol):
+    """What a supervisor can be asked, from any thread."""
+
+    def retire(self) -> None:
+        """Start a process to take over from this one."""
+
+    def part(self, unsaved: Sequence[Outcome], *, drained: bool = False) -> None:
+        """End this process if it does not exit, and then save these."""
+
+
 class Shift:
     def __init__(
         self,
@@ -48,14 +58,15 @@ class Shift:
         settings: WorkerSettings,
         lease: Kept,
         isolation: Isolation,
-        on_retire: Callable[[], None] | None,
+        supervisor: Overseer | None,
     ) -> None:
-        """`on_retire` asks for a new process to take over, if there is a supervisor to ask."""
         self._database = app._database
+        self._database.serves_a_worker = True
         self._settings = settings
         self._scheduler = Scheduler.of_worker(app, settings)
         self._lease = lease
-        self._on_retire = on_retire
+        self._supervisor = supervisor
+        self._abandoned = False
         self._loop = asyncio.get_running_loop()
         self._narrator = Narrator()
         self._ledger = Ledger(self._database, lease.id, self._saved)
@@ -88,7 +99,7 @@ class Shift:
     async def run(self) -> list[Outcome]:
         """Gives the outcomes that are unsaved, and those of attempts that would not stop."""
         upkeep = Upkeep(self._database, self._scheduler)
-        watchdog = Watchdog(self._crews, self._check_lease, self._give_up_on)
+        watchdog = Watchdog(self._crews, self._check_lease, self._give_up_on, self._abandon)
         with ExitStack() as stack:
             stack.callback(self._close)
             stack.enter_context(self._database.listener.subscribed("work", self._wake))
@@ -101,8 +112,17 @@ class Shift:
             start_thread("checks", self._run_checks)
             await self._ending.wait()
             await self._wind_down()
-            unstopped = [attempt.interrupted(job) for _, job in running(self._crews)]
-            return unstopped + self._ledger.stop()
+            return self._unsaved()
+
+    def _unsaved(self) -> list[Outcome]:
+        unstopped = [attempt.interrupted(job) for _, job in running(self._crews)]
+        return unstopped + self._ledger.stop()
+
+    def _abandon(self) -> None:
+        """A task that will not stop holds the loop, so nothing here can wind down."""
+        if self._supervisor and not self._abandoned:
+            self._abandoned = True
+            self._supervisor.part(self._unsaved())
 
     async def _wind_down(self) -> None:
         def only_stuck_jobs_remain() -> bool:
@@ -147,11 +167,11 @@ class Shift:
             interrupt_all(self._crews, "release")
 
     def _give_up_on(self, job: RunningJob) -> None:
-        remedy = "its process will be replaced" if self._on_retire else "it keeps its slot until it returns"
+        remedy = "its process will be replaced" if self._supervisor else "it keeps its slot until it returns"
         log.warning("The task does not stop when told to; %s", remedy, extra=log_fields(job._claim))
-        if self._on_retire:
+        if self._supervisor:
             if not self._stuck and self._deadline == float("inf"):
-                self._on_retire()
+                self._supervisor.retire()
             self._stuck.add(job)
             self.stop(float("inf"))  # its neighbours did nothing wrong, and may finish
 

@@ -42,7 +42,10 @@ class Inheritance(msgspec.Struct, kw_only=True):
 def inheritance(app: App) -> Inheritance:
     database = app._database
     return Inheritance(
-        path=sys.path, url=database.url, schema=database.settings.schema, logging=logs.configured
+        path=list(map(str, sys.path)),
+        url=database.url,
+        schema=database.settings.schema,
+        logging=logs.configured,
     )
 
 

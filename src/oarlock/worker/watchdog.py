@@ -32,11 +32,16 @@ def interrupt_all(crews: list[Crew], why: Interruption) -> None:
 
 class Watchdog:
     def __init__(
-        self, crews: list[Crew], check_lease: Callable[[], None], on_stuck: Callable[[RunningJob], None]
+        self,
+        crews: list[Crew],
+        check_lease: Callable[[], None],
+        on_stuck: Callable[[RunningJob], None],
+        on_loop_stuck: Callable[[], None],
     ) -> None:
         self._crews = crews
         self._check_lease = check_lease
         self._on_stuck = on_stuck
+        self._on_loop_stuck = on_loop_stuck
         self._loop = asyncio.get_running_loop()
         self._stopping = threading.Event()
         self._pinged_at: float | None = None
@@ -78,10 +83,13 @@ class Watchdog:
             if any(crew.running for crew in self._crews):
                 self._pinged_at = now
                 self._loop.call_soon_threadsafe(self._pong)
-        elif now - pinged_at > STALL and self._reported_ping != pinged_at:
-            self._reported_ping = pinged_at
+        elif now - pinged_at > STALL:
             handle = asyncio.current_task(self._loop)
-            for job in filter(None, (crew.job_of(handle) for crew in self._crews)):
+            job = next(filter(None, (crew.job_of(handle) for crew in self._crews)), None)
+            if job in self._stuck:
+                self._on_loop_stuck()
+            elif job and self._reported_ping != pinged_at:
+                self._reported_ping = pinged_at
                 log.warning(
                     "%s is blocking the event loop: make it a plain def, or await the slow call",
                     job.task,

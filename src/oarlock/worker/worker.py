@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Protocol, Self
 
@@ -17,7 +17,7 @@ from oarlock.worker.isolation import Isolation
 from oarlock.worker.keeper import Keeper, Kept
 from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import WorkerSettings
-from oarlock.worker.shift import FLUSH, Shift
+from oarlock.worker.shift import FLUSH, Overseer, Shift
 from oarlock.worker.threads import complain, in_thread, start_thread
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class Custodian(Protocol):
     """Whoever renews a worker's lease: a supervisor, or a thread beside it."""
 
-    retire: Callable[[], None] | None
+    supervisor: Overseer | None
 
     def keep(self, lease: int, valid_until: float) -> Kept: ...
 
@@ -91,13 +91,13 @@ class Worker:
     async def _work(self, custodian: Custodian) -> None:
         async with hooked(self._app._hooks), Isolation(self._app, self._target) as isolation:
             while lease := await self._open_lease(custodian):
-                shift = self._shift = Shift(self._app, self._settings, lease, isolation, custodian.retire)
+                shift = self._shift = Shift(self._app, self._settings, lease, isolation, custodian.supervisor)
                 if self._grace is not None:
                     shift.stop(self._grace)
                 self._working.set()
                 unsaved = await shift.run()
                 await custodian.give_up(lease.id, unsaved, drained=shift.drained)
-                if shift.drained or custodian.retire:  # under a supervisor, a new lease gets a new process
+                if shift.drained or custodian.supervisor:  # which gives a new lease a new process
                     break
 
     async def _open_lease(self, custodian: Custodian) -> Kept | None:
@@ -129,7 +129,7 @@ class Worker:
 
 
 class _ThreadCustodian:
-    retire: Callable[[], None] | None = None
+    supervisor: Overseer | None = None
 
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper

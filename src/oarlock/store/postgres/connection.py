@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from oarlock.errors import ConfigurationError, DatabaseUnavailable
+from oarlock.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
 from oarlock.store.operation import Rows
 from oarlock.store.statements import Statement
 
@@ -116,6 +116,8 @@ class PostgresConnection:
         except TimeoutError:
             self.close()
             raise DatabaseUnavailable(f"{self._label} did not answer within {self.timeout:g} s") from None
+        except psycopg.errors.LockNotAvailable:
+            raise DatabaseLocked(f"another transaction in {self._label} holds what this call needs") from None
         except _CURABLE as error:
             self.close()
             raise self.unavailable(error) from None

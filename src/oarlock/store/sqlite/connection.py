@@ -98,6 +98,8 @@ class SQLiteConnection:
             )
         except sqlite3.Error as error:
             raise DatabaseUnavailable(f"cannot open {self._path}: {error}") from None
+        # SQL lets in bytes that are not UTF-8. Escaped, they fail their own job instead of every claim.
+        raw.text_factory = lambda data: data.decode(errors="backslashreplace")
         try:
             for pragma in _PRAGMAS:
                 raw.execute(f"pragma {pragma}")

@@ -53,6 +53,8 @@ class SQLiteDialect(Dialect):
             depth = depth + 1 if (head.queue, head.task) == (last.queue, last.task) else 1
             head.open_ended = depth == _PRIORITIES_PER_TASK
             heads.append(last := head)
+        if heads and (paused := {queue for queue, tenant in (yield query("pauses")) if not tenant}):
+            heads = [head for head in heads if head.queue not in paused]
         return Survey(moment, next_due, next_hint, bool(has_lanes), heads)
 
     def claim(self, lease: int, streams: list[Stream], count: int) -> Op[tuple[float, list[Claim], bool]]:

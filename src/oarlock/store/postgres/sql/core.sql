@@ -57,3 +57,7 @@ select id from {lease} where id = :lease for key share
 
 -- name: has_label
 cast(flow as jsonb) -> 'labels' @> to_jsonb(cast(:label as text))
+
+-- name: wait_briefly
+-- writes
+set local lock_timeout = '100ms'

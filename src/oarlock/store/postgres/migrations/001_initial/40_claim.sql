@@ -35,7 +35,8 @@ begin
             ) following
         )
         select coalesce(json_agg(h), '[]') into streams
-        from (select queue, task, rank, run_at, id, depth = 8 as open_ended from head) h;
+        from (select queue, task, rank, run_at, id, depth = 8 as open_ended from head) h
+        where not exists (select from {pause} where queue = h.queue and tenant = '' offset 0);
     end if;
 end $$;
 
@@ -50,7 +51,11 @@ declare
     several integer := cardinality(streams);
     deepest integer := least(wanted, greatest(64, 2 * wanted / several));
     quotas integer[] := array[wanted];
-    names text[] := '{}';
+    names text[];
+    number integer;
+    quota_left integer;
+    short boolean := false;
+    found_here tid[];
     taken tid[] := '{}';
     s {stream};
 begin
@@ -70,21 +75,35 @@ begin
             where not exists (select from {pause} where queue = given.queue and tenant = '' offset 0)
             order by j.rank, j.run_at, j.id limit wanted
         )
-        select array(select (select count(*) from picked where n = number) from generate_series(1, several) number)
+        select array(select (select count(*) from picked where n = nth) from generate_series(1, several) nth)
         into quotas;
     end if;
-    for number in 1 .. several loop
+    names := array(select given.queue || chr(31) || given.task from unnest(streams) given);
+    for turn in 0 .. 2 * several - 1 loop
+        -- Jobs that an open transaction has locked were counted in the quotas. A second round, over
+        -- the streams that met theirs, makes up for them.
+        if turn = several then
+            exit when several = 1 or not short;
+            quotas := array(select case when quota < 0 then 0 else wanted end from unnest(quotas) quota);
+        end if;
+        number := turn % several + 1;
         s := streams[number];
-        names := names || (s.queue || chr(31) || s.task);
-        continue when quotas[number] = 0;
-        taken := taken || array(
+        quota_left := least(quotas[number], wanted - cardinality(taken));
+        continue when quota_left = 0;
+        found_here := array(
             select ctid from {job}
             where state = 'ready' and lane is null and queue = s.queue and task = s.task
                 and (rank, run_at, id) >= (s.rank, s.run_at, s.id)
                 and rank <= case when s.open_ended then 2147483648 else s.rank end
+                and (turn < several or ctid <> all(taken))
                 and not exists (select from {pause} where queue = s.queue and tenant = '')
-            order by rank, run_at, id limit quotas[number] for update skip locked
+            order by rank, run_at, id limit quota_left for update skip locked
         );
+        taken := taken || found_here;
+        if cardinality(found_here) < quota_left then
+            short := true;
+            quotas[number] := -1;
+        end if;
     end loop;
     if cardinality(taken) = 0 then
         return;
