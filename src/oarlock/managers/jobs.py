@@ -105,7 +105,7 @@ class Jobs:
         if args is None and not given:
             raise InvalidJob("give args, priority, delay or run_at to say what to change")
         selection, stored = _select(filters, _WAITING), None
-        selection.conditions.append("not {@is_suspended}")
+        selection.conditions.append("{@is_editable}")
         if args is not None:
             selection.conditions.append("not ({@is_workflow})")  # whose arguments are its graph
             for (task,) in self._app._database.run(selection.select("distinct task")):

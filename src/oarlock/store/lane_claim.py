@@ -17,7 +17,7 @@ from oarlock.store.limiters import Limiter
 from oarlock.store.operation import Op, column, now, query
 from oarlock.store.taking import take_at_once, take_quotas
 
-MAX_LANES = 250
+MAX_LANES = 400
 # Up to this many jobs are chosen from as many lanes, which keeps the order exact. A larger claim
 # is for quick jobs, and reads only the lanes that it expects to need.
 EXACT_CLAIM = 32
@@ -273,8 +273,7 @@ def _put_back(served: list[_Served], locked: dict[str, Limiter], moment: float, 
         for limit_id, bound in each.bounds.items():
             if limiter := locked.get(limit_id):
                 limiter.note(bound)
-                # In a crowd of lanes, quick jobs will have ended before this one is next served.
-                if not (full or (crowded and each.taken)) and not limiter.room(bound, moment):
+                if not full and not limiter.room(bound, moment):
                     full = limiter
         if lane.id not in heads:
             if not each.taken:  # no job's ending will come to clear a limiter that was just made
@@ -283,7 +282,10 @@ def _put_back(served: list[_Served], locked: dict[str, Limiter], moment: float, 
         before = lane.rank, lane.turn_at, None
         lane.rank, due = heads[lane.id]
         lane.turn_at = max(due, moment if each.taken else lane.turn_at) if lane.group else due
-        if full:
+        if full and crowded and each.taken:
+            # Cheaper than closing and opening it: quick jobs will have ended by its next turn.
+            lane.turn_at = moment
+        elif full:
             lane.gate = full.id
             if (delay := full.seconds_until_rate_allows(each.bounds[full.id], moment)) is not None:
                 timers["limit", full.id] = delay

@@ -5,8 +5,10 @@ coalesce(meta like '{"replay_id":%', false)
 -- name: is_dead_letter_copy
 coalesce(meta like '{"dead_letter_of":%', false)
 
--- name: is_suspended
-exists (select 1 from {job} live where live.id = listed.id and live.suspended)
+-- name: is_editable
+-- A suspended job's steps have seen its arguments, and a workflow's arguments are its graph.
+not coalesce(flow like '{"workflow":%', false)
+and not exists (select 1 from {job} live where live.id = listed.id and live.suspended)
 
 -- name: lock_dead_letters
 select id, task, queue, tenant, rank, timeout, retention, retry, dead_letter, flow, meta, args
