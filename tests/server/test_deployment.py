@@ -56,6 +56,10 @@ async def test_it_can_be_mounted_in_starlette(app):
         assert (await client.get("/openapi.json")).json()["servers"] == [{"url": "/api/queues"}]
 
 
+def test_a_probe_may_ask_with_head(served):
+    assert served.http.head(f"{served.base}/ready").status_code == 200
+
+
 def test_the_docs_page_has_every_route_and_loads_nothing(served):
     page = served.get("/docs").text
     assert all(f"<code>{path}</code>" in page for path in served.get("/openapi.json").json()["paths"])

@@ -70,11 +70,13 @@ def serve(
     retention_hours: Annotated[
         float | None, _option("retention-hours", "How long jobs created here stay on record.", min=0)
     ] = None,
-    max_batch: Annotated[int, _option("max-batch", "Jobs in one request.", min=1)] = 1000,
-    max_body_bytes: Annotated[int, _option("max-body-bytes", "The size of a request.", min=1)] = 2
+    max_batch: Annotated[int, _option("max-batch", "The most jobs in one request.", min=1)] = 1000,
+    max_body_bytes: Annotated[int, _option("max-body-bytes", "The largest request body.", min=1)] = 2
     * 1024
     * 1024,
-    max_db_connections: Annotated[int, _option("max-db-connections", "In all.", min=4)] = 10,
+    max_db_connections: Annotated[
+        int, _option("max-db-connections", "Connections to the database, in all.", min=4)
+    ] = 10,
     auto_migrate: Annotated[Literal["true", "false"], _option("auto-migrate", "Migrate at start.")] = "true",
     access_log: Annotated[bool, _option("access-log", "Log every request.")] = False,
     log_format: LogFormatOption = "text",

@@ -51,6 +51,8 @@ class Server:
         scope = dict(scope)  # Litestar writes in it, and it may be a host application's
         if scope["type"] != "lifespan":
             self._service.start()
+            if scope.get("method") == "HEAD" and scope["path"].endswith(("/health", "/ready")):
+                scope["method"] = "GET"  # as some probes ask; the ASGI server drops the body
             # The path arrives decoded, and a slash in a queue's name would split it.
             if "/queues/" in scope["path"] and (match := _QUEUE_IN_PATH.fullmatch(scope["path"])):
                 scope["path"] = match[1] + quote(match[2], safe="") + match[3]

@@ -16,7 +16,7 @@ from oarlock.store.database import Database
 from oarlock.store.listener import Backoff
 from oarlock.store.remote import Details, Scout
 from oarlock.store.settling import settle
-from oarlock.worker.threads import complain
+from oarlock.worker.threads import complain, riding_out
 
 MAX_CLAIM = 1000
 # Jobs leased within this long of each other, for the same time, share a lease row.
@@ -123,6 +123,8 @@ class Dispatcher:
 
     def run(self) -> None:
         backoff, fruitless = Backoff(), 0
+        with riding_out("starting"):  # a SQLite file must exist before it can be watched
+            self._database.ensure_schema(TIMEOUT)
         with self._database.listener.subscribed("work", self._wake.set):
             while not self._stopping:
                 self._asked.clear()
@@ -132,7 +134,7 @@ class Dispatcher:
                     due = self._scout.next_due
                 except Exception as error:
                     served = False
-                    self._fail(error)
+                    self._fail(error, began)
                 if served:
                     fruitless = 0
                     backoff.reset()
@@ -220,10 +222,11 @@ class Dispatcher:
             if not self._polls[poll.scope]:
                 del self._polls[poll.scope]
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: Exception, began: float) -> None:
+        """A poll that came during the round is spared: the database may be back by now."""
         complain("leasing", error)
         self._deadlines.forget()
         with self._lock:
-            waiting = [poll for polls in self._polls.values() for poll in polls]
+            waiting = [poll for polls in self._polls.values() for poll in polls if poll.arrived_at <= began]
         for poll in waiting:
             self._give(poll, DatabaseUnavailable(str(error)))
