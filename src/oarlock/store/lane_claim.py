@@ -18,6 +18,8 @@ from oarlock.store.operation import Op, column, now, query
 from oarlock.store.taking import take_at_once, take_quotas
 
 MAX_LANES = 400
+# A group that has just arrived waits out the claim under way, so claims among groups are kept short.
+MAX_AMONG_GROUPS = 400
 # Up to this many jobs are chosen from as many lanes, which keeps the order exact. A larger claim
 # is for quick jobs, and reads only the lanes that it expects to need.
 EXACT_CLAIM = 32
@@ -75,6 +77,8 @@ def claim_from_lanes(request: Request, where: dict[str, Any], turn: Turn) -> Op[
     groups = yield from _groups_in_turn(where, turn, breadth)
     if not groups:
         return [], False
+    if any(groups):
+        request = request._replace(wanted=min(request.wanted, MAX_AMONG_GROUPS))
     each = max(1, breadth // len(groups))
     found = yield query("lock_lanes_of_groups", **where, groups=[(group,) for group in groups], count=each)
     if not found:
