@@ -129,3 +129,16 @@ def test_a_path_object_on_sys_path_does_not_strand_a_process_task(project):
     job = project.app.enqueue("task")
     project.worker()
     assert job.result(60) == "ran"
+
+
+def test_a_paused_tenants_backlog_is_set_aside_in_bulk(app):
+    app.queues.pause("default", tenant="paused")
+    app.enqueue_many([app.bind("task", tenant="paused")] * 2500)
+    other = app.enqueue("task", tenant="other")
+    claimer, lease = claimer_and_lease(app)
+    assert [claim.id for _ in range(6) for claim in claimer.claim(lease, 1)] == [other.id]
+    app.queues.resume("default", tenant="paused")
+    app.task(name="task")(lambda: None)
+    other.cancel()
+    drain(app)
+    assert app.jobs.count(state="completed", tenant="paused") == 2500

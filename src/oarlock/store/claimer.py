@@ -8,6 +8,8 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
+import msgspec
+
 from oarlock.errors import DatabaseUnavailable
 from oarlock.flow import load_flow
 from oarlock.store import chores, lane_claim
@@ -203,11 +205,15 @@ class Claimer:
         }
         if paused:
             moves = [
-                {"id": c.id, "claim": c.number, "lane": lane_identity(c.queue, c.task, c.tenant, "")}
+                msgspec.structs.asdict(c)
+                | {"claim": c.number, "lane": lane_identity(c.queue, c.task, c.tenant, "")}
                 for c in paused.values()
             ]
             yield from for_each("move_to_lane", moves)
             yield from settle([Outcome(claim, "released") for claim in paused.values()])
+            # More are likely behind these, and a worker with few slots would move only a few at a time.
+            for move in {(move["lane"], move["rank"]): move for move in moves}.values():
+                yield query("move_followers_to_lane", **move, count=chores.BATCH)
             self.next_due = 0.0
         return [claim for claim in claims if claim.id not in paused]
 

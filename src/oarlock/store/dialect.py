@@ -38,7 +38,7 @@ class Dialect(ABC):
     def __init__(self, schema: str, macros: dict[str, str]) -> None:
         self.schema = schema
         self._macros = macros
-        self.sources = dict(read_statements("oarlock.store")) | dict(read_statements(self.package))
+        self.sources = read_statements("oarlock.store") | read_statements(self.package)
         self.statement = lru_cache(maxsize=1024)(self._compile)
 
     def _compile(self, name_or_text: str) -> Statement:

@@ -12,7 +12,7 @@ A file holds statements, each under a line `-- name: NAME`. Besides `:parameters
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any, Literal
 
@@ -25,11 +25,16 @@ _WRITES = re.compile(r"\b(?:insert|update|delete)\b|\{lock|^-- writes", re.MULTI
 _encode = msgspec.json.Encoder().encode
 
 
-def read_statements(package: str) -> Iterator[tuple[str, str]]:
+def read_statements(package: str) -> dict[str, str]:
+    statements: dict[str, str] = {}
     for file in (files(package) / "sql").iterdir():
         if file.name.endswith(".sql"):
             _, *parts = re.split(r"^-- name: (\w+)\n", file.read_text("utf-8"), flags=re.MULTILINE)
-            yield from zip(parts[::2], parts[1::2], strict=True)
+            for name, text in zip(parts[::2], parts[1::2], strict=True):
+                if name in statements:
+                    raise ValueError(f"two statements in {package} are named {name}")
+                statements[name] = text
+    return statements
 
 
 def writes(source: str) -> bool:

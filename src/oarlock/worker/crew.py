@@ -14,6 +14,8 @@ from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
+import msgspec
+
 from oarlock.running import Interruption, RunningJob
 from oarlock.store.chores import EXPIRED
 from oarlock.store.claim import CRASHES_BEFORE_ISOLATION, Claim, Outcome
@@ -25,6 +27,13 @@ from oarlock.worker.threads import ThreadPool
 # Only jobs shorter than this are worth claiming ahead of a free slot.
 QUICK = 0.05
 YIELD_EVERY = 64
+
+
+class _Meta(msgspec.Struct):
+    executor: object = None
+
+
+_read_meta = msgspec.json.Decoder(_Meta).decode
 
 
 class Crew:
@@ -191,6 +200,7 @@ class Crew:
 
 def _runs_apart(job: RunningJob) -> bool:
     claim, task = job._claim, job._task
-    if claim.crashes >= CRASHES_BEFORE_ISOLATION or (claim.meta and '"executor":"process"' in claim.meta):
+    asked = claim.meta and '"executor"' in claim.meta and _read_meta(claim.meta).executor
+    if asked or claim.crashes >= CRASHES_BEFORE_ISOLATION:
         return task._importable
     return "executor" in task._settings.values

@@ -18,6 +18,13 @@ select queue, tenant from {pause}
 -- name: move_to_lane
 update {job} set lane = :lane where id = :id and claim = :claim
 
+-- name: move_followers_to_lane
+update {job} set lane = :lane where tenant || '' = :tenant and id {among}(
+    select id from {job}
+    where state = 'ready' and lane is null and queue = :queue and task = :task and rank = :rank and run_at >= :run_at
+    order by run_at, id limit :count {lock_or_skip}
+){once}
+
 -- name: open_lease
 insert into {lease} (kind, period, started_at, renewed_at, about)
 values (:kind, :period, {now}, {now}, :about)
