@@ -100,12 +100,23 @@ class Story:
         newcomers = [worker for worker in workers if worker.id not in self._workers_seen]
         self._workers_seen.update(worker.id for worker in workers)
         if self._victim is None:
-            if done >= KILL_AFTER and (busy := [worker for worker in workers if worker.running]):
+            busy = [worker for worker in workers if worker.running]
+            if done >= KILL_AFTER and busy and self._kill_if_busy(busy[0]):
                 self._victim = busy[0]
-                os.kill(self._victim.pid, signal.SIGKILL)
                 self._say("red", f"Killed worker process {self._victim.pid} with SIGKILL, in mid-job")
         elif newcomers and len(self._workers_seen) > PROCESSES:
             self._say("green", f"Process {newcomers[-1].pid} took its place")
+
+    def _kill_if_busy(self, worker: WorkerInfo) -> bool:
+        """It is stopped first, or it could save its last job between the look and the kill."""
+        busy = False
+        os.kill(worker.pid, signal.SIGSTOP)
+        try:
+            time.sleep(REFRESH)
+            busy = any(each.id == worker.id and each.running for each in self._app.workers.list())
+        finally:
+            os.kill(worker.pid, signal.SIGKILL if busy else signal.SIGCONT)
+        return busy
 
     def _account_for(self, infos: list[JobInfo], results: dict[Path, Measured]) -> bool:
         right = sum(
