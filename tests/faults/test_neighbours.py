@@ -15,7 +15,7 @@ from oarlock.store import leases
 from oarlock.store.claim import Scope
 from oarlock.store.claimer import Claimer
 from oarlock.worker.ledger import Ledger
-from tests.support.helpers import aeventually, drain, sql
+from tests.support.helpers import advance_clock, aeventually, drain, sql
 
 
 def claimer_and_lease(app):
@@ -142,3 +142,19 @@ def test_a_paused_tenants_backlog_is_set_aside_in_bulk(app):
     other.cancel()
     drain(app)
     assert app.jobs.count(state="completed", tenant="paused") == 2500
+
+
+def test_a_replace_that_rolls_back_does_not_cost_a_job_its_priority(postgres_url):
+    app = App(postgres_url)
+    urgent = app.bind("task", group="g", priority=10, key="k", on_conflict="replace")
+    [job, _] = app.enqueue_many([urgent, app.bind("task", group="g")])
+    app.enqueue_many([app.bind("task", priority=5)] * 40)
+    claimer, lease = claimer_and_lease(app)
+    claimer.look_around()
+    with psycopg.connect(postgres_url) as open_transaction:
+        app.enqueue_many([urgent], tx=open_transaction)
+        claimer.claim(lease, 1)
+        open_transaction.rollback()
+    advance_clock(app, 1)
+    claimer.look_around()
+    assert [claim.id for claim in claimer.claim(lease, 1)] == [job.id]

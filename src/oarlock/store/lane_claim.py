@@ -285,6 +285,9 @@ def _put_back(served: list[_Served], locked: dict[str, Limiter], moment: float, 
             continue
         before = lane.rank, lane.turn_at, None
         lane.rank, due = heads[lane.id]
+        if lane.rank > before[0] and each.taken < len(each.jobs):
+            # A better job may merely be locked, by a replace that is yet to roll back and leave no hint.
+            timers["lane", lane.id] = LOCKED_REST
         lane.turn_at = max(due, moment if each.taken else lane.turn_at) if lane.group else due
         if full and crowded and each.taken:
             # Cheaper than closing and opening it: quick jobs will have ended by its next turn.
