@@ -12,6 +12,8 @@ demo: $(VENV)/.installed
 
 test: lint
 	$(BIN)/python -m tests.support.cluster
+	@# The tests start hundreds of processes, each of which would compile the source where bytecode is not written.
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 3 $(ARGS)
 
 lint: $(VENV)/.installed-dev
