@@ -306,4 +306,6 @@ def test_limits_keys_and_groups_work_together(app):
     assert [job.created for job in jobs] == [True] * 50 + [False] * 10
     drain(app)
     assert (app.jobs.count(state="completed"), max(peak)) == (50, 1)
+    advance_clock(app, 60)  # a rate is remembered until its window has passed
+    drain(app)
     assert sql(app, "select key from {job_key} union all select id from {limiter}") == []
