@@ -22,6 +22,8 @@ WORKFLOW_SPEC = Spec(task=WORKFLOW_TASK, queue="oarlock.workflows", flow=WORKFLO
 
 MAX_ITEMS = 10_000
 MAX_CONTEXT_BYTES = 16 * 1024 * 1024
+# Arguments are copied for each job, so a small workflow could otherwise expand to gigabytes.
+MAX_LAUNCH_BYTES = 64 * 1024 * 1024
 # A fan-out whose copies of the context would take more than this shares one copy instead.
 MAX_COPIED_CONTEXT_BYTES = 256 * 1024
 TOO_LARGE = f"its result would take the context past the limit of {MAX_CONTEXT_BYTES:,} bytes"
@@ -123,6 +125,7 @@ class Run:
         self.launches: list[Launch] = []
         self.nodes = {node.name: node for node in graph.steps}
         self._context = graph.context | results_of(graph, standings)
+        self._launched = 0
         self._size = sum(map(len, self._context.values()))
 
     def complete(self, name: str, result: str) -> None:
@@ -219,7 +222,15 @@ class Run:
         if node.metadata:
             meta["metadata"] = node.metadata
         spec = msgspec.structs.replace(node.spec, meta=dump(meta))
-        self.launches.append(Launch(node, spec, [dump(payload) for payload in payloads], shared_context))
+        arguments, size = [], self._launched
+        for payload in payloads:
+            arguments.append(dump(payload))
+            size += len(arguments[-1]) + len(spec.meta or "")
+            if size > MAX_LAUNCH_BYTES:
+                self.fail(node.name, f"the jobs starting at once would take over {MAX_LAUNCH_BYTES:,} bytes")
+                return
+        self._launched = size
+        self.launches.append(Launch(node, spec, arguments, shared_context))
         self._set(node.name, Standing("running"))
 
 

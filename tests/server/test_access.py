@@ -132,9 +132,14 @@ def test_quotas(project):
     )
     assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
     small.post("/workflows", 429, name="w", steps=[{"name": "a", "task_name": "t"}])
+    wide = {"name": "a", "task_name": "t", "fan_out": {"path": "items"}}
+    large.post("/workflows", 429, name="w", context={"items": [0] * 51}, steps=[wide])
     small.lease_one()
     small.post("/jobs/batch", 429, jobs=[job] * 2)
-    small.create()
+    first, repeat = (
+        small.request("POST", "/jobs", json=job, headers={"Idempotency-Key": "k"}) for _ in range(2)
+    )
+    assert (first.status_code, repeat.status_code, repeat.json()["created"]) == (201, 201, False)
     large.post("/jobs/batch", 201, jobs=[job] * 50)
 
     refused = next(a for _ in range(200) if (a := chatty.request("GET", "/whoami")).status_code == 429)

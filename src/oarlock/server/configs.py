@@ -149,7 +149,9 @@ class Binder(NamedTuple):
         if idempotency_key:
             key = checks.key("Idempotency-Key", idempotency_key)
             meta = msgspec.json.encode({"idempotency_key": key}).decode()
-            spec = msgspec.structs.replace(spec, idempotency_key=key, meta=meta)
+            # Apart from workflows' keys, whatever the client sends.
+            stored = f"job:{key}" if key.startswith(("workflow:", "job:")) else key
+            spec = msgspec.structs.replace(spec, idempotency_key=stored, meta=meta)
         return Call(spec, dump_arguments(task, payload or {}, service.app._max_payload_bytes))
 
     def bind_for_later(

@@ -147,7 +147,8 @@ class Dispatcher:
 
     def _round(self, began: float) -> bool:
         self._with_work = self._scout.queues_with_work()
-        fed = {scope for scope in list(self._polls) if self._has_work(scope) and self._serve(scope)}
+        hopeful = [scope for scope in list(self._polls) if self._scout.lags or self._has_work(scope)]
+        fed = set(filter(self._serve, hopeful))
         with self._lock:
             unserved = [poll for poll in self._hasty if poll.arrived_at <= began and poll.scope not in fed]
         for poll in unserved:

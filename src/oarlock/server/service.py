@@ -3,8 +3,9 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from oarlock.server.access import Credentials
 from oarlock.server.batching import Batcher
 from oarlock.server.dispatch import Deadlines, Dispatcher
 from oarlock.server.ids import LeaseTokens
+from oarlock.server.problems import Refusal
 from oarlock.server.quotas import RequestRates, WaitingJobs
 from oarlock.server.reporting import Receipt, Report, apply_reports, until_unlocked
 from oarlock.server.settings import ServerSettings, by_tenant
@@ -115,12 +117,23 @@ class Service:
         return policies if time.monotonic() < valid_until else await self._policy_reads.submit(None)
 
     async def enqueue(self, tenant: str, calls: list[Call[Any]]) -> list[Job[Any]]:
-        async with self.waiting_jobs.room_for(tenant, len(calls)):
-            spec = calls[0]._spec
+        spec = calls[0]._spec
+        async with self.room_for(tenant, len(calls), spec.idempotency_key):
             # A key may have to wait for an open transaction, and must not make other requests wait too.
             if len(calls) == 1 and spec.key is None and spec.idempotency_key is None:
                 return [await self._puts.submit(calls[0])]
             return await self._put(calls)
+
+    @asynccontextmanager
+    async def room_for(self, tenant: str, jobs: int, idempotency_key: str | None) -> AsyncIterator[None]:
+        """A repeat adds nothing, and must get its first answer even if the quota has filled since."""
+        async with AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(self.waiting_jobs.room_for(tenant, jobs))
+            except Refusal:
+                if idempotency_key is None or not await self.run(remote.is_repeat(tenant, idempotency_key)):
+                    raise
+            yield
 
     async def report(self, reports: list[Report]) -> list[Receipt]:
         return await until_unlocked(self._apply_many if len(reports) > 1 else self._apply_one, reports)

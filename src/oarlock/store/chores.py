@@ -1,17 +1,23 @@
 """Upkeep that any process may do, in bounded batches. Each chore says whether there is more."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+from oarlock.errors import DatabaseUnavailable
 from oarlock.store import endings, family, graphs, hints, keys, lanes, leases, limiters, suspensions
 from oarlock.store.claim import Failure
 from oarlock.store.endings import Ending, Locked
-from oarlock.store.operation import Op, column, query, ring
+from oarlock.store.operation import Op, column, query, ring, rows
+
+log = logging.getLogger("oarlock")
 
 BATCH = 1000
 # How soon a hint is tried again when what it concerns is locked.
 RETRY_DELAY = 0.05
+FAULT_DELAY = 30.0
 EXPIRED = Failure("Expired", "the job did not start before it expired")
 
 # A handler takes subjects, never waits for a lock, and gives back those it must try again.
@@ -37,6 +43,29 @@ HANDLERS: list[tuple[str, Callable[[set[str]], Op[set[str]]]]] = [
 
 def reconcile(since: float) -> Op[bool]:
     taken = yield query("take_hints", since=since, count=BATCH)
+    yield from _act_on(taken)
+    return len(taken) == BATCH
+
+
+def reconcile_singly(run: Callable[[Op[Any]], Any], since: float) -> bool:
+    """For when a batch has raised. The hints to blame are put off, so that they hold up no other."""
+
+    def reconcile_one(hint_id: int) -> Op[None]:
+        yield from _act_on((yield query("take_hint", id=hint_id)))
+
+    due = run(rows("due_hints", since=since, count=BATCH))
+    for hint_id, kind, subject in due:
+        try:
+            run(reconcile_one(hint_id))
+        except DatabaseUnavailable:
+            raise
+        except Exception:
+            log.exception("Cannot act on the %s hint %r; trying again in %g s", kind, subject, FAULT_DELAY)
+            run(rows("put_off_hint", id=hint_id, delay=FAULT_DELAY))
+    return len(due) == BATCH
+
+
+def _act_on(taken: list[hints.Hint]) -> Op[None]:
     subjects = defaultdict(set)
     for kind, subject in taken:
         subjects[kind].add(subject)
@@ -50,7 +79,6 @@ def reconcile(since: float) -> Op[bool]:
     yield from hints.leave(*((kind, each) for kind in unknown for each in subjects[kind]), delay=1.0)
     if taken:
         yield from ring("work")
-    return len(taken) == BATCH
 
 
 def promote(since: float) -> Op[bool]:

@@ -3,7 +3,6 @@
 import math
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -72,7 +71,9 @@ class Claimer:
         claims = self._take(request) if informed else []
         if not claims:
             self.look_around()
-            claims = self._take(request)
+            # Where the survey was too dear to list the streams, only a claim can tell that they are empty.
+            if self._lanes or self._positions.best_rank() is not None or self._sweep.cost >= CHEAP_SURVEY:
+                claims = self._take(request)
         self.expects_more = len(claims) >= count or bool(claims and self._lanes)
         self._found_nothing = not claims
         return claims
@@ -133,15 +134,19 @@ class Claimer:
         return survey
 
     def _do_chores(self, survey: Survey) -> bool:
-        due: list[Callable[[float], Op[bool]]] = []
+        since, more = self._sweep.since, []
         if survey.next_due is not None and survey.next_due <= survey.now:
-            due.append(chores.promote)
+            more.append(self._run(chores.promote(since)))
         if survey.next_hint is not None and survey.next_hint <= survey.now:
-            due.append(chores.reconcile)
-        more = [self._run(chore(self._sweep.since)) for chore in due]
+            try:
+                more.append(self._run(chores.reconcile(since)))
+            except DatabaseUnavailable:
+                raise
+            except Exception:
+                more.append(chores.reconcile_singly(self._run, since))
         if not any(more):
             self._sweep.caught_up(survey.now)
-        return bool(due)
+        return bool(more)
 
     def _find_lanes(self) -> Op[dict[str, dict[str, Any]]]:
         pauses = yield query("pauses")

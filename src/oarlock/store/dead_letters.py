@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from oarlock.records import Spec
-from oarlock.store import endings, hints
+from oarlock.store import endings, hints, remote
 from oarlock.store.claim import Failure
 from oarlock.store.controls import Changed
 from oarlock.store.endings import Ending, Locked
@@ -15,7 +15,7 @@ from oarlock.store.reads import Selection
 
 _UNKNOWN_TASK = Failure("UnknownTask", "no worker declares this task")
 # What a job's meta says about its own past, which a new job does not share.
-_LINEAGE = ("dead_letter_of", "source_queue", "replay_of")
+_LINEAGE = ("dead_letter_of", "source_queue", "replay_of", "shared_context")
 
 
 def replay(ids: Collection[int], to: str | None) -> Op[Changed]:
@@ -73,8 +73,13 @@ def _replay(letters: list[Any], to: str | None) -> Op[None]:
     if not letters:
         return
     jobs, places = [], []
+    standings, contexts = (
+        (yield from remote.standings([letter[0] for letter in letters])),
+        remote.SharedContexts(),
+    )
     for job_id, task, queue, tenant, rank, timeout, retention, retry, dead_letter, *rest in letters:
         flow, meta, args = rest
+        args = yield from contexts.add_to(args, standings[job_id].parent_id, meta)  # it will have no parent
         place = endings.places_in_lines([(job_id, tenant, flow)])
         inherited = {name: value for name, value in _fields(meta).items() if name not in _LINEAGE}
         spec = Spec(

@@ -61,7 +61,9 @@ def _should_write(
 
 
 def _adopt(stored: Stored, own: Definition, at: float) -> None:
-    if stored.is_dormant(at):
+    # Another process may have found it dormant just after `at` was read.
+    put_to_sleep = stored.wake_at is None and stored.due_at is not None and not stored.paused
+    if put_to_sleep or stored.is_dormant(at):
         stored.missed_until, stored.wake_at = at, None if stored.paused else stored.due_at
     if stored.definition != own:
         replaced = stored.replaced.split()

@@ -52,9 +52,9 @@ def enforce_deadlines(subjects: set[str]) -> Op[set[str]]:
     due, again = yield from endings.lock_at_claims(subjects)
     late = [job for job in due if job.blocked_on == STEPS]
     graphs = yield from _graphs(late)
-    failures = {
-        i: Failure("TimedOut", f"workflow timed out after {g.timeout:.10g}s") for i, g in graphs.items()
-    }
+    # A workflow with no timeout of its own may have taken one from its queue's defaults.
+    spans = {i: f" after {g.timeout:.10g}s" if g.timeout else "" for i, g in graphs.items()}
+    failures = {i: Failure("TimedOut", f"workflow timed out{span}") for i, span in spans.items()}
     yield from _conclude([Ending(job, "failed", "timed_out", failure=failures[job.id]) for job in late])
     return again
 

@@ -82,7 +82,8 @@ class Limiter:
         if per is None:
             return
         # Rounding up keeps the list short at any rate, and costs at most 0.5% of the throughput.
-        at = math.ceil((moment + slack) / (per / 200)) * (per / 200)
+        step = max(per / 200, 1e-6)
+        at = math.ceil((moment + slack) / step) * step
         if self.starts and self.starts[-1][0] >= at:
             self.starts[-1] = (self.starts[-1][0], self.starts[-1][1] + count)
         else:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from oarlock.errors import DatabaseUnavailable
 from oarlock.store import graphs
 from oarlock.store.claim import Claim, Scope, Survey
-from oarlock.store.claimer import Claimer
+from oarlock.store.claimer import CHEAP_SURVEY, Claimer
 from oarlock.store.database import Database
 from oarlock.store.operation import Op, column, query, rows
 
@@ -42,6 +42,11 @@ class Scout(Claimer):
     def __init__(self, database: Database) -> None:
         super().__init__(database, Scope())
         self._plain: set[str] = set()
+
+    @property
+    def lags(self) -> bool:
+        """Whether rescans have become so dear that it learns of new jobs only seconds late."""
+        return self._database.remote and self._sweep.cost >= CHEAP_SURVEY
 
     def queues_with_work(self) -> set[str]:
         self.look_around()
@@ -105,6 +110,10 @@ def extend(claims: Mapping[int, int], lease: int) -> Op[list[int]]:
             raise DatabaseUnavailable(f"lease {lease} has lapsed")
         yield query("move_to_lease", lease=lease, ids=moved)
     return moved
+
+
+def is_repeat(tenant: str, idempotency_key: str) -> Op[bool]:
+    return bool((yield query("has_idempotency_key", tenant=tenant, key=idempotency_key)))
 
 
 def count_waiting(tenant: str, most: int) -> Op[int]:

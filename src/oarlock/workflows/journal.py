@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable, Generator, Iterable
 from datetime import datetime
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 import msgspec
 
@@ -25,6 +25,7 @@ from oarlock.task import Call
 if TYPE_CHECKING:
     from oarlock.running import RunningJob
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # How often `gather` looks at a job that is not a child.
@@ -53,6 +54,25 @@ class Invoke(NamedTuple):
 Plan = Generator[Ask | Invoke, Any, T]
 
 
+def _one_at_a_time(
+    wait: Callable[Concatenate["Journal", P], Plan[T]],
+) -> Callable[Concatenate["Journal", P], Plan[T]]:
+    """A suspended job waits for one thing. Of two waits at once, the second's timer would be lost."""
+
+    def guarded(journal: "Journal", /, *args: P.args, **kwargs: P.kwargs) -> Plan[T]:
+        if journal.waiting:
+            failure = Failure("InvalidJob", "a task can be in only one sleep, wait_for or gather at a time")
+            journal.outcome = Outcome(journal._claim, "failed", failure=failure, reason="permanent")
+            raise Suspended
+        journal.waiting = True
+        try:
+            return (yield from wait(journal, *args, **kwargs))
+        finally:
+            journal.waiting = False
+
+    return guarded
+
+
 class Journal:
     def __init__(self, job: "RunningJob") -> None:
         self._job = job
@@ -62,6 +82,7 @@ class Journal:
         self._saved: dict[str, Checkpoint] | None = {} if self._claim.number == 1 else None
         self._used: set[str] = set()
         self._lasting: list[BaseException] = []
+        self.waiting = False
         # How the attempt ends, whatever the task does from now on.
         self.outcome: Outcome | None = None
 
@@ -105,6 +126,7 @@ class Journal:
         yield Ask(save, tx, single=True)
         return value
 
+    @_one_at_a_time
     def sleep(self, name: str, duration: checks.Duration | datetime) -> Plan[None]:
         self._check_may_wait()
         if isinstance(duration, datetime):
@@ -116,6 +138,7 @@ class Journal:
         if (end := float(saved.value)) > self._claim.claimed_at and (left := end - (yield Ask(now))) > 0:
             self._suspend(None, left)
 
+    @_one_at_a_time
     def wait_for(self, name: str, signal: str | None, timeout: checks.Duration | None) -> Plan[Any]:
         self._check_may_wait()
         signal = self._checked(checks.name, "a signal's name", name if signal is None else signal)
@@ -139,6 +162,7 @@ class Journal:
         child_id, created = codec.peek(saved.value)
         return Job(self._app, child_id, created, call._load_result)
 
+    @_one_at_a_time
     def gather(self, given: Iterable[Job[Any]], return_exceptions: bool) -> Plan[list[Any]]:
         self._check_going()
         self._check_may_wait()

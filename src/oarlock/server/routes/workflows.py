@@ -8,6 +8,7 @@ from litestar.di import NamedDependency
 from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody
 from litestar.response import Stream
 
+from oarlock import conditions, graph
 from oarlock.server import streams
 from oarlock.server.configs import binder
 from oarlock.server.graphs import NewWorkflow, StepState, Workflow, declare, show_steps, show_workflow
@@ -54,16 +55,26 @@ async def create_workflow(
     service, tenant, steps = request.service, request.user.tenant, data.all_steps()
     request.check_batch("steps", steps)
     flow, key = declare(data, await binder(request)), (idempotency_key or "").strip()
-    async with service.waiting_jobs.room_for(tenant, len(steps)):
+    # Apart from jobs' keys, or the answer could be the id of a job.
+    stored_key = f"workflow:{key}" if key else None
+    async with service.room_for(tenant, len(steps) + _first_items(data), stored_key):
         job = await service.call(
             service.app.start,
             flow,
             tenant=tenant or None,
-            # Apart from jobs' keys, or the answer could be the id of a job.
-            idempotency_key=f"workflow:{key}" if key else None,
+            idempotency_key=stored_key,
             retention=service.settings.retention,
         )
     return WorkflowCreated(to_uuid(job.id))
+
+
+def _first_items(flow: NewWorkflow) -> int:
+    """How many jobs the first steps' fan-outs add to the one that each step is counted for."""
+    context = graph.load_fields(graph.dump(flow.context or {}))
+    first = [step for step in flow.steps if not step.depends_on]
+    lists = [conditions.look_up(context, step.fan_out.path.split(".")) for step in first if step.fan_out]
+    inner = sum(_first_items(step.workflow) for step in first if step.workflow)
+    return inner + sum(len(items) - 1 for items in lists if isinstance(items, list) and items)
 
 
 @get("/workflows")

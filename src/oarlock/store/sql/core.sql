@@ -15,6 +15,15 @@ delete from {hint} where id {among}(
 ){once}
 returning kind, subject
 
+-- name: due_hints
+select id, kind, subject from {hint} where at between :since and {now} order by at desc limit :count
+
+-- name: take_hint
+delete from {hint} where id {among}(select id from {hint} where id = :id {lock_or_skip}){once} returning kind, subject
+
+-- name: put_off_hint
+update {hint} set at = {now} + :delay where id = :id
+
 -- name: promote_due
 update {job} set state = 'ready' where id {among}(
     select id from {job} where state = 'scheduled' and run_at between :since and {now}

@@ -31,3 +31,6 @@ select workflow_id, name, state, first_job from {workflow_step} where workflow_i
 
 -- name: ended_children
 select parent_id, count(*) from {history} where parent_id in bigint[:ids] group by parent_id
+
+-- name: has_idempotency_key
+select 1 from {job_key} where key = :key and kind = 'idempotency' and tenant = :tenant

@@ -143,6 +143,8 @@ def _replace(spec: Spec, row: dict[str, Any], args: str, waiting: _Holder) -> Op
         [(_, earlier)] = yield query("arguments_of", ids=[waiting.id])
         args = _append_list(earlier, args, spec.append)
     row["blocked_on"] = waiting.blocked_on
+    for statement in ("delete_checkpoints", "delete_steps"):  # they belong to the old arguments
+        yield query(statement, ids=[waiting.id])
     yield query("replace_job", **row, id=waiting.id, state=_state(row), args=args)
     for bound in load_flow(waiting.flow).limits:
         if bound.ordered and waiting.flow != spec.flow:

@@ -131,6 +131,11 @@ begin
                 j.run_at := least(j.run_at, waiting.created_at + s.max_wait);
                 j.state := case when j.run_at > j.created_at then 'scheduled' else 'ready' end;
                 j.blocked_on := waiting.blocked_on;
+                if waiting.claim > 0 then
+                    -- What earlier attempts saved belongs to the old arguments.
+                    delete from {checkpoint} where job_id = j.id;
+                    delete from {workflow_step} where workflow_id = j.id;
+                end if;
                 if s.append is not null then
                     j.args := {append_list}(waiting.args, new_args, s.append);
                 end if;
