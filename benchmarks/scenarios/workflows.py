@@ -1,7 +1,11 @@
 """Durable tasks beside DBOS, the cost of a wider fan-out, and what workflows cost plain jobs."""
 
 import functools
+import math
+import random
+import time
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from benchmarks.bench import Bench
@@ -9,6 +13,10 @@ from benchmarks.measures import Bar, Measure
 from benchmarks.methods import drain_rate
 from benchmarks.processes import run_driver, start_worker
 from benchmarks.systems import OARLOCK, System
+from oarlock import App
+from oarlock.store import leases, settling
+from oarlock.store.claim import Outcome, Scope
+from oarlock.store.claimer import Claimer
 
 DURABLE = replace(OARLOCK, driver="oarlock_workflows")
 DBOS = System(
@@ -19,7 +27,8 @@ DBOS = System(
 TASKS = {"oarlock": 10_000, "dbos": 2000}
 NARROW, WIDE = 1000, 10_000
 PLAIN_JOBS = 200_000
-UNINDEXED = OARLOCK.variant("no workflow indexes")
+BATCH = 500
+UNINDEXED = "oarlock, no workflow indexes"
 
 
 def run(bench: Bench) -> Iterator[Measure]:
@@ -45,22 +54,37 @@ def run(bench: Bench) -> Iterator[Measure]:
             note="From the start of the step that makes the list to the start of the one that sums up.",
             lower_is_better=True,
         )
-    yield Measure(
-        f"Drain {bench.scaled(PLAIN_JOBS):,} plain jobs, PostgreSQL",
-        "jobs/s",
-        bench.compare([OARLOCK, UNINDEXED], functools.partial(_plain_rate, bench)),
-        bars=[Bar(0.95, against=[UNINDEXED.label])],
-        note="Workflows add no statement to a plain job's life, only the test for two partial indexes.",
-    )
+    if bench.chosen(OARLOCK):
+        rounds = [_plain_rates(bench) for _ in range(bench.rounds)]
+        yield Measure(
+            f"Claim and finish {bench.scaled(PLAIN_JOBS):,} plain jobs, PostgreSQL",
+            "jobs/s",
+            {label: [rates[label] for rates in rounds] for label in rounds[0]},
+            bars=[Bar(0.95, against=[UNINDEXED])],
+            note="Workflows add no statement to a plain job's life, only the test for two partial indexes.",
+        )
 
 
-def _plain_rate(bench: Bench, system: System) -> float:
+def _plain_rates(bench: Bench) -> dict[str, float]:
+    """The two databases take turns batch by batch: whole drains differ by far more than 5% by chance."""
     jobs = bench.scaled(PLAIN_JOBS)
-    with bench.database(system, jobs) as database:
-        if system is UNINDEXED:
-            with database.connect() as connection:
-                connection.execute("drop index oarlock.job_workflows, oarlock.history_workflows")
-        return drain_rate(system, database, jobs)
+    with ExitStack() as stack:
+        sides = {}
+        for label in (OARLOCK.label, UNINDEXED):
+            database = stack.enter_context(bench.database(OARLOCK, jobs))
+            if label == UNINDEXED:
+                with database.connect() as connection:
+                    connection.execute("drop index oarlock.job_workflows, oarlock.history_workflows")
+            store = stack.enter_context(closing(App(database.url)))._database
+            sides[label] = store, Claimer(store, Scope()), store.run(leases.open_lease("remote", 3600))
+        seconds = dict.fromkeys(sides, 0.0)
+        for _ in range(math.ceil(jobs / BATCH)):
+            for label, (store, claimer, lease) in random.sample(list(sides.items()), len(sides)):
+                began = time.perf_counter()
+                outcomes = [Outcome(claim, "completed") for claim in claimer.claim(lease, BATCH)]
+                store.run(settling.complete_plain(outcomes), single=True)
+                seconds[label] += time.perf_counter() - began
+    return {label: jobs / spent for label, spent in seconds.items()}
 
 
 def _cost(bench: Bench, width: int) -> float:
