@@ -8,8 +8,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 PYTEST := -m pytest -n 4 --dist worksteal
 NEWEST_PYTHON = $$($(BIN)/python -c 'from tests.support.tools import newest_python as found; print(found())')
 # What most depends on the version of Python, or of the SQLite that comes with it.
-ON_THE_NEWEST := -k 'not postgres' tests/core/test_values.py tests/core/test_worker.py \
-	tests/core/test_transactions.py tests/health/test_plans.py tests/workflows/test_durable.py
+ON_THE_NEWEST := -k 'not postgres' tests/model/test_values.py tests/worker/test_worker.py \
+	tests/store/database/test_transactions.py tests/store/fetching/test_plans.py tests/tasks/test_durable.py
 
 .PHONY: demo test test-newest test-pooler lint tools bench chaos
 

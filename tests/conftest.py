@@ -16,7 +16,7 @@ from tests.support.pooler import FORGETFUL, Pooler
 from tests.support.project import Project
 
 # No test in these folders is about a first use, and copying the schema takes half the time of creating it.
-STARTING_MIGRATED = {"faults", "flow", "schedules", "workflows"}
+STARTING_MIGRATED = {"client", "faults", "flow", "jobs", "schedules", "tasks", "workflows"}
 
 
 @pytest.fixture(autouse=True)

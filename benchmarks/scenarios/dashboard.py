@@ -25,8 +25,8 @@ from benchmarks.measures import Bar, Measure
 from benchmarks.methods import drain_rate
 from benchmarks.systems import OARLOCK, OARLOCK_SQLITE, System
 from oarlock import App, Limit, Workflow
-from oarlock.store import rollups
-from oarlock.store.operation import rows
+from oarlock.store.database.operation import rows
+from oarlock.store.reports import rollups
 from tests.support.project import Process
 
 FINISHED = 5_000_000

@@ -8,8 +8,8 @@ from benchmarks.bench import Bench
 from benchmarks.measures import Bar, Measure
 from benchmarks.systems import OARLOCK
 from oarlock import App
-from oarlock.store.claim import Claim, Outcome
-from oarlock.store.settling import Verdict
+from oarlock.model.claims import Claim, Outcome
+from oarlock.store.jobs.outcomes import Verdict
 from oarlock.telemetry.recording import Recorder
 from oarlock.telemetry.tracing import sending
 

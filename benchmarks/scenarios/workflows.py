@@ -14,9 +14,10 @@ from benchmarks.methods import drain_rate
 from benchmarks.processes import run_driver, start_worker
 from benchmarks.systems import OARLOCK, System
 from oarlock import App
-from oarlock.store import leases, settling
-from oarlock.store.claim import Outcome, Scope
-from oarlock.store.claimer import Claimer
+from oarlock.model.claims import Outcome, Scope
+from oarlock.store.fetching.claimer import Claimer
+from oarlock.store.jobs import leases
+from oarlock.store.jobs import outcomes as settling
 
 DURABLE = replace(OARLOCK, driver="oarlock_workflows")
 DBOS = System(

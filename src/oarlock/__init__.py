@@ -1,8 +1,8 @@
 """A durable job queue whose jobs are rows in SQLite or PostgreSQL."""
 
 from oarlock.app import App
-from oarlock.batch import current_batch
-from oarlock.errors import (
+from oarlock.client.job import Job
+from oarlock.model.errors import (
     ClaimLost,
     ConfigurationError,
     DatabaseUnavailable,
@@ -15,17 +15,17 @@ from oarlock.errors import (
     SchemaError,
     Snooze,
 )
-from oarlock.flow import Limit
-from oarlock.job import Job
-from oarlock.records import JobError, JobInfo, LimitInfo, QueueInfo, Subscription, WorkerInfo
-from oarlock.recurrence.definition import ScheduleRun
-from oarlock.retry import Retry
-from oarlock.running import RunningJob, current
-from oarlock.store.graph_reads import StepInfo, WorkflowInfo
-from oarlock.store.schedules import ScheduleExists, ScheduleInfo, ScheduleNotFound
-from oarlock.task import Call, Task
+from oarlock.model.limits import Limit
+from oarlock.model.records import JobError, JobInfo, LimitInfo, QueueInfo, Subscription, WorkerInfo
+from oarlock.model.recurrence.definition import ScheduleRun
+from oarlock.model.retry import Retry
+from oarlock.store.schedules.schedules import ScheduleExists, ScheduleInfo, ScheduleNotFound
+from oarlock.store.workflows.graph_reads import StepInfo, WorkflowInfo
+from oarlock.tasks.batch import current_batch
+from oarlock.tasks.running_job import RunningJob, current
+from oarlock.tasks.task import Call, Task
+from oarlock.tasks.workflow import Step, Workflow
 from oarlock.telemetry.events import JobEvent
-from oarlock.workflows.declaring import Step, Workflow
 
 __all__ = [
     "App",

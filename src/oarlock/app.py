@@ -8,31 +8,32 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
-from oarlock import checks, codec
-from oarlock.batch import Batching, BatchTask, DeclareBatch
-from oarlock.errors import ConfigurationError, InvalidJob, JobNotFound
-from oarlock.graph import WORKFLOW_TASK
-from oarlock.hooks import Hooks, Subscriber
-from oarlock.job import Job
-from oarlock.managers.jobs import Jobs
-from oarlock.managers.limits import Limits
-from oarlock.managers.queues import Queues
-from oarlock.managers.schedules import RuleLike, ScheduleOptions, Schedules, Target
-from oarlock.managers.subscriptions import Subscriptions
-from oarlock.managers.workers import Workers
-from oarlock.options import Options, Settings
-from oarlock.records import JobInfo
-from oarlock.signature import dump_arguments
-from oarlock.store import migrations, reads
-from oarlock.store.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
+from oarlock.client import signals
+from oarlock.client.job import Job
+from oarlock.client.jobs import Jobs
+from oarlock.client.limits import Limits
+from oarlock.client.queues import Queues
+from oarlock.client.schedules import RuleLike, ScheduleOptions, Schedules, Target
+from oarlock.client.subscriptions import Subscriptions
+from oarlock.client.workers import Workers
+from oarlock.client.workflows import Workflows
+from oarlock.model import checks, codec
+from oarlock.model.errors import ConfigurationError, InvalidJob, JobNotFound
+from oarlock.model.graphs import WORKFLOW_TASK
+from oarlock.model.options import Options, Settings
+from oarlock.model.records import JobInfo
+from oarlock.model.signature import dump_arguments
+from oarlock.store.database import migrations
+from oarlock.store.database.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
+from oarlock.store.database.operation import Op
 from oarlock.store.location import configured_url, open_database
-from oarlock.store.operation import Op
-from oarlock.task import Call, RetryRule, Task
+from oarlock.store.reports import reads
+from oarlock.tasks.batch import Batching, BatchTask, DeclareBatch
+from oarlock.tasks.hooks import Hooks, Subscriber
+from oarlock.tasks.task import Call, RetryRule, Task
+from oarlock.tasks.workflow import Workflow, WorkflowOptions
 from oarlock.telemetry.events import EventKind
 from oarlock.telemetry.tracing import sending
-from oarlock.workflows import signals
-from oarlock.workflows.declaring import Workflow, WorkflowOptions
-from oarlock.workflows.manager import Workflows
 
 if TYPE_CHECKING:
     from oarlock.worker.settings import WorkerOptions

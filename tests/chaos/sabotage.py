@@ -29,12 +29,12 @@ class Sabotage(NamedTuple):
 
 
 SABOTAGES = {
-    "fence": Sabotage("store/*.py", r"job\.claim == claim\.number", "True"),
+    "fence": Sabotage("store/jobs/*.py", r"job\.claim == claim\.number", "True"),
     # Only PostgreSQL has this lock. SQLite has one writer.
     "limit-lock": Sabotage(
         "store/**/*.sql", r"(from \{limiter\} where id in text\[:ids\]) \{lock_or_skip\}", r"\1", SLOW_CLAIMS
     ),
-    "wake-up": Sabotage("store/endings.py", r'\("child_ended", ', '("limit", '),
+    "wake-up": Sabotage("store/jobs/finalize.py", r'\("child_ended", ', '("limit", '),
 }
 
 

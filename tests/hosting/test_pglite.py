@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from oarlock import App
-from oarlock.store.operation import query
+from oarlock.store.database.operation import query
 from tests.hosting.tour import take_the_tour
 from tests.support import tools
 from tests.support.project import Process

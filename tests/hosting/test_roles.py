@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from oarlock import App, SchemaError
-from oarlock.store import migrations
+from oarlock.store.database import migrations
 from tests.hosting.tour import take_the_tour
 from tests.support.tools import ROOT
 

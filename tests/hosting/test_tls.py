@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from oarlock import App, ConfigurationError, DatabaseUnavailable
-from tests.server.support import Served
+from tests.server.api.support import Served
 from tests.support import tools
 from tests.support.cluster import Cluster
 from tests.support.helpers import eventually, sql

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import psycopg
 
-from oarlock.store.operation import now, rows
+from oarlock.store.database.operation import now, rows
 
 
 def eventually(condition, timeout=30):

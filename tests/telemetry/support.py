@@ -1,6 +1,6 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from oarlock.store import rollups
+from oarlock.store.reports import rollups
 from oarlock.telemetry.prometheus import Exporter
 
 

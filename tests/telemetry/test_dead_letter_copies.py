@@ -1,7 +1,8 @@
 import pytest
 
 from oarlock import Retry
-from oarlock.store import findings, leases, reads
+from oarlock.store.jobs import leases
+from oarlock.store.reports import findings, reads
 from tests.support.helpers import advance_clock, drain
 from tests.telemetry.support import scrape
 

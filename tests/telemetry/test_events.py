@@ -5,7 +5,7 @@ import pytest
 
 import oarlock
 from oarlock import App, ConfigurationError, Retry, Workflow
-from oarlock.store import controls
+from oarlock.store.jobs import controls
 from oarlock.telemetry import events
 from tests.support.helpers import advance_clock, drain, eventually
 

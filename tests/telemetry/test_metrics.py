@@ -7,12 +7,12 @@ import psycopg
 
 import oarlock
 from oarlock import App, Retry, Workflow
+from oarlock.model.claims import Claim, Outcome
 from oarlock.server import Server
-from oarlock.store import rollups, totals
-from oarlock.store.claim import Claim, Outcome
-from oarlock.store.settling import Verdict
+from oarlock.store.jobs.outcomes import Verdict
+from oarlock.store.reports import rollups, totals
 from oarlock.telemetry.meter import Meter
-from tests.server.support import ADMIN_TOKEN, WORKER_TOKEN
+from tests.server.api.support import ADMIN_TOKEN, WORKER_TOKEN
 from tests.support.cluster import free_port
 from tests.support.helpers import advance_clock, drain, eventually
 from tests.telemetry.support import outcomes, parse, scrape

@@ -1,8 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from oarlock.errors import DatabaseLocked
-from oarlock.store import rollups
-from oarlock.store.rollups import Figures
+from oarlock.model.errors import DatabaseLocked
+from oarlock.store.reports import rollups
+from oarlock.store.reports.rollups import Figures
 from tests.support.helpers import advance_clock, sql
 
 

@@ -9,9 +9,9 @@ import pytest
 
 import oarlock
 from oarlock import App, InvalidJob, Retry, Workflow
-from oarlock.secrecy import Scrubber, hide, hide_arguments
-from oarlock.store import secret_marks
-from oarlock.store.claim import MAX_MESSAGE
+from oarlock.model.claims import MAX_MESSAGE
+from oarlock.model.redaction import Scrubber, hide, hide_arguments
+from oarlock.store.jobs import secret_arguments
 from tests.support.helpers import drain
 
 SECRET = "hunter2'\"\\é\nxyzzy"
@@ -26,7 +26,7 @@ def leaks(value):
 def shown(app, job_id):
     """As a process without the task's code would show it."""
     reader = App(app._database.url)
-    [job] = reader._database.run(secret_marks.hidden([reader.job(job_id)]))
+    [job] = reader._database.run(secret_arguments.hidden([reader.job(job_id)]))
     reader.close()
     return job
 

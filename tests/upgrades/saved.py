@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psycopg
 
-from oarlock.store import migrations
+from oarlock.store.database import migrations
 
 FOLDER = Path(__file__).parent / "databases"
 _HEADING = "-- Written by `python -m tests.upgrades`. Once its version is released, it must never change.\n"

@@ -5,10 +5,10 @@ from zoneinfo import ZoneInfo
 
 import oarlock
 from oarlock import Fail, Limit, Retry, Workflow
-from oarlock.store import leases
-from oarlock.store.claim import Scope
-from oarlock.store.claimer import Claimer
-from tests.flow.sql_producer import enqueue_by_sql
+from oarlock.model.claims import Scope
+from oarlock.store.fetching.claimer import Claimer
+from oarlock.store.jobs import leases
+from tests.store.jobs.sql_producer import enqueue_by_sql
 from tests.support.helpers import drain, sql
 
 HOUR = 3600

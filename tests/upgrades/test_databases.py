@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from oarlock.store import migrations
+from oarlock.store.database import migrations
 from tests.support.helpers import advance_clock, aeventually, drain, sql
 from tests.upgrades import saved, shop
 

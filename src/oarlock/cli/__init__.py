@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import typer
 
-from oarlock.errors import OarlockError
-from oarlock.logs import printable
+from oarlock.model.errors import OarlockError
+from oarlock.telemetry.logs import printable
 
 # Where each subcommand's function, or group of functions, is in this package.
 SUBCOMMANDS = {
@@ -19,15 +19,15 @@ SUBCOMMANDS = {
     "queues": "queues:cli",
     "schedules": "schedules:cli",
     "limits": "limits:cli",
-    "publish": "events:publish",
-    "subscriptions": "events:cli",
+    "publish": "subscriptions:publish",
+    "subscriptions": "subscriptions:cli",
     "workers": "workers:workers",
     "workflows": "workflows:cli",
     "doctor": "doctor:doctor",
     "migrate": "migrate:migrate",
-    "import": "arriving:import_cli",
-    "move": "arriving:move",
-    "compat": "arriving:compat_cli",
+    "import": "importing:import_cli",
+    "move": "importing:move",
+    "compat": "importing:compat_cli",
     "demo": "demo:demo",
 }
 

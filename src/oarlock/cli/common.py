@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from oarlock.app import App
-from oarlock.errors import InvalidJob
-from oarlock.logs import printable
+from oarlock.model.errors import InvalidJob
+from oarlock.telemetry.logs import printable
 
 
 def not_blank(url: str | None) -> str | None:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from oarlock.cli.common import console, not_blank
-from oarlock.errors import ConfigurationError
+from oarlock.model.errors import ConfigurationError
 
 
 def demo(
@@ -27,19 +27,19 @@ def demo(
     ] = None,
 ) -> None:
     """Watch real jobs survive an error and a killed worker."""
-    from oarlock.demo.stage import staged
+    from oarlock.demo.temporary_worker import staged
 
     if files is not None if serve else port is not None:
         raise ConfigurationError("--files does not go with --serve" if serve else "--port goes with --serve")
     if serve:
-        from oarlock.demo import shop, trade
+        from oarlock.demo import shop, shop_traffic
 
         with staged(shop, database) as stage:
-            trade.serve(stage, 8000 if port is None else port)
+            shop_traffic.serve(stage, 8000 if port is None else port)
         return
 
     from oarlock.demo import tasks
-    from oarlock.demo.story import Story, library_files
+    from oarlock.demo.crash_demo import Story, library_files
 
     with staged(tasks, database) as stage:
         if not Story(stage, library_files()[:files], console()).tell():

@@ -10,12 +10,12 @@ import typer
 from oarlock.app import App
 from oarlock.cli.common import DatabaseOption, JsonOption, open_app, print_json
 from oarlock.cli.job_options import given, job_options, taking
-from oarlock.errors import InvalidJob
-from oarlock.job import Job
-from oarlock.loading import load_app
-from oarlock.options import check_option
-from oarlock.plain_options import from_plain
-from oarlock.task import Call
+from oarlock.client.job import Job
+from oarlock.model.errors import InvalidJob
+from oarlock.model.json_options import from_plain
+from oarlock.model.options import check_option
+from oarlock.tasks.task import Call
+from oarlock.worker.loading import load_app
 
 AppOption = Annotated[
     str | None, typer.Option(metavar="MODULE:APP", help="Check against this app, and use its declarations.")

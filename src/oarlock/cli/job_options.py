@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from oarlock.cli.common import comma_list, parse_time
-from oarlock.errors import InvalidJob
-from oarlock.flow import Limit
-from oarlock.retry import Retry
+from oarlock.model.errors import InvalidJob
+from oarlock.model.limits import Limit
+from oarlock.model.retry import Retry
 
 Command = Callable[..., None]
 

@@ -20,10 +20,10 @@ from oarlock.cli.common import (
 )
 from oarlock.cli.enqueue import parse_arguments
 from oarlock.cli.job_options import taking
-from oarlock.errors import InvalidJob, OarlockError
-from oarlock.logs import printable
-from oarlock.records import JobInfo
-from oarlock.store import secret_marks
+from oarlock.model.errors import InvalidJob, OarlockError
+from oarlock.model.records import JobInfo
+from oarlock.store.jobs import secret_arguments
+from oarlock.telemetry.logs import printable
 
 cli = command_group("Find, inspect and change jobs.")
 
@@ -72,7 +72,7 @@ def list_jobs(
 ) -> None:
     """List jobs, the newest first."""
     app = open_app(database)
-    jobs = app._database.run(secret_marks.hidden(app.jobs.list(limit=limit, before=before, **filters)))
+    jobs = app._database.run(secret_arguments.hidden(app.jobs.list(limit=limit, before=before, **filters)))
     if as_json:
         return print_json(jobs)
     rows = [(j.id, j.task, j.queue, _state(j), j.attempts, j.run_at, (j.last_error or "")[:60]) for j in jobs]
@@ -85,7 +85,7 @@ def list_jobs(
 def show(job_id: int, database: DatabaseOption = None, as_json: JsonOption = False) -> None:
     """Show one job, with every attempt's error."""
     app = open_app(database)
-    [job] = app._database.run(secret_marks.hidden([app.job(job_id)]))
+    [job] = app._database.run(secret_arguments.hidden([app.job(job_id)]))
     if as_json:
         print_json(job)
         return

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from oarlock.cli.common import DatabaseOption, JsonOption, command_group, open_app, print_json, print_table
-from oarlock.errors import OarlockError
-from oarlock.records import LimitInfo
+from oarlock.model.errors import OarlockError
+from oarlock.model.records import LimitInfo
 
 cli = command_group("See limits at work, and change their bounds.")
 

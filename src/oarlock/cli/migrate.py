@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from oarlock.cli.common import DatabaseOption, open_app
-from oarlock.store import migrations
+from oarlock.store.database import migrations
 
 
 def migrate(

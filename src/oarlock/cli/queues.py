@@ -6,12 +6,12 @@ from typing import Annotated
 import msgspec
 import typer
 
-from oarlock import checks
 from oarlock.cli.common import DatabaseOption, JsonOption, comma_list, open_app, print_json, print_table
 from oarlock.cli.job_options import given
-from oarlock.records import QueueDefaults, QueueInfo
-from oarlock.retry import Retry
-from oarlock.store.depths import STATES
+from oarlock.model import checks
+from oarlock.model.records import QueueDefaults, QueueInfo
+from oarlock.model.retry import Retry
+from oarlock.store.reports.depths import STATES
 
 cli = typer.Typer(help="Show, pause and configure queues.", rich_markup_mode=None)
 

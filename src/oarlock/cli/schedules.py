@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from oarlock import checks, recurrence
 from oarlock.app import App
 from oarlock.cli.common import (
     DatabaseOption,
@@ -22,13 +21,14 @@ from oarlock.cli.common import (
 )
 from oarlock.cli.enqueue import AppOption, Arguments, open_producer, parse_arguments
 from oarlock.cli.job_options import given, job_options, taking
-from oarlock.errors import InvalidJob
-from oarlock.logs import printable
-from oarlock.recurrence.definition import Overlap
-from oarlock.recurrence.interval import parse_period
-from oarlock.secrecy import hide_arguments
-from oarlock.store import secret_marks
-from oarlock.store.schedules import ScheduleInfo
+from oarlock.model import checks, recurrence
+from oarlock.model.errors import InvalidJob
+from oarlock.model.recurrence.definition import Overlap
+from oarlock.model.recurrence.interval import parse_period
+from oarlock.model.redaction import hide_arguments
+from oarlock.store.jobs import secret_arguments
+from oarlock.store.schedules.schedules import ScheduleInfo
+from oarlock.telemetry.logs import printable
 
 MAX_PREVIEW = 1000
 
@@ -221,7 +221,7 @@ def _options(tz: str | None, catch_up: str | None, overlap: str | None) -> dict[
 
 
 def _without_secrets(app: App, schedules: list[ScheduleInfo]) -> list[ScheduleInfo]:
-    marks = app._database.run(secret_marks.stored())
+    marks = app._database.run(secret_arguments.stored())
     return [msgspec.structs.replace(s, args=hide_arguments(s.task, s.args, marks)) for s in schedules]
 
 

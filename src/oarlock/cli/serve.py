@@ -10,8 +10,8 @@ import typer
 from oarlock.app import App
 from oarlock.cli.common import comma_list, not_blank
 from oarlock.cli.worker import FIRST_CONTACT_TIMEOUT, LogFormatOption, LogLevelOption
-from oarlock.errors import ConfigurationError, DatabaseUnavailable
-from oarlock.logs import configure_logging
+from oarlock.model.errors import ConfigurationError, DatabaseUnavailable
+from oarlock.telemetry.logs import configure_logging
 
 log = logging.getLogger("oarlock")
 

@@ -10,9 +10,9 @@ import typer
 
 from oarlock.app import App
 from oarlock.cli.common import DatabaseOption, comma_list
-from oarlock.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
-from oarlock.loading import load_app
-from oarlock.logs import LogFormat, configure_logging
+from oarlock.model.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
+from oarlock.telemetry.logs import LogFormat, configure_logging
+from oarlock.worker.loading import load_app
 from oarlock.worker.settings import DEFAULT_CONCURRENCY, DEFAULT_GRACE, DEFAULT_LEASE, WorkerSettings
 
 log = logging.getLogger("oarlock")
@@ -104,7 +104,7 @@ def worker(
 
 
 def _check_crontab(app: App, text: str) -> None:
-    from oarlock.crontab import parse_crontab
+    from oarlock.tasks.crontab import parse_crontab
 
     tasks = {definition.read_spec().task for definition in parse_crontab(app, text)}
     if not tasks:

@@ -16,9 +16,9 @@ from oarlock.cli.common import (
     print_json,
     print_table,
 )
-from oarlock.errors import JobNotFound, OarlockError
-from oarlock.store import secret_marks
-from oarlock.store.graph_reads import StepInfo, WorkflowInfo
+from oarlock.model.errors import JobNotFound, OarlockError
+from oarlock.store.jobs import secret_arguments
+from oarlock.store.workflows.graph_reads import StepInfo, WorkflowInfo
 
 cli = command_group("Find, inspect, cancel and retry workflows.")
 
@@ -64,7 +64,7 @@ def list_workflows(
     }
     app = open_app(database)
     found = app.workflows.list(limit=limit, after=before, **filters)
-    found = app._database.run(secret_marks.hidden_workflows(found))
+    found = app._database.run(secret_arguments.hidden_workflows(found))
     if as_json:
         return print_json(found)
     rows = [(w.id, w.name, _status(w), _progress(w), w.created_at, (w.error or "")[:60]) for w in found]
@@ -75,7 +75,7 @@ def list_workflows(
 def show(workflow_id: int, database: DatabaseOption = None, as_json: JsonOption = False) -> None:
     """Show one workflow and its steps. With --json, also its context."""
     app = open_app(database)
-    if not (found := app._database.run(secret_marks.hidden_workflows([app.workflows.get(workflow_id)]))):
+    if not (found := app._database.run(secret_arguments.hidden_workflows([app.workflows.get(workflow_id)]))):
         raise JobNotFound(workflow_id)
     [workflow] = found
     if as_json:

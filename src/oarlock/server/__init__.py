@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from oarlock.errors import ConfigurationError
+from oarlock.model.errors import ConfigurationError
 
 if not all(map(find_spec, ["litestar", "uvicorn", "jwt", "jinja2"])):
     raise ConfigurationError("the server needs Oarlock's 'server' extra: pip install 'oarlock[server]'")

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import jwt
 
-from oarlock import checks
-from oarlock.errors import ConfigurationError, InvalidJob
+from oarlock.model import checks
+from oarlock.model.errors import ConfigurationError, InvalidJob
 from oarlock.server.settings import ServerSettings
 
 DEV_TENANT = "tenant1"

@@ -12,14 +12,14 @@ from litestar.di import Provide
 from litestar.exceptions import HTTPException
 
 from oarlock.app import App
-from oarlock.server import problems
+from oarlock.server.api import problems
+from oarlock.server.api.paging import read_paging
+from oarlock.server.api.reference import describe_errors, openapi_config
+from oarlock.server.api.requests import ApiRequest
+from oarlock.server.api.routes import cron, dead_letters, health, jobs, system, work, workflows
+from oarlock.server.api.service import Service
 from oarlock.server.dashboard.asgi import Gateway
 from oarlock.server.dashboard.served import ServedSite
-from oarlock.server.paging import read_paging
-from oarlock.server.reference import describe_errors, openapi_config
-from oarlock.server.requests import ApiRequest
-from oarlock.server.routes import cron, dead_letters, health, jobs, system, work, workflows
-from oarlock.server.service import Service
 from oarlock.server.settings import ServerOptions, ServerSettings
 
 _API = [jobs.router, work.router, dead_letters.router, cron.router, workflows.router, system.router]

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import uvicorn
 
-from oarlock.errors import ConfigurationError
+from oarlock.model.errors import ConfigurationError
 from oarlock.server.assembly import Server
 
 log = logging.getLogger("oarlock")

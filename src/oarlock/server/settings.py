@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from oarlock import checks
-from oarlock.errors import ConfigurationError, InvalidJob
+from oarlock.model import checks
+from oarlock.model.errors import ConfigurationError, InvalidJob
 
 MAX_BODY_BYTES = 2 * 1024 * 1024
 MAX_BATCH = 1000

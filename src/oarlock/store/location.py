@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from oarlock.errors import ConfigurationError
-from oarlock.store.database import Database, DatabaseSettings
+from oarlock.model.errors import ConfigurationError
+from oarlock.store.database.database import Database, DatabaseSettings
 
 DEFAULT_URL = "sqlite:///oarlock.db"
 

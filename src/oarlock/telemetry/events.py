@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import msgspec
 
-from oarlock.errors import ConfigurationError
-from oarlock.records import JobError
+from oarlock.model.errors import ConfigurationError
+from oarlock.model.records import JobError
 
 if TYPE_CHECKING:
-    from oarlock.store.claim import Claim
-    from oarlock.store.news import News
+    from oarlock.model.claims import Claim
+    from oarlock.store.jobs.event_feed import News
 
 log = logging.getLogger("oarlock")
 

@@ -6,12 +6,12 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from oarlock.errors import DatabaseLocked
-from oarlock.store import rollups
-from oarlock.store.claim import Outcome
-from oarlock.store.database import BACKGROUND_TIMEOUT, Database
-from oarlock.store.rollups import Figures
-from oarlock.store.settling import COMPLETED, Verdict
+from oarlock.model.claims import Outcome
+from oarlock.model.errors import DatabaseLocked
+from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
+from oarlock.store.jobs.outcomes import COMPLETED, Verdict
+from oarlock.store.reports import rollups
+from oarlock.store.reports.rollups import Figures
 from oarlock.worker.attempt import UNCOMMITTED
 from oarlock.worker.threads import riding_out
 

@@ -11,13 +11,13 @@ from typing import Any, TypeVar, cast
 from opentelemetry import context, metrics, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
-from oarlock.errors import Snooze
-from oarlock.records import Spec
-from oarlock.running import RunningJob
-from oarlock.store.claim import Failure
-from oarlock.trace_meta import trace_of
+from oarlock.model.claims import Failure
+from oarlock.model.errors import Snooze
+from oarlock.model.records import Spec
+from oarlock.model.trace_meta import trace_of
+from oarlock.tasks.journal import Suspended
+from oarlock.tasks.running_job import RunningJob
 from oarlock.worker import attempt
-from oarlock.workflows.journal import Suspended
 
 T = TypeVar("T")
 

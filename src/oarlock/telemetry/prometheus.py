@@ -11,13 +11,13 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from oarlock.errors import DatabaseUnavailable
-from oarlock.records import QueueInfo
-from oarlock.store import depths, reads, rollups
-from oarlock.store.census import Census
-from oarlock.store.database import BACKGROUND_TIMEOUT, Database
-from oarlock.store.operation import rows
-from oarlock.store.rollups import MAX_TOTALLED_QUEUES, OTHER_QUEUES
+from oarlock.model.errors import DatabaseUnavailable
+from oarlock.model.records import QueueInfo
+from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
+from oarlock.store.database.operation import rows
+from oarlock.store.reports import depths, reads, rollups
+from oarlock.store.reports.queue_stats import Census
+from oarlock.store.reports.rollups import MAX_TOTALLED_QUEUES, OTHER_QUEUES
 from oarlock.telemetry.meter import BOUNDS, bucket
 
 _HISTOGRAMS = {

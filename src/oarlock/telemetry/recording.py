@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from oarlock.records import WAITING_STATES
-from oarlock.store.claim import Outcome
-from oarlock.store.database import Database
-from oarlock.store.settling import Verdict
+from oarlock.model.claims import Outcome
+from oarlock.model.records import WAITING_STATES
+from oarlock.store.database.database import Database
+from oarlock.store.jobs.outcomes import Verdict
 from oarlock.telemetry.events import Events, about_attempt
 from oarlock.telemetry.meter import Meter, is_completion
 

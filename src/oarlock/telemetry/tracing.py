@@ -10,12 +10,12 @@ from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from oarlock.model.trace_meta import trace_of, with_trace
 from oarlock.telemetry.events import Events, JobEvent
-from oarlock.trace_meta import trace_of, with_trace
 
 if TYPE_CHECKING:
-    from oarlock.job import Job
-    from oarlock.task import Call
+    from oarlock.client.job import Job
+    from oarlock.tasks.task import Call
     from oarlock.telemetry.otel import Instruments
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from oarlock.app import App
-from oarlock.errors import DatabaseUnavailable
+from oarlock.model.errors import DatabaseUnavailable
+from oarlock.store.database.operation import column, rows
 from oarlock.store.location import configured_url
-from oarlock.store.operation import column, rows
 
 _DROP_TIMEOUT = 3.0
 

@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from datetime import datetime
 from typing import Any, Protocol, Self, TypeVar, Unpack, overload
 
-from oarlock import checks, codec
 from oarlock.app import App
-from oarlock.errors import OarlockError
-from oarlock.job import Job
-from oarlock.managers.jobs import MAX_LISTED
-from oarlock.records import WAITING_STATES, JobFilter, JobInfo, moment
-from oarlock.signature import dump_arguments
-from oarlock.store import clock
-from oarlock.store.operation import now
-from oarlock.task import Task
+from oarlock.client.job import Job
+from oarlock.client.jobs import MAX_LISTED
+from oarlock.model import checks, codec
+from oarlock.model.errors import OarlockError
+from oarlock.model.records import WAITING_STATES, JobFilter, JobInfo, moment
+from oarlock.model.signature import dump_arguments
+from oarlock.store.database import clock
+from oarlock.store.database.operation import now
+from oarlock.tasks.task import Task
 from oarlock.testing.relocation import relocated
 from oarlock.testing.stepping import Stepper
 from oarlock.worker.threads import in_thread

@@ -12,23 +12,25 @@ from functools import partial
 from typing import Any
 
 from oarlock.app import App
-from oarlock.batch import BatchTask
-from oarlock.hooks import hooked
-from oarlock.running import RunningJob
-from oarlock.store import chores, clock, leases
-from oarlock.store.claim import Claim, Outcome
-from oarlock.store.claimer import Claimer
-from oarlock.store.operation import Op, T
-from oarlock.store.settling import BUSY, STALE, Verdict, settle
-from oarlock.task import Task
+from oarlock.model.claims import Claim, Outcome
+from oarlock.store.database import clock
+from oarlock.store.database.operation import Op, T
+from oarlock.store.fetching import maintenance
+from oarlock.store.fetching.claimer import Claimer
+from oarlock.store.jobs import leases
+from oarlock.store.jobs.outcomes import BUSY, STALE, Verdict, settle
+from oarlock.tasks.batch import BatchTask
+from oarlock.tasks.hooks import hooked
+from oarlock.tasks.running_job import RunningJob
+from oarlock.tasks.task import Task
 from oarlock.telemetry.recording import Recorder
 from oarlock.worker import attempt
+from oarlock.worker.attempt_log import Narrator
 from oarlock.worker.batching import BatchCrew
-from oarlock.worker.crew import Crew
 from oarlock.worker.isolation import Isolation
-from oarlock.worker.narration import Narrator
 from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import DEFAULT_LEASE, WorkerSettings
+from oarlock.worker.slots import Crew
 from oarlock.worker.threads import in_thread, start_thread
 from oarlock.worker.watchdog import Watchdog
 
@@ -157,7 +159,7 @@ class Stepper:
             timers = self._database.run(clock.timers())
             if timers.other > timers.now:
                 break
-            for chore in (chores.expire, chores.promote, chores.reconcile):
+            for chore in (maintenance.expire, maintenance.promote, maintenance.reconcile):
                 while self._database.run(chore(0.0)):
                     pass
             rounds += 1

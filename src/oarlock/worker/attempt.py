@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager
 from typing import Any
 
-from oarlock import codec
-from oarlock.errors import Fail, InvalidJob, Snooze
-from oarlock.logs import printable
-from oarlock.running import RunningJob, running_job, scrubbed
-from oarlock.store.claim import MAX_MESSAGE, MAX_TRACEBACK, Failure, Outcome
+from oarlock.model import codec
+from oarlock.model.claims import MAX_MESSAGE, MAX_TRACEBACK, Failure, Outcome
+from oarlock.model.errors import Fail, InvalidJob, Snooze
+from oarlock.tasks.running_job import RunningJob, running_job, scrubbed
+from oarlock.telemetry.logs import printable
 
 # Not recorded if the transaction committed, as the job is then no longer this attempt's.
 UNCOMMITTED = Failure("Uncommitted", "complete(tx=...) was called, but that transaction did not commit")

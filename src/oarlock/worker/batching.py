@@ -13,12 +13,12 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from oarlock.batch import BatchTask, outcomes_of, result_of
-from oarlock.running import Interruption, RunningJob, current, running_batch
-from oarlock.secrecy import Scrubber
-from oarlock.store.claim import Outcome
-from oarlock.worker.crew import Crew
+from oarlock.model.claims import Outcome
+from oarlock.model.redaction import Scrubber
+from oarlock.tasks.batch import BatchTask, outcomes_of, result_of
+from oarlock.tasks.running_job import Interruption, RunningJob, current, running_batch
 from oarlock.worker.isolation import Isolation
+from oarlock.worker.slots import Crew
 from oarlock.worker.threads import in_thread
 
 

@@ -13,13 +13,13 @@ from multiprocessing.connection import Connection
 
 import msgspec
 
-from oarlock.loading import load_app
-from oarlock.store.claim import Outcome
+from oarlock.model.claims import Outcome
 from oarlock.telemetry.events import JobEvent
 from oarlock.worker import attempt, spawning
-from oarlock.worker.keeper import Kept
+from oarlock.worker.heartbeat import Kept
+from oarlock.worker.loading import load_app
+from oarlock.worker.run_loop import Overseer
 from oarlock.worker.settings import WorkerSettings
-from oarlock.worker.shift import Overseer
 from oarlock.worker.spawning import Inheritance
 from oarlock.worker.threads import start_thread
 from oarlock.worker.worker import Worker

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import TYPE_CHECKING
 
-from oarlock.errors import ConfigurationError
-from oarlock.store.database import Database
+from oarlock.model.errors import ConfigurationError
+from oarlock.store.database.database import Database
 from oarlock.worker.threads import start_thread
 
 if TYPE_CHECKING:

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from oarlock.app import App
-from oarlock.errors import ConfigurationError
-from oarlock.hooks import hooked
-from oarlock.loading import load_app
-from oarlock.running import RunningJob
-from oarlock.store.claim import Claim, Outcome
-from oarlock.task import Task, importable_name
+from oarlock.model.claims import Claim, Outcome
+from oarlock.model.errors import ConfigurationError
+from oarlock.tasks.hooks import hooked
+from oarlock.tasks.running_job import RunningJob
+from oarlock.tasks.task import Task, importable_name
 from oarlock.worker import attempt, spawning
+from oarlock.worker.loading import load_app
 from oarlock.worker.spawning import Inheritance
 from oarlock.worker.threads import in_thread, start_thread
 

@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from oarlock.errors import DatabaseUnavailable
-from oarlock.recurrence.definition import Definition
-from oarlock.store import declarations, firing
-from oarlock.store.database import BACKGROUND_TIMEOUT, Database
-from oarlock.store.operation import Op, T, now, query
-from oarlock.store.positions import Sweep
+from oarlock.model.errors import DatabaseUnavailable
+from oarlock.model.recurrence.definition import Definition
+from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
+from oarlock.store.database.operation import Op, T, now, query
+from oarlock.store.jobs.positions import Sweep
+from oarlock.store.schedules import declarations, firing
 from oarlock.worker.settings import WorkerSettings
 from oarlock.worker.threads import riding_out
 
@@ -44,7 +44,7 @@ class Scheduler:
     def of_worker(cls, app: "App", settings: WorkerSettings) -> "Scheduler":
         declared = list(app.schedules._declared.values())
         if settings.crontab:
-            from oarlock.crontab import parse_crontab
+            from oarlock.tasks.crontab import parse_crontab
 
             declared += parse_crontab(app, settings.crontab)
         return cls(app._database, declared, once=settings.drain)

@@ -6,10 +6,10 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from oarlock import checks
-from oarlock.errors import ConfigurationError, InvalidJob
-from oarlock.store.claim import Scope
-from oarlock.store.endings import DEAD_LETTER_LABEL
+from oarlock.model import checks
+from oarlock.model.claims import Scope
+from oarlock.model.errors import ConfigurationError, InvalidJob
+from oarlock.store.jobs.finalize import DEAD_LETTER_LABEL
 
 DEFAULT_CONCURRENCY = 32
 DEFAULT_LEASE = 15.0
@@ -77,7 +77,7 @@ def _check(option: str, value: Any) -> Any:
         case "lease":
             return checks.number(option, checks.duration(option, value), 0.5, 86400)
         case "crontab" if value is not None:
-            from oarlock.crontab import read_crontab
+            from oarlock.tasks.crontab import read_crontab
 
             return read_crontab(value)
         case "grace":

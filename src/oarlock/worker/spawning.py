@@ -17,10 +17,10 @@ from typing import Any, NoReturn, cast
 
 import msgspec
 
-from oarlock import logs
 from oarlock.app import App
-from oarlock.logs import LogFormat, configure_logging
-from oarlock.store.claim import Failure
+from oarlock.model.claims import Failure
+from oarlock.telemetry import logs
+from oarlock.telemetry.logs import LogFormat, configure_logging
 
 _PR_SET_PDEATHSIG = 1
 

@@ -16,12 +16,12 @@ from multiprocessing.connection import wait
 import msgspec
 
 from oarlock.app import App
-from oarlock.errors import ConfigurationError
+from oarlock.model.errors import ConfigurationError
 from oarlock.telemetry.events import JobEvent, from_news
 from oarlock.worker import child, spawning
-from oarlock.worker.keeper import Keeper, Kept
+from oarlock.worker.heartbeat import Keeper, Kept
+from oarlock.worker.run_loop import FLUSH, UNWIND
 from oarlock.worker.settings import WorkerSettings
-from oarlock.worker.shift import FLUSH, UNWIND
 from oarlock.worker.threads import start_thread
 
 log = logging.getLogger("oarlock")

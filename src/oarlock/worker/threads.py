@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TypeVar
 
-from oarlock.errors import DatabaseUnavailable
+from oarlock.model.errors import DatabaseUnavailable
 
 T = TypeVar("T")
 log = logging.getLogger("oarlock")

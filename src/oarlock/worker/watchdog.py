@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from oarlock.running import Interruption, RunningJob, log_fields
-from oarlock.worker.crew import Crew
+from oarlock.tasks.running_job import Interruption, RunningJob, log_fields
+from oarlock.worker.slots import Crew
 
 log = logging.getLogger("oarlock")
 

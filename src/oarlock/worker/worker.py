@@ -8,17 +8,17 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Protocol, Self
 
-from oarlock.errors import DatabaseUnavailable
-from oarlock.hooks import hooked
-from oarlock.store import leases, secret_marks
-from oarlock.store.claim import Outcome
-from oarlock.store.database import BACKGROUND_TIMEOUT
+from oarlock.model.claims import Outcome
+from oarlock.model.errors import DatabaseUnavailable
+from oarlock.store.database.database import BACKGROUND_TIMEOUT
+from oarlock.store.jobs import leases, secret_arguments
+from oarlock.tasks.hooks import hooked
 from oarlock.telemetry.recording import Recorder
+from oarlock.worker.heartbeat import Keeper, Kept
 from oarlock.worker.isolation import Isolation
-from oarlock.worker.keeper import Keeper, Kept
+from oarlock.worker.run_loop import FLUSH, Overseer, Shift
 from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import WorkerSettings
-from oarlock.worker.shift import FLUSH, Overseer, Shift
 from oarlock.worker.threads import complain, in_thread, start_thread
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ class Worker:
 
         def start() -> tuple[int, float]:
             scheduler.prepare()
-            database.run(secret_marks.declare(secrets), timeout=BACKGROUND_TIMEOUT)
+            database.run(secret_arguments.declare(secrets), timeout=BACKGROUND_TIMEOUT)
             valid_until = time.monotonic() + settings.lease
             lease = database.run(
                 leases.open_lease("worker", settings.lease, about), timeout=BACKGROUND_TIMEOUT

@@ -14,14 +14,14 @@ from django.db import connections, transaction
 from django.utils.connection import ConnectionProxy
 
 from oarlock.app import App
-from oarlock.batch import BatchTask
 from oarlock.contrib.django.configuration import is_in_memory, read_configuration, url_of
 from oarlock.contrib.django.connections import ConnectionCare
-from oarlock.errors import ConfigurationError
-from oarlock.running import running_job
-from oarlock.store.borrowed import Borrowed
-from oarlock.store.database import Database, DatabaseSettings
-from oarlock.task import Task
+from oarlock.model.errors import ConfigurationError
+from oarlock.store.database.database import Database, DatabaseSettings
+from oarlock.store.database.django_connection import Borrowed
+from oarlock.tasks.batch import BatchTask
+from oarlock.tasks.running_job import running_job
+from oarlock.tasks.task import Task
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,7 +7,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
 from oarlock.contrib.django import app
-from oarlock.errors import ConfigurationError
+from oarlock.model.errors import ConfigurationError
 
 
 def check_database(**_: Any) -> list[Any]:

@@ -9,7 +9,7 @@ import msgspec
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 
-from oarlock import codec
+from oarlock.model import codec
 from oarlock.store.location import configured_url
 
 

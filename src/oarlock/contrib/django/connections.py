@@ -10,8 +10,8 @@ from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.core.cache import close_caches
 from django.db import connections, reset_queries
 
-from oarlock.batch import BatchTask
-from oarlock.running import RunningJob
+from oarlock.tasks.batch import BatchTask
+from oarlock.tasks.running_job import RunningJob
 
 
 class ConnectionCare:

@@ -11,7 +11,7 @@ from django.tasks import TaskResult, TaskResultStatus
 from django.tasks.base import TaskError
 from django.utils import timezone
 
-from oarlock.records import JobError, JobInfo
+from oarlock.model.records import JobError, JobInfo
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from oarlock.server.dashboard.wording import compact, number, span
-from oarlock.store.rollups import Figures, Period, Point
+from oarlock.store.reports.rollups import Figures, Period, Point
 
 # A chart is this high, and one unit wide for each slot. The browser stretches it.
 HEIGHT = 100

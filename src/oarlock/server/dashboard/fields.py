@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from oarlock import checks
-from oarlock.errors import InvalidJob
-from oarlock.store.reads import MAX_ID
+from oarlock.model import checks
+from oarlock.model.errors import InvalidJob
+from oarlock.store.reports.reads import MAX_ID
 
 
 class Fields:

@@ -5,14 +5,16 @@ from typing import NamedTuple, cast, get_args
 
 import msgspec
 
-from oarlock.graph import WORKFLOW_TASK
-from oarlock.records import JobInfo, State
+from oarlock.model.graphs import WORKFLOW_TASK
+from oarlock.model.records import JobInfo, State
+from oarlock.server.api.problems import Refusal
 from oarlock.server.dashboard.fields import Fields
-from oarlock.server.dashboard.visit import Visit
-from oarlock.server.problems import Refusal
-from oarlock.store import graph_reads, inspecting, secret_marks
-from oarlock.store.reads import MAX_ID
-from oarlock.store.search import Search, Standing
+from oarlock.server.dashboard.request_context import Visit
+from oarlock.store.jobs import secret_arguments
+from oarlock.store.reports import inspecting
+from oarlock.store.reports.job_search import Search, Standing
+from oarlock.store.reports.reads import MAX_ID
+from oarlock.store.workflows import graph_reads
 
 PAGE = 50
 STANDINGS = (*get_args(State), "retrying", "dead_letter")
@@ -64,7 +66,9 @@ def search_in(visit: Visit, fields: Fields) -> Search:
 def shown(visit: Visit, ids: list[int]) -> list[JobInfo]:
     """Those that exist and that the viewer may see, with their secrets hidden."""
     jobs = visit.run(inspecting.jobs(ids)) if ids else []
-    return visit.run(secret_marks.hidden(job for job in jobs if visit.viewer.tenant in (None, job.tenant)))
+    return visit.run(
+        secret_arguments.hidden(job for job in jobs if visit.viewer.tenant in (None, job.tenant))
+    )
 
 
 def rows(visit: Visit, ids: list[int]) -> list[Row]:

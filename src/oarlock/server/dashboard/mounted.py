@@ -7,11 +7,11 @@ from typing import Any
 from urllib.parse import urlencode
 
 from oarlock.app import App
-from oarlock.errors import ConfigurationError
+from oarlock.model.errors import ConfigurationError
+from oarlock.server.api.problems import Refusal
 from oarlock.server.dashboard.asgi import Gateway, Receive, Scope, Send
 from oarlock.server.dashboard.site import Site
 from oarlock.server.dashboard.web import Request, Response, Viewer, redirect
-from oarlock.server.problems import Refusal
 
 Authorize = Callable[[Any], Viewer | Awaitable[Viewer | None] | None]
 

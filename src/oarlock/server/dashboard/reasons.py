@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from oarlock.flow import Limit, limit_identity
-from oarlock.records import FINAL_STATES, JobInfo, WorkerInfo
+from oarlock.model.limits import Limit, limit_identity
+from oarlock.model.records import FINAL_STATES, JobInfo, WorkerInfo
 from oarlock.server.dashboard import listing
 from oarlock.server.dashboard.listing import is_workflow
-from oarlock.server.dashboard.visit import Visit
+from oarlock.server.dashboard.request_context import Visit
 from oarlock.server.dashboard.web import local_url
 from oarlock.server.dashboard.wording import bounds, plural, relative
-from oarlock.store import inspecting, reads
-from oarlock.store.endings import DEAD_LETTER_LABEL
-from oarlock.store.suspensions import CHILDREN, SIGNAL
+from oarlock.store.jobs.finalize import DEAD_LETTER_LABEL
+from oarlock.store.reports import inspecting, reads
+from oarlock.store.workflows.suspensions import CHILDREN, SIGNAL
 
 NO_WORKER_REMEDY = "Start `oarlock worker`, with this queue in any `--queues`."
 LABELS_REMEDY = "If that never comes, check the workers' `--labels` and `--exclude-labels`."

@@ -3,15 +3,15 @@
 import time
 
 from oarlock.server.access import Principal, is_local
-from oarlock.server.dashboard.seals import set_cookie
+from oarlock.server.api.problems import Refusal
+from oarlock.server.api.quotas import quota_of
+from oarlock.server.api.service import Service
+from oarlock.server.dashboard.request_context import within
+from oarlock.server.dashboard.signed_tokens import set_cookie
 from oarlock.server.dashboard.site import Site
-from oarlock.server.dashboard.visit import within
 from oarlock.server.dashboard.web import Request, Response, Viewer, local_url, redirect
-from oarlock.server.problems import Refusal
-from oarlock.server.quotas import quota_of
-from oarlock.server.service import Service
 from oarlock.server.settings import by_tenant
-from oarlock.store import remote
+from oarlock.store.jobs import remote_leases
 
 SESSION_COOKIE = "oarlock_session"
 SESSION_LIFE = 12 * 3600
@@ -35,7 +35,11 @@ class ServedSite(Site):
 
     def check_room(self, tenant: str | None, jobs: int) -> None:
         most = quota_of(by_tenant(self._service.settings.max_waiting_jobs), tenant or "")
-        if tenant and most and self.app._database.run(remote.count_waiting(tenant, most)) + jobs > most:
+        if (
+            tenant
+            and most
+            and self.app._database.run(remote_leases.count_waiting(tenant, most)) + jobs > most
+        ):
             raise Refusal(429, f"{jobs} more would be over this tenant's quota of {most} waiting jobs")
 
     def admit(self, request: Request, viewer: Viewer | None) -> Response:

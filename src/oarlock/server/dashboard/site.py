@@ -12,17 +12,17 @@ from typing import Any, cast
 import jinja2
 
 from oarlock.app import App
-from oarlock.logs import printable
+from oarlock.server.api.problems import Refusal, as_refusal
 from oarlock.server.dashboard import wording
 from oarlock.server.dashboard.pages import ROUTES
-from oarlock.server.dashboard.seals import Seals, set_cookie
-from oarlock.server.dashboard.visit import Visit
+from oarlock.server.dashboard.request_context import Visit
+from oarlock.server.dashboard.signed_tokens import Seals, set_cookie
 from oarlock.server.dashboard.web import Request, Response, Viewer, local_url, redirect
-from oarlock.server.problems import Refusal, as_refusal
-from oarlock.store import remote
-from oarlock.store.census import Census
-from oarlock.store.database import BACKGROUND_TIMEOUT
-from oarlock.store.operation import T
+from oarlock.store.database.database import BACKGROUND_TIMEOUT
+from oarlock.store.database.operation import T
+from oarlock.store.jobs import remote_leases
+from oarlock.store.reports.queue_stats import Census
+from oarlock.telemetry.logs import printable
 
 log = logging.getLogger("oarlock")
 
@@ -63,7 +63,7 @@ class Site:
         return Census(self.app._database)
 
     def read_secret(self) -> str:
-        return self.app._database.run(remote.secret("dashboard"), timeout=BACKGROUND_TIMEOUT)
+        return self.app._database.run(remote_leases.secret("dashboard"), timeout=BACKGROUND_TIMEOUT)
 
     def turn_away(self, request: Request) -> Response:
         raise NotImplementedError

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import parse_qsl, quote, urlencode
 
-from oarlock import checks
-from oarlock.errors import ConfigurationError, InvalidJob
-from oarlock.server.problems import Refusal
+from oarlock.model import checks
+from oarlock.model.errors import ConfigurationError, InvalidJob
+from oarlock.server.api.problems import Refusal
 
 # Room for the largest arguments, percent-encoded.
 MAX_FORM_BYTES = 4 * 1024 * 1024

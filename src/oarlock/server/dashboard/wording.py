@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from markupsafe import Markup
 
-from oarlock.records import LimitInfo
+from oarlock.model.records import LimitInfo
 
 MAX_SHOWN_CHARACTERS = 100_000
 

@@ -10,10 +10,10 @@ from urllib.parse import unquote
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from oarlock.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
-from oarlock.store.operation import Rows
-from oarlock.store.runner import BEGIN, COMMIT
-from oarlock.store.statements import Statement
+from oarlock.model.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
+from oarlock.store.database.operation import Rows
+from oarlock.store.database.runner import BEGIN, COMMIT
+from oarlock.store.database.statements import Statement
 
 T = TypeVar("T")
 

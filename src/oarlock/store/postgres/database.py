@@ -7,14 +7,14 @@ from typing import Any
 
 import psycopg
 
-from oarlock.store.database import Database, DatabaseSettings
-from oarlock.store.findings import Finding
-from oarlock.store.listener import RECONNECT_DELAY, Listener
-from oarlock.store.operation import Op
+from oarlock.store.database.database import Database, DatabaseSettings
+from oarlock.store.database.listener import RECONNECT_DELAY, Listener
+from oarlock.store.database.operation import Op
+from oarlock.store.database.statements import Statement
 from oarlock.store.postgres import health
 from oarlock.store.postgres.connection import PostgresConnection, parse_conninfo
 from oarlock.store.postgres.dialect import PostgresDialect
-from oarlock.store.statements import Statement
+from oarlock.store.reports.findings import Finding
 
 log = logging.getLogger("oarlock")
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from oarlock.records import Spec
-from oarlock.store.claim import INLINE_ARGUMENT_BYTES, Claim, Passed, Stream, Stretch, Survey
-from oarlock.store.dialect import BETWEEN, Dialect, decode_claims, overgrown
-from oarlock.store.operation import Op, Topic, query
-from oarlock.store.positions import assign_streams
+from oarlock.model.claims import INLINE_ARGUMENT_BYTES, Claim, Passed, Stream, Stretch, Survey
+from oarlock.model.records import Spec
+from oarlock.store.database.dialect import BETWEEN, Dialect, decode_claims, overgrown
+from oarlock.store.database.operation import Op, Topic, query
+from oarlock.store.jobs.positions import assign_streams
 
 # Whoever was woken looks again this much later, so a second wake-up need not be asked for.
 RING_INTERVAL = 0.003

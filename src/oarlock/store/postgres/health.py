@@ -1,8 +1,8 @@
 """What `oarlock doctor` looks for on PostgreSQL."""
 
-from oarlock.store import reads
-from oarlock.store.findings import Finding, fine, megabytes, problem
-from oarlock.store.operation import Op, Rows, query
+from oarlock.store.database.operation import Op, Rows, query
+from oarlock.store.reports import reads
+from oarlock.store.reports.findings import Finding, fine, megabytes, problem
 
 # Where a holder's age in seconds is unknown, it is old once this many transactions have passed it.
 OLD_IN_TRANSACTIONS = 100_000

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from oarlock.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
-from oarlock.store.operation import Rows
-from oarlock.store.statements import Statement
+from oarlock.model.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
+from oarlock.store.database.operation import Rows
+from oarlock.store.database.statements import Statement
 
 OLDEST_VERSION = (3, 37)
 WAL_SIZE_LIMIT = 16 * 1024 * 1024

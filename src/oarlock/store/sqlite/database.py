@@ -7,16 +7,16 @@ from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from oarlock.errors import DatabaseUnavailable, InvalidJob
-from oarlock.store.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
-from oarlock.store.findings import Finding
-from oarlock.store.listener import Listener
-from oarlock.store.operation import Op
-from oarlock.store.runner import Step, Steps
+from oarlock.model.errors import DatabaseUnavailable, InvalidJob
+from oarlock.store.database.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
+from oarlock.store.database.listener import Listener
+from oarlock.store.database.operation import Op
+from oarlock.store.database.runner import Step, Steps
+from oarlock.store.database.statements import Statement
+from oarlock.store.reports.findings import Finding
 from oarlock.store.sqlite import health, statistics
 from oarlock.store.sqlite.connection import WAL_SIZE_LIMIT, SQLiteConnection
 from oarlock.store.sqlite.dialect import SQLiteDialect
-from oarlock.store.statements import Statement
 
 # The watch looks more often while the file keeps changing, and settles to the longest pause.
 SHORTEST_PAUSE = 0.002

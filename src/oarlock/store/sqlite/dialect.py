@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
-from oarlock.errors import DatabaseUnavailable
-from oarlock.records import Spec
-from oarlock.store.claim import INLINE_ARGUMENT_BYTES, Claim, Passed, Stream, Stretch, Survey
-from oarlock.store.dialect import BETWEEN, Dialect, decode_claims
-from oarlock.store.operation import Op, Topic, now, query
-from oarlock.store.sqlite.put import put
-from oarlock.store.taking import take_quotas
+from oarlock.model.claims import INLINE_ARGUMENT_BYTES, Claim, Passed, Stream, Stretch, Survey
+from oarlock.model.errors import DatabaseUnavailable
+from oarlock.model.records import Spec
+from oarlock.store.database.dialect import BETWEEN, Dialect, decode_claims
+from oarlock.store.database.operation import Op, Topic, now, query
+from oarlock.store.jobs.claim import take_quotas
+from oarlock.store.sqlite.enqueue import put
 
 _BELOW_EVERY_PRIORITY = 2**31
 _PRIORITIES_PER_TASK = 8

@@ -4,7 +4,7 @@
 however much they grow. With no statistics, it assumes that a table is large.
 """
 
-from oarlock.store.operation import Op, column, query
+from oarlock.store.database.operation import Op, column, query
 
 
 def forget() -> Op[None]:

@@ -13,7 +13,7 @@ from oarlock.server.dashboard.pages import (
     workers,
     workflows,
 )
-from oarlock.server.dashboard.visit import Route
+from oarlock.server.dashboard.request_context import Route
 
 ROUTES: list[Route] = [
     route

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from oarlock.errors import InvalidJob
-from oarlock.managers.jobs import BATCH
-from oarlock.records import WAITING_STATES
+from oarlock.client.jobs import BATCH
+from oarlock.model.errors import InvalidJob
+from oarlock.model.records import WAITING_STATES
 from oarlock.server.dashboard import listing
 from oarlock.server.dashboard.fields import Fields
-from oarlock.server.dashboard.visit import Routes, Visit, within
+from oarlock.server.dashboard.request_context import Routes, Visit, within
 from oarlock.server.dashboard.web import Response
 from oarlock.server.dashboard.wording import plural
-from oarlock.store import search
-from oarlock.store.search import Search
+from oarlock.store.reports import job_search
+from oarlock.store.reports.job_search import Search
 
 MOST_AT_ONCE = 20_000
 EXAMPLES = 5
@@ -68,7 +68,7 @@ ACTIONS = {
 def confirm(visit: Visit) -> Response:
     name, chosen = _request(visit, visit.query)
     counted_at = visit.now
-    found = visit.run(search.find(chosen, MOST_AT_ONCE))
+    found = visit.run(job_search.find(chosen, MOST_AT_ONCE))
     return visit.show(
         "confirm.html",
         name=name,
@@ -89,7 +89,7 @@ def carry_out(visit: Visit) -> Response:
         raise InvalidJob("a change to many jobs must be confirmed first")
     # Jobs that have arrived or ended since they were counted are not meant.
     chosen = msgspec.structs.replace(chosen, down_to=visit.form.integer("down_to") or 0, ended_by=counted_at)
-    ids = sorted(visit.run(search.find(chosen, count, math.inf)).ids)
+    ids = sorted(visit.run(job_search.find(chosen, count, math.inf)).ids)
     if name in ("retry", "replay") and chosen.state in ("failed", "cancelled"):
         visit.site.check_room(visit.viewer.tenant, len(ids))
     options: dict[str, Any] = {

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from oarlock import checks
-from oarlock.errors import InvalidJob
-from oarlock.retry import Retry
-from oarlock.server.dashboard.visit import Routes, Visit
+from oarlock.model import checks
+from oarlock.model.errors import InvalidJob
+from oarlock.model.retry import Retry
+from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.store import reads
-from oarlock.task import Call
+from oarlock.store.reports import reads
+from oarlock.tasks.task import Call
 
 routes = Routes()
 

@@ -1,12 +1,12 @@
 """Failed and retrying jobs by task and exception, and what waits in dead-letter queues."""
 
-from oarlock.records import moment
+from oarlock.model.records import moment
 from oarlock.server.dashboard import listing
-from oarlock.server.dashboard.visit import Routes, Visit
+from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.store import search
-from oarlock.store.reads import MAX_ID
-from oarlock.store.search import Grouped, Search, Standing
+from oarlock.store.reports import job_search
+from oarlock.store.reports.job_search import Grouped, Search, Standing
+from oarlock.store.reports.reads import MAX_ID
 
 MOST_GROUPS = 50
 # The page makes three searches.
@@ -38,4 +38,4 @@ def grouped(
     visit: Visit, state: Standing, tenant: str | None, queue: str | None = None, before: int = MAX_ID
 ) -> Grouped:
     chosen = Search(state=state, tenant=tenant, queue=queue, before=before, unreplayed=True)
-    return visit.run(search.group(chosen, "queue" if state == "dead_letter" else "error", SECONDS_EACH))
+    return visit.run(job_search.group(chosen, "queue" if state == "dead_letter" else "error", SECONDS_EACH))

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from oarlock import secrecy
-from oarlock.records import moment
+from oarlock.model import redaction
+from oarlock.model.records import moment
 from oarlock.server.dashboard import listing, reasons
-from oarlock.server.dashboard.visit import Routes, Visit
+from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.store import inspecting, search, secret_marks
+from oarlock.store.jobs import secret_arguments
+from oarlock.store.reports import inspecting, job_search
 
 MOST_ERRORS = 100
 MOST_STEPS = 200
@@ -26,9 +27,11 @@ def show_job(visit: Visit, job_id: int) -> Response:
     ):
         return visit.go(f"/workflows/{job_id}")
     steps = visit.run(inspecting.saved_steps(job_id, MOST_STEPS + 1))
-    marks = visit.run(secret_marks.stored())
-    job, scrub = secrecy.hide(stored, marks), secrecy.scrubber_of(stored, marks).within
-    children = visit.run(search.find(search.Search(parent=job_id, tenant=visit.viewer.tenant), MOST_CHILDREN))
+    marks = visit.run(secret_arguments.stored())
+    job, scrub = redaction.hide(stored, marks), redaction.scrubber_of(stored, marks).within
+    children = visit.run(
+        job_search.find(job_search.Search(parent=job_id, tenant=visit.viewer.tenant), MOST_CHILDREN)
+    )
     return visit.show(
         "job.html",
         job=job,

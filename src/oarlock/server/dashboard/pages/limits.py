@@ -1,11 +1,11 @@
 """Limits in use, and changing their bounds."""
 
-from oarlock.errors import InvalidJob
-from oarlock.flow import limit_identity
+from oarlock.model.errors import InvalidJob
+from oarlock.model.limits import limit_identity
 from oarlock.server.dashboard.fields import Fields
-from oarlock.server.dashboard.visit import Routes, Visit
+from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.store import inspecting
+from oarlock.store.reports import inspecting
 
 PAGE = 50
 

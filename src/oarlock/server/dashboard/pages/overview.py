@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Any, cast
 
-from oarlock.flow import limit_identity
-from oarlock.server.dashboard import charts, outlook
+from oarlock.model.limits import limit_identity
+from oarlock.server.dashboard import charts, queue_health
 from oarlock.server.dashboard.reasons import Reason
-from oarlock.server.dashboard.visit import Routes, Visit
+from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response, local_url
 from oarlock.server.dashboard.wording import plural, sentence
-from oarlock.store import inspecting, reads, rollups
-from oarlock.store.findings import Finding
-from oarlock.store.rollups import Period
-from oarlock.store.search import Standing
+from oarlock.store.reports import inspecting, reads, rollups
+from oarlock.store.reports.findings import Finding
+from oarlock.store.reports.job_search import Standing
+from oarlock.store.reports.rollups import Period
 
 # As `oarlock doctor` has it by default.
 OLD_TRANSACTION = 60
@@ -26,14 +26,14 @@ routes = Routes()
 @routes.get("/")
 def show_overview(visit: Visit) -> Response:
     tenant = visit.tenant_in(visit.query)
-    queues = outlook.queues(visit, tenant)
+    queues = queue_health.queues(visit, tenant)
     checks = _examine(visit) if visit.is_operator else []
     workers = visit.run(reads.workers())
     alive = sum(worker.alive for worker in workers)
     pressing = sorted(queues, key=lambda queue: _TONES.index(queue.tone))[:MOST_QUEUES]
     concerns = [
         *_missing_workers(visit, alive, len(workers) - alive, queues),
-        *(concern for queue in pressing for concern in outlook.concerns(visit, queue, tenant)),
+        *(concern for queue in pressing for concern in queue_health.concerns(visit, queue, tenant)),
         *(
             Reason("bad", sentence(f"{each.check}: {each.message}"), each.remedy or "")
             for each in checks
@@ -64,7 +64,9 @@ def _examine(visit: Visit) -> list[Finding]:
     )
 
 
-def _missing_workers(visit: Visit, alive: int, silent: int, queues: list[outlook.Queue]) -> Iterator[Reason]:
+def _missing_workers(
+    visit: Visit, alive: int, silent: int, queues: list[queue_health.Queue]
+) -> Iterator[Reason]:
     if silent and visit.is_operator:
         text = f"{plural(silent, 'worker')} stopped sending heartbeats."
         yield Reason("bad", text, "Any other worker or server releases their jobs.", ("Workers", "/workers"))
@@ -81,7 +83,7 @@ def _failures(visit: Visit, tenant: str | None) -> Iterator[Reason]:
     counts, causes = [], []
     states: list[Standing] = ["failed", "retrying"]
     for state in states:
-        groups, before = outlook.troubled(visit, state, tenant)
+        groups, before = queue_health.troubled(visit, state, tenant)
         if jobs := sum(group.jobs for group in groups):
             counts.append(("at least " if before else "") + plural(jobs, f"{state} job"))
             causes.append(groups[0])

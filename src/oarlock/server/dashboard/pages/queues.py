@@ -3,16 +3,16 @@
 from dataclasses import asdict
 from typing import Any
 
-from oarlock import checks
-from oarlock.errors import InvalidJob
-from oarlock.graph import WORKFLOW_SPEC
-from oarlock.records import QueueDefaults
-from oarlock.retry import Retry
-from oarlock.server.dashboard import outlook
+from oarlock.model import checks
+from oarlock.model.errors import InvalidJob
+from oarlock.model.graphs import WORKFLOW_SPEC
+from oarlock.model.records import QueueDefaults
+from oarlock.model.retry import Retry
+from oarlock.server.dashboard import queue_health
 from oarlock.server.dashboard.pages.overview import history
-from oarlock.server.dashboard.visit import Routes, Visit
+from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.store import queues
+from oarlock.store.flow import queues
 
 PAGE = 100
 
@@ -22,7 +22,9 @@ routes = Routes()
 @routes.get("/queues")
 def list_queues(visit: Visit) -> Response:
     start = visit.query.name("from") or ""
-    found = [each for each in outlook.queues(visit, visit.tenant_in(visit.query)) if each.info.name >= start]
+    found = [
+        each for each in queue_health.queues(visit, visit.tenant_in(visit.query)) if each.info.name >= start
+    ]
     return visit.show(
         "queues.html", queues=found[:PAGE], following=found[PAGE].info.name if found[PAGE:] else None
     )
@@ -33,13 +35,13 @@ def show_queue(visit: Visit, error: str | None = None) -> Response:
     name, tenant = checks.name("name", visit.query.required("name")), visit.tenant_in(visit.query)
     if name == WORKFLOW_SPEC.queue:
         return visit.go("/workflows")
-    [queue] = [each for each in outlook.queues(visit, tenant, name) if each.info.name == name]
+    [queue] = [each for each in queue_health.queues(visit, tenant, name) if each.info.name == name]
     return visit.show(
         "queue.html",
         status=400 if error else 200,
         error=error,
         queue=queue,
-        concerns=list(outlook.concerns(visit, queue, tenant)),
+        concerns=list(queue_health.concerns(visit, queue, tenant)),
         defaults=visit.form.given if error else _as_fields(queue.info.defaults),
         **history(visit, tenant, name),
     )

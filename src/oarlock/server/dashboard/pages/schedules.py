@@ -3,14 +3,14 @@
 from datetime import datetime
 from typing import Any
 
-from oarlock import codec, recurrence, secrecy
-from oarlock.errors import InvalidJob
+from oarlock.model import codec, recurrence, redaction
+from oarlock.model.errors import InvalidJob
 from oarlock.server.dashboard import listing
 from oarlock.server.dashboard.pages.enqueue import call_in_form, known_tasks
-from oarlock.server.dashboard.visit import Routes, Visit
+from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.store import secret_marks
-from oarlock.store.schedules import ScheduleExists, ScheduleInfo, find
+from oarlock.store.jobs import secret_arguments
+from oarlock.store.schedules.schedules import ScheduleExists, ScheduleInfo, find
 
 PAGE = 50
 UPCOMING = 5
@@ -56,7 +56,9 @@ def show_schedule(visit: Visit, schedule_id: int) -> Response:
     return visit.show(
         "schedule.html",
         schedule=schedule,
-        args=secrecy.hide_arguments(schedule.task, schedule.args, visit.run(secret_marks.stored()), meta),
+        args=redaction.hide_arguments(
+            schedule.task, schedule.args, visit.run(secret_arguments.stored()), meta
+        ),
         upcoming=_upcoming(schedule),
         rows=listing.rows(visit, [schedule.last_job_id] if schedule.last_job_id else []),
     )

@@ -1,10 +1,10 @@
 """Worker processes."""
 
+from oarlock.server.api.problems import Refusal
 from oarlock.server.dashboard import listing
-from oarlock.server.dashboard.visit import Routes, Visit
+from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.server.problems import Refusal
-from oarlock.store import reads, search
+from oarlock.store.reports import job_search, reads
 
 routes = Routes()
 
@@ -20,6 +20,6 @@ def show_worker(visit: Visit, worker_id: int) -> Response:
     visit.check_operator()
     for worker in visit.run(reads.workers()):
         if worker.id == worker_id:
-            found = visit.run(search.find(search.Search(worker=worker_id), listing.PAGE))
+            found = visit.run(job_search.find(job_search.Search(worker=worker_id), listing.PAGE))
             return visit.show("worker.html", worker=worker, found=found, rows=listing.rows(visit, found.ids))
     raise Refusal(404, "that worker is no longer running")

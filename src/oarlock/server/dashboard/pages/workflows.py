@@ -3,13 +3,14 @@
 from collections import Counter
 from typing import NamedTuple, cast
 
-from oarlock.records import JobInfo
+from oarlock.model.records import JobInfo
+from oarlock.server.api.problems import Refusal
 from oarlock.server.dashboard import layout, listing
-from oarlock.server.dashboard.visit import Routes, Visit
+from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.server.problems import Refusal
-from oarlock.store import inspecting, search, secret_marks
-from oarlock.store.reads import MAX_ID
+from oarlock.store.jobs import secret_arguments
+from oarlock.store.reports import inspecting, job_search
+from oarlock.store.reports.reads import MAX_ID
 
 PAGE = 25
 MOST_STEPS_LISTED = 500
@@ -27,13 +28,13 @@ class Row(NamedTuple):
 
 @routes.get("/workflows")
 def list_workflows(visit: Visit) -> Response:
-    chosen = search.Search(
+    chosen = job_search.Search(
         workflows=True,
-        state=cast(search.Standing | None, TABS.get(visit.query.choice("status", *TABS) or "")),
+        state=cast(job_search.Standing | None, TABS.get(visit.query.choice("status", *TABS) or "")),
         tenant=visit.tenant_in(visit.query),
         before=visit.query.integer("before", 1) or MAX_ID,
     )
-    found = visit.run(search.find(chosen, PAGE))
+    found = visit.run(job_search.find(chosen, PAGE))
     states = visit.run(inspecting.step_states(found.ids))
     rows = [Row(job, _status(job), states[job.id]) for job in listing.shown(visit, found.ids)]
     return visit.show("workflows.html", rows=rows, found=found, tabs=TABS)
@@ -42,7 +43,7 @@ def list_workflows(visit: Visit) -> Response:
 @routes.get("/workflows/ID")
 def show_workflow(visit: Visit, workflow_id: int) -> Response:
     listing.own_job(visit, workflow_id)
-    if not (found := visit.run(secret_marks.hidden_workflows([visit.app.workflows.get(workflow_id)]))):
+    if not (found := visit.run(secret_arguments.hidden_workflows([visit.app.workflows.get(workflow_id)]))):
         raise Refusal(404, "no such job")
     [flow] = found
     return visit.show(

@@ -13,8 +13,8 @@ from typer.main import get_command
 
 from oarlock.cli import cli
 from oarlock.contrib.django import app
-from oarlock.errors import OarlockError
-from oarlock.logs import printable
+from oarlock.model.errors import OarlockError
+from oarlock.telemetry.logs import printable
 
 TARGET = "oarlock.contrib.django.worker:app"
 

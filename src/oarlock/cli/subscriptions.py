@@ -1,0 +1,51 @@
+"""`oarlock publish` and `oarlock subscriptions`."""
+
+from typing import Any
+
+import msgspec
+
+from oarlock.cli.common import DatabaseOption, JsonOption, command_group, open_app, print_json, print_table
+from oarlock.cli.enqueue import AppOption, Arguments, open_producer, parse_arguments, print_jobs
+from oarlock.cli.job_options import job_options, taking
+from oarlock.model.errors import OarlockError
+
+cli = command_group("Say which tasks an event enqueues.")
+
+
+def publish(
+    event: str,
+    args: Arguments = "{}",
+    tenant: str | None = None,
+    database: DatabaseOption = None,
+    app: AppOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Enqueue a job for each subscription to an event, and print the ids."""
+    jobs = open_producer(app, database).publish(event, parse_arguments(args), tenant=tenant)
+    print_jobs(jobs, wait=False, as_json=as_json)
+
+
+@cli.command("list")
+def list_subscriptions(database: DatabaseOption = None, as_json: JsonOption = False) -> None:
+    """List the subscriptions."""
+    found = open_app(database).subscriptions.list()
+    if as_json:
+        return print_json(found)
+    rows = [(each.event, each.task, msgspec.json.encode(each.options).decode()) for each in found]
+    return print_table(["event", "task", "options"], rows, "There are no subscriptions.")
+
+
+@cli.command()
+@taking(job_options)
+def add(options: dict[str, Any], event: str, task: str, database: DatabaseOption = None) -> None:
+    """Subscribe a task to an event, or replace the subscription's options."""
+    open_app(database).subscriptions.add(event, task, **options)
+    print(f"{event} enqueues {task}.")
+
+
+@cli.command()
+def remove(event: str, task: str, database: DatabaseOption = None) -> None:
+    """End a subscription."""
+    if not open_app(database).subscriptions.remove(event, task):
+        raise OarlockError(f"{task} is not subscribed to {event}")
+    print(f"{event} no longer enqueues {task}.")

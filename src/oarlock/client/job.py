@@ -1,0 +1,100 @@
+"""The handle on a job that enqueueing returns."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+
+from oarlock.model import checks, codec
+from oarlock.model.errors import JobCancelled, JobFailed, JobNotFound
+from oarlock.model.records import JobInfo
+from oarlock.store.database.operation import Op
+from oarlock.store.reports import reads
+from oarlock.store.reports.reads import Ended
+
+if TYPE_CHECKING:
+    from oarlock.app import App
+
+R = TypeVar("R", covariant=True)
+
+
+class Job(Generic[R]):
+    """`created` is False if a key matched a job that already existed."""
+
+    __slots__ = ("_app", "_load_result", "created", "id")
+
+    def __init__(
+        self, app: "App", id: int, created: bool, load_result: Callable[[str], Any] = codec.peek
+    ) -> None:
+        self._app = app
+        self._load_result = load_result
+        self.id = id
+        self.created = created
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    def info(self) -> JobInfo:
+        return self._app.job(self.id)
+
+    async def ainfo(self) -> JobInfo:
+        return await self._app.ajob(self.id)
+
+    def result(self, timeout: checks.Duration | None = None) -> R:
+        """Wait for the job to end. Raises JobFailed, JobCancelled, JobNotFound or TimeoutError."""
+        database, seconds = self._app._database, _seconds(timeout)
+        if (ended := database.run(self._ending())) is None:
+            with database.waiters.watching(self.id) as future:
+                try:
+                    ended = future.result(seconds)
+                except TimeoutError:
+                    raise self._overdue(seconds) from None
+        return self._value(ended)
+
+    async def aresult(self, timeout: checks.Duration | None = None) -> R:
+        database, seconds = self._app._database, _seconds(timeout)
+        if (ended := await database.arun(self._ending())) is None:
+            with database.waiters.watching(self.id) as future:
+                try:
+                    ended = await asyncio.wait_for(asyncio.wrap_future(future), seconds)
+                except TimeoutError:
+                    raise self._overdue(seconds) from None
+        return self._value(ended)
+
+    def cancel(self) -> bool:
+        """True means that the job will end as cancelled; False, that it had already ended."""
+        return self._changed(self._app.jobs.cancel(ids=[self.id]))
+
+    async def acancel(self) -> bool:
+        return await asyncio.to_thread(self.cancel)
+
+    def retry(self) -> bool:
+        """Run a failed or cancelled job again, or a scheduled one now. False in any other state."""
+        return self._changed(self._app.jobs.retry(ids=[self.id]))
+
+    async def aretry(self) -> bool:
+        return await asyncio.to_thread(self.retry)
+
+    def _changed(self, count: int) -> bool:
+        if not count:
+            self._app._database.run(self._ending())
+        return bool(count)
+
+    def _ending(self) -> Op[Ended | None]:
+        found = yield from reads.endings_of([self.id])
+        if self.id not in found:
+            raise JobNotFound(self.id)
+        return found[self.id]
+
+    def _value(self, ended: Ended) -> R:
+        if ended.state == "failed":
+            raise JobFailed(self.id, ended.reason, ended.error)
+        if ended.state == "cancelled":
+            raise JobCancelled(self.id, ended.reason)
+        return cast(R, self._load_result(ended.result))
+
+    def _overdue(self, seconds: float | None) -> TimeoutError:
+        return TimeoutError(f"job {self.id} did not end within {seconds:g} s")
+
+
+def _seconds(timeout: checks.Duration | None) -> float | None:
+    return None if timeout is None else checks.duration("timeout", timeout)

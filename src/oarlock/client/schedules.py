@@ -1,0 +1,225 @@
+"""`app.schedules`, and the declarations that `app.schedule` collects."""
+
+import builtins
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict, Unpack, get_args
+
+import msgspec
+
+from oarlock.client.job import Job
+from oarlock.client.jobs import MAX_LISTED
+from oarlock.model import checks, recurrence
+from oarlock.model.errors import InvalidJob
+from oarlock.model.limits import line_of
+from oarlock.model.recurrence.definition import CatchUp, Definition, Overlap, Policy
+from oarlock.store.database.operation import Op, now
+from oarlock.store.schedules import schedules
+from oarlock.store.schedules.schedules import UNREADABLE, ScheduleFilter, ScheduleInfo
+from oarlock.tasks.task import Call
+
+if TYPE_CHECKING:
+    from oarlock.app import App
+
+
+class _Bindable(Protocol):
+    def bind(self) -> Call[Any]: ...
+
+
+# A bound call, or what binds to one with no arguments: a task or a workflow.
+Target = Call[Any] | _Bindable
+# Cron, an RRULE, `@every 5m`, or an interval.
+RuleLike = str | checks.Duration
+
+
+class ScheduleOptions(TypedDict, total=False):
+    tz: str
+    catch_up: CatchUp | checks.Duration
+    overlap: Overlap
+    tenant: str | None
+
+
+class Schedules:
+    """A schedule is given by its name, which is unique within its tenant, or by its id."""
+
+    def __init__(self, app: "App") -> None:
+        self._app = app
+        self._declared: dict[tuple[str, str], Definition] = {}
+
+    def create(
+        self,
+        name: str,
+        rule: RuleLike,
+        call: Target,
+        *,
+        tx: object = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> ScheduleInfo:
+        """Store a schedule, whose first occurrence is the first after now. Raises ScheduleExists."""
+        return self._app._database.run(schedules.create(define(name, rule, call, options)), tx=tx)
+
+    async def acreate(
+        self,
+        name: str,
+        rule: RuleLike,
+        call: Target,
+        *,
+        tx: object = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> ScheduleInfo:
+        return await self._app._database.arun(schedules.create(define(name, rule, call, options)), tx=tx)
+
+    def update(
+        self,
+        schedule: str | int,
+        rule: RuleLike | None = None,
+        call: Target | None = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> ScheduleInfo:
+        """Change what is given and keep the rest. A new rule or zone counts from now."""
+        return self._app._database.run(_update(schedule, rule, call, options))
+
+    async def aupdate(
+        self,
+        schedule: str | int,
+        rule: RuleLike | None = None,
+        call: Target | None = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> ScheduleInfo:
+        return await self._app._database.arun(_update(schedule, rule, call, options))
+
+    def get(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
+        return self._app._database.run(schedules.get(schedule, tenant))
+
+    async def aget(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
+        return await self._app._database.arun(schedules.get(schedule, tenant))
+
+    def pause(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
+        return self._app._database.run(schedules.set_paused(schedule, tenant, True))
+
+    async def apause(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
+        return await self._app._database.arun(schedules.set_paused(schedule, tenant, True))
+
+    def resume(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
+        """Carry on from now. What came due during the pause is not caught up."""
+        return self._app._database.run(schedules.set_paused(schedule, tenant, False))
+
+    async def aresume(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
+        return await self._app._database.arun(schedules.set_paused(schedule, tenant, False))
+
+    def trigger(self, schedule: str | int, *, tenant: str | None = None) -> Job[Any]:
+        """File one extra job now, even if the schedule is paused or its last job is unfinished."""
+        return Job(self._app, *self._app._database.run(schedules.trigger(schedule, tenant)))
+
+    async def atrigger(self, schedule: str | int, *, tenant: str | None = None) -> Job[Any]:
+        return Job(self._app, *await self._app._database.arun(schedules.trigger(schedule, tenant)))
+
+    def delete(self, schedule: str | int, *, tenant: str | None = None, tx: object = None) -> None:
+        """The jobs that it has filed stay."""
+        self._app._database.run(schedules.delete(schedule, tenant), tx=tx)
+
+    async def adelete(self, schedule: str | int, *, tenant: str | None = None, tx: object = None) -> None:
+        await self._app._database.arun(schedules.delete(schedule, tenant), tx=tx)
+
+    def list(
+        self,
+        *,
+        limit: int = 100,
+        offset: int = 0,
+        oldest_first: bool = False,
+        **filters: Unpack[ScheduleFilter],
+    ) -> list[ScheduleInfo]:
+        """The newest schedules. For the next page, pass the last id as `before` (oldest first: `after`)."""
+        return self._app._database.run(_page(filters, limit, offset, oldest_first))
+
+    async def alist(
+        self,
+        *,
+        limit: int = 100,
+        offset: int = 0,
+        oldest_first: bool = False,
+        **filters: Unpack[ScheduleFilter],
+    ) -> builtins.list[ScheduleInfo]:
+        return await self._app._database.arun(_page(filters, limit, offset, oldest_first))
+
+    def count(self, **filters: Unpack[ScheduleFilter]) -> int:
+        return self._app._database.run(schedules.count(filters))
+
+    async def acount(self, **filters: Unpack[ScheduleFilter]) -> int:
+        return await self._app._database.arun(schedules.count(filters))
+
+    def _declare(self, name: str, rule: RuleLike, call: Target, options: Mapping[str, Any]) -> None:
+        definition = define(name, rule, call, options)
+        if self._declared.setdefault((definition.tenant, definition.name), definition) != definition:
+            raise InvalidJob(f"two schedules are named {name!r}")
+
+
+def define(
+    name: str, rule: RuleLike, call: Target, options: Mapping[str, Any], *, cron_argument: bool = False
+) -> Definition:
+    call = _bound(call)
+    tenant = call._spec.tenant if options.get("tenant") is None else checks.name("tenant", options["tenant"])
+    policy = msgspec.json.encode(Policy(cron_argument=cron_argument)).decode()
+    blank = Definition(tenant, checks.name("a schedule's name", name), "", "UTC", policy, "", "")
+    return _changed(blank, recurrence.rule_text(rule), call, options)
+
+
+def _changed(
+    old: Definition, rule: RuleLike | None, call: Target | None, options: Mapping[str, Any]
+) -> Definition:
+    for option in options:
+        if option not in ScheduleOptions.__annotations__:
+            raise InvalidJob(
+                f"unknown schedule option {option!r}: they are {', '.join(ScheduleOptions.__annotations__)}. "
+                "A job's options go in task.using(...).bind(...)"
+            )
+    text = old.rule if rule is None else recurrence.rule_text(rule)
+    tz = options.get("tz", old.tz)
+    zone = recurrence.parse(text, checks.name("tz", getattr(tz, "key", tz))).zone
+    spec, args = (old.spec, old.args) if call is None else _stored_call(_bound(call), old.tenant)
+    return Definition(old.tenant, old.name, text, zone.key, _stored_policy(old, options), spec, args)
+
+
+def _stored_policy(old: Definition, options: Mapping[str, Any]) -> str:
+    try:
+        policy = old.read_policy()
+    except UNREADABLE:  # an update is how a broken schedule is mended
+        policy = Policy()
+    catch_up = options.get("catch_up", policy.catch_up)
+    if isinstance(catch_up, str) and catch_up not in get_args(CatchUp):
+        raise checks.refuse("catch_up", "'none', 'latest', seconds or a timedelta", catch_up)
+    policy = msgspec.structs.replace(
+        policy,
+        catch_up=catch_up if isinstance(catch_up, str) else checks.positive_duration("catch_up", catch_up),
+        overlap=checks.choice("overlap", options.get("overlap", policy.overlap), get_args(Overlap)),
+    )
+    return msgspec.json.encode(policy).decode()
+
+
+def _bound(call: Target) -> Call[Any]:
+    if not isinstance(call, Call) and callable(getattr(call, "bind", None)):
+        call = call.bind()
+    if not isinstance(call, Call):
+        raise checks.refuse("what a schedule runs", "a task, a workflow, or made by task.bind(...)", call)
+    return call
+
+
+def _stored_call(call: Call[Any], tenant: str) -> tuple[str, str]:
+    spec = call._spec
+    if spec.run_at is not None or spec.expires_at is not None:
+        raise InvalidJob("a fixed time has no meaning in a schedule: give delay or expires as a duration")
+    if spec.tenant not in ("", tenant):
+        raise InvalidJob(f"the call is for tenant {spec.tenant!r}, but the schedule is not")
+    line = line_of(spec.flow, tenant)
+    return msgspec.json.encode(msgspec.structs.replace(spec, tenant=tenant, line=line)).decode(), call._args
+
+
+def _update(
+    schedule: str | int, rule: RuleLike | None, call: Target | None, options: Mapping[str, Any]
+) -> Op[ScheduleInfo]:
+    return schedules.update(schedule, options.get("tenant"), lambda old: _changed(old, rule, call, options))
+
+
+def _page(filters: Mapping[str, Any], limit: int, offset: int, oldest_first: bool) -> Op[list[ScheduleInfo]]:
+    limit, offset = checks.integer("limit", limit, 1, MAX_LISTED), checks.integer("offset", offset, 0)
+    at = yield from now()
+    return [stored.info(at) for stored in (yield from schedules.page(filters, limit, offset, oldest_first))]

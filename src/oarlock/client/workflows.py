@@ -1,0 +1,128 @@
+"""`app.workflows`: finding, cancelling and retrying declared workflows."""
+
+import asyncio
+import builtins
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Unpack
+
+from oarlock.client.diagram import mermaid
+from oarlock.client.job import Job
+from oarlock.model import checks
+from oarlock.model.errors import JobNotFound
+from oarlock.store.database.operation import Op, dialect
+from oarlock.store.jobs import cascade
+from oarlock.store.reports import reads
+from oarlock.store.reports.reads import MAX_ID
+from oarlock.store.workflows import graph_reads, graphs
+from oarlock.store.workflows.graph_reads import WorkflowFilter, WorkflowInfo
+from oarlock.tasks.task import Call
+from oarlock.tasks.workflow import Workflow, WorkflowOptions
+
+if TYPE_CHECKING:
+    from oarlock.app import App
+
+MAX_LISTED = 1000
+
+
+class Workflows:
+    """A workflow's id is that of the job `app.start` gave. An id of anything else raises JobNotFound."""
+
+    def __init__(self, app: "App") -> None:
+        self._app = app
+
+    def get(self, workflow_id: int) -> WorkflowInfo:
+        return self._app._database.run(_one(workflow_id))
+
+    async def aget(self, workflow_id: int) -> WorkflowInfo:
+        return await self._app._database.arun(_one(workflow_id))
+
+    def list(
+        self,
+        *,
+        limit: int = 100,
+        after: int | None = None,
+        offset: int = 0,
+        oldest_first: bool = False,
+        **filters: Unpack[WorkflowFilter],
+    ) -> list[WorkflowInfo]:
+        """The newest matching workflows. For the next page, pass the last id as `after`."""
+        return self._app._database.run(_page(filters, limit, after, offset, oldest_first))
+
+    async def alist(
+        self,
+        *,
+        limit: int = 100,
+        after: int | None = None,
+        offset: int = 0,
+        oldest_first: bool = False,
+        **filters: Unpack[WorkflowFilter],
+    ) -> builtins.list[WorkflowInfo]:
+        return await self._app._database.arun(_page(filters, limit, after, offset, oldest_first))
+
+    def count(self, **filters: Unpack[WorkflowFilter]) -> int:
+        return self._app._database.run(reads.count(graph_reads.selecting(filters)))
+
+    async def acount(self, **filters: Unpack[WorkflowFilter]) -> int:
+        return await self._app._database.arun(reads.count(graph_reads.selecting(filters)))
+
+    def cancel(self, workflow_id: int) -> bool:
+        """Cancel a workflow and its unfinished steps. False if it had already ended."""
+        cancelled = self._handle(workflow_id).cancel()
+        if cancelled:  # a worker would do this soon, if there is one
+            self._app._database.run(cascade.cancel_descendants([workflow_id]))
+        return cancelled
+
+    async def acancel(self, workflow_id: int) -> bool:
+        return await asyncio.to_thread(self.cancel, workflow_id)
+
+    def retry(self, workflow_id: int) -> bool:
+        """Run the steps that did not complete again. False unless it had failed or been cancelled."""
+        self._handle(workflow_id)
+        retried = self._app.jobs.retry(ids=[workflow_id], state=["failed", "cancelled"]) > 0
+        if retried:
+            self._app._database.run(graphs.advance([workflow_id]))
+        return retried
+
+    async def aretry(self, workflow_id: int) -> bool:
+        return await asyncio.to_thread(self.retry, workflow_id)
+
+    def diagram(self, workflow_id: int, *, states: bool = True) -> str:
+        """The graph in Mermaid's notation."""
+        return mermaid(self.get(workflow_id), states=states)
+
+    async def adiagram(self, workflow_id: int, *, states: bool = True) -> str:
+        return mermaid(await self.aget(workflow_id), states=states)
+
+    def _handle(self, workflow_id: int) -> Job[Any]:
+        if not self._app._database.run(reads.count(graph_reads.selecting({}, workflow_id))):
+            raise JobNotFound(workflow_id)
+        return Job(self._app, workflow_id, created=False)
+
+    def _bind(self, flow: Workflow, options: WorkflowOptions) -> Call[dict[str, Any]]:
+        if not isinstance(flow, Workflow):
+            raise checks.refuse("what app.start starts", "a Workflow", flow)
+        return flow.bind(**options)
+
+    def _start(self, call: Call[dict[str, Any]]) -> Op[Job[dict[str, Any]]]:
+        [(job_id, created)] = yield from (yield from dialect()).put([(call._spec, call._args)])
+        if created:
+            yield from graphs.advance([job_id])
+        return Job(self._app, job_id, created, call._load_result)
+
+
+def _one(workflow_id: int) -> Op[WorkflowInfo]:
+    for info in (yield from graph_reads.page(graph_reads.selecting({}, workflow_id), 1)):
+        return info
+    raise JobNotFound(workflow_id)
+
+
+def _page(
+    filters: Mapping[str, Any], limit: int, after: int | None, offset: int, oldest_first: bool
+) -> Op[list[WorkflowInfo]]:
+    return graph_reads.page(
+        graph_reads.selecting(filters),
+        checks.integer("limit", limit, 1, MAX_LISTED),
+        offset=checks.integer("offset", offset, 0, MAX_ID),
+        after=None if after is None else checks.integer("after", after, 0, MAX_ID),
+        oldest_first=oldest_first,
+    )

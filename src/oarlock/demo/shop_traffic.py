@@ -1,0 +1,72 @@
+"""The shop's customers, and the dashboard to watch them on."""
+
+import itertools
+import math
+import random
+import threading
+
+from oarlock.demo import shop
+from oarlock.demo.temporary_worker import Stage
+from oarlock.server import Server, running
+from oarlock.worker.threads import riding_out, start_thread
+
+TENANTS = ["acme", "globex", "initech"]
+ITEMS = ["kettle", "lamp", "notebook", "oar", "rope", "teapot"]
+
+
+def serve(stage: Stage, port: int) -> None:
+    """Until a signal says to stop."""
+    listener = running.listen("127.0.0.1", port)
+    server = Server(stage.app, dev=True)
+    open_shop()
+    stage.start_worker("--processes=2", "--concurrency=12", f"--queues={','.join(shop.SERVED_QUEUES)}")
+    closing = threading.Event()
+    customers = start_thread("customers", lambda: _trade(closing))
+    address = f"http://127.0.0.1:{listener.getsockname()[1]}/ui/"
+    print(
+        f"The dashboard of a pretend shop is at {address}\nCtrl-C stops it, and removes its jobs.", flush=True
+    )
+    try:
+        running.serve(server, listener, access_log=False)
+    finally:
+        closing.set()
+        customers.join()
+
+
+def open_shop() -> None:
+    """With some things already stuck, for a visitor to find and fix."""
+    shop.app.queues.pause("reports")
+    shop.app.enqueue_many(shop.build_report.bind(kind) for kind in ("stock", "tax"))
+    shop.app.start(shop.fulfilment(9999, ITEMS[:2], shop.BAD_CARD), tenant="globex")
+    shop.app.enqueue_many(shop.export_orders.bind(month) for month in range(1, 13))
+    shop.app.enqueue_many(shop.transcode.bind(f"advert-{n}.mov", 1500) for n in range(5))
+    shop.onboard.using(tenant="acme", key="seller:ada").enqueue("ada")
+
+
+def one_second(second: int) -> None:
+    tenant, order = random.choice(TENANTS), 10_000 + second
+    emails = round(random.uniform(0.5, 1.5) * (3 + 2 * math.sin(second / 90))) + 25 * (second % 150 == 20)
+    for _ in range(emails):
+        template = random.choice(["receipt", "reminder", "newsletter"])
+        send = shop.send_email.using(tenant=random.choice(TENANTS), labels=[template])
+        send.enqueue(f"customer{random.randrange(9000)}@example.com", template)
+    host = "legacy" if second % 25 == 0 else "hooks"
+    shop.deliver.using(tenant=tenant).enqueue(f"https://{host}.example.com/{tenant}", "order.paid")
+    if second % 2 == 0:
+        shop.charge.using(tenant=tenant, key=f"order:{order}").enqueue(
+            order, random.randrange(500, 20_000), shop.GOOD_CARD
+        )
+    if second % 8 == 0:
+        shop.app.start(shop.fulfilment(order, random.sample(ITEMS, 4), shop.GOOD_CARD), tenant=tenant)
+    if second % 12 == 0:
+        shop.transcode.using(tenant=tenant).enqueue(f"review-{second}.mov", random.randrange(10, 30) * 100)
+    if second % 30 == 0:
+        shop.send_email.using(tenant=tenant, delay=600).enqueue(f"customer{order}@example.com", "survey")
+
+
+def _trade(closing: threading.Event) -> None:
+    for second in itertools.count():
+        with riding_out("enqueueing the demo's jobs"):
+            one_second(second)
+        if closing.wait(1):
+            return

@@ -1,0 +1,63 @@
+"""A place for the demo's jobs and a worker to run them, both gone afterwards."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from oarlock.app import App
+from oarlock.model.errors import OarlockError
+from oarlock.store.database import migrations
+
+
+class Stage:
+    def __init__(self, module: ModuleType, folder: Path) -> None:
+        self.app: App = module.app
+        self._module = module
+        self._folder = folder
+        self._log = folder / "worker.log"
+        self._worker: subprocess.Popen[bytes] | None = None
+
+    def start_worker(self, *options: str) -> None:
+        database = self.app._database
+        command = [sys.executable, "-m", "oarlock", "worker", f"{self._module.__name__}:app", "--grace=0"]
+        command += [*options, "--log-level=warning"]
+        # Not as arguments, where any user of the machine could read the password.
+        place = {"OARLOCK_DATABASE_URL": database.url, "OARLOCK_SCHEMA": database.settings.schema}
+        with self._log.open("w") as log:
+            self._worker = subprocess.Popen(
+                command, cwd=self._folder, env=os.environ | place, stdout=log, stderr=log
+            )
+
+    def check_worker(self) -> None:
+        if self._worker and self._worker.poll() is not None:
+            last_words = self._log.read_text().strip().rpartition("\n")[2]
+            raise OarlockError(f"the demo's worker exited: {last_words}")
+
+    def stop_worker(self) -> None:
+        if self._worker:
+            self._worker.terminate()
+            self._worker.wait()
+
+
+@contextmanager
+def staged(module: ModuleType, url: str | None) -> Iterator[Stage]:
+    """The demo has a schema of its own, so it can share a database with real queues."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)  # so that these clear up as Ctrl-C does
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="oarlock-demo-")))
+        stage = Stage(module, folder)
+        app = stage.app
+        app._point_at(url or f"sqlite:///{folder}/demo.db", f"oarlock_demo_{secrets.token_hex(4)}")
+        stack.callback(app.close)
+        app.migrate()
+        stack.callback(migrations.remove, app._database)
+        stack.callback(stage.stop_worker)
+        yield stage

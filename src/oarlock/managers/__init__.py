@@ -1,1 +1,0 @@
-"""The groups of calls that hang off an App, such as `app.jobs`."""

@@ -1,0 +1,101 @@
+"""What decides when a job may start besides its time and priority: limits, a group and labels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+import msgspec
+
+from oarlock.model import checks
+from oarlock.model.errors import InvalidJob
+
+# Joins the parts of a stored identifier. No name can contain it.
+SEPARATOR = "\x1f"
+
+
+@dataclass(frozen=True, init=False)
+class Limit:
+    """A bound on all the jobs that name it, across every task and worker.
+
+    A limit belongs to the job's tenant, unless it is `shared` by all tenants.
+    """
+
+    name: str
+    concurrency: int | None
+    rate: int | None
+    per: float | None
+    ordered: bool
+    shared: bool
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        concurrency: int | None = None,
+        rate: int | None = None,
+        per: checks.Duration | None = None,
+        ordered: bool = False,
+        shared: bool = False,
+    ) -> None:
+        checks.name("a limit's name", name)
+        label = f"Limit({name!r})"
+        if concurrency is None and rate is None and not ordered:
+            raise InvalidJob(f"{label} limits nothing: give it concurrency, rate or ordered=True")
+        if per is not None and rate is None:
+            raise InvalidJob(f"{label} has per but no rate")
+        if ordered and concurrency not in (None, 1):
+            raise InvalidJob(f"{label} is ordered, so it runs one job at a time: drop concurrency")
+        if concurrency is not None:
+            concurrency = checks.integer(f"{label} concurrency", concurrency)
+        if rate is not None:
+            rate = checks.integer(f"{label} rate", rate)
+            per = checks.positive_duration(f"{label} per", 1 if per is None else per)
+        vars(self).update(
+            name=name, concurrency=concurrency, rate=rate, per=per, ordered=bool(ordered), shared=bool(shared)
+        )
+
+
+class Bound(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A limit as it is stored with a job."""
+
+    name: str
+    concurrency: int | None = None
+    rate: int | None = None
+    per: float | None = None
+    ordered: bool = False
+    shared: bool = False
+
+    def identity(self, tenant: str) -> str:
+        return limit_identity(self.name, "" if self.shared else tenant)
+
+
+class Flow(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The stored form of a job's limits, group and labels."""
+
+    limits: tuple[Bound, ...] = ()
+    group: str = ""
+    weight: int = 1
+    labels: tuple[str, ...] = ()
+
+
+def limit_identity(name: str, tenant: str) -> str:
+    return f"{tenant}{SEPARATOR}{name}" if tenant else name
+
+
+def dump_flow(flow: Flow) -> str | None:
+    return None if flow == Flow() else msgspec.json.encode(flow).decode()
+
+
+@lru_cache(maxsize=4096)
+def load_flow(stored: str | None) -> Flow:
+    return msgspec.json.decode(stored, type=Flow) if stored else Flow()
+
+
+@lru_cache(maxsize=4096)
+def bounds_by_identity(stored: str | None, tenant: str) -> Mapping[str, Bound]:
+    return {bound.identity(tenant): bound for bound in load_flow(stored).limits}
+
+
+def line_of(stored: str | None, tenant: str) -> str | None:
+    """The identity of the flow's ordered limit, if it has one."""
+    return next((bound.identity(tenant) for bound in load_flow(stored).limits if bound.ordered), None)

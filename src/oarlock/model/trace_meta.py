@@ -1,0 +1,28 @@
+"""Where a job keeps the trace that it belongs to: as propagation headers, in its meta."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from oarlock.model.graphs import dump, load_fields
+from oarlock.model.records import Spec
+
+
+class _Meta(msgspec.Struct):
+    trace: dict[str, str] | None = None
+
+
+_read = msgspec.json.Decoder(_Meta).decode
+
+
+def trace_of(meta: str | None) -> dict[str, str] | None:
+    try:
+        return _read(meta).trace if meta and '"trace"' in meta else None
+    except msgspec.DecodeError:
+        return None
+
+
+def with_trace(spec: Spec, headers: Mapping[str, str] | None) -> Spec:
+    if not headers:
+        return spec
+    return msgspec.structs.replace(spec, meta=dump({**load_fields(spec.meta or "{}"), "trace": headers}))

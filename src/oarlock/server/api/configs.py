@@ -1,0 +1,217 @@
+"""A job's options as the protocol spells them, and their translation to the engine's."""
+
+import dataclasses
+import re
+from datetime import datetime
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from oarlock.model import checks
+from oarlock.model.errors import InvalidJob
+from oarlock.model.limits import Limit
+from oarlock.model.options import MAX_LABELS, MAX_LIMITS, MAX_WEIGHT, KeyWhile, OnConflict, Settings
+from oarlock.model.records import Spec
+from oarlock.model.retry import Backoff, Retry, load_retry
+from oarlock.model.signature import dump_arguments
+from oarlock.server.api.problems import Refusal
+from oarlock.server.api.requests import ApiRequest
+from oarlock.store.jobs.remote_leases import QueuePolicy
+from oarlock.tasks.task import Call
+
+THIRTY_DAYS = 30 * 86400
+DEFAULT_RETRY = Retry(attempts=4, delay=60, max_delay=3600, jitter=0.1)
+DEFAULT_TIMEOUT = 300
+MAX_QUEUE_BYTES = 128
+
+Name = Annotated[str, Meta(min_length=1, max_length=checks.MAX_NAME_BYTES)]
+Key = Annotated[str, Meta(min_length=1, max_length=checks.MAX_KEY_BYTES)]
+Count = Annotated[int, Meta(ge=1, le=checks.MAX_INTEGER)]
+Seconds = Annotated[float, Meta(ge=0, le=checks.MAX_SECONDS)]
+_Timeout = Annotated[int, Meta(ge=1, le=86400)]
+_RetryDelay = Annotated[int, Meta(ge=0, le=THIRTY_DAYS)]
+
+
+class LimitRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: Name
+    concurrency: Count | None = None
+    rate: Count | None = None
+    per_secs: Seconds | None = None
+    ordered: bool | None = None
+    shared: bool | None = None
+
+
+class ConfigRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    queue: Name | None = None
+    priority: Annotated[int, Meta(ge=-checks.MAX_INTEGER - 1, le=checks.MAX_INTEGER)] | None = None
+    max_retries: Annotated[int, Meta(ge=0, le=1000)] | None = None
+    # The protocol has one name for this on a job, and the other on a step or a schedule.
+    timeout: _Timeout | None = None
+    timeout_secs: _Timeout | None = None
+    retry_backoff: Backoff | None = None
+    retry_delay_secs: _RetryDelay | None = None
+    retry_max_delay_secs: _RetryDelay | None = None
+    jitter_factor: Annotated[float, Meta(ge=0, le=1)] | None = None
+    # From here on, Oarlock's own.
+    delay_secs: Seconds | None = None
+    expires_secs: Seconds | None = None
+    retention_secs: Seconds | None = None
+    dead_letter: Name | None = None
+    key: Key | None = None
+    on_conflict: OnConflict | None = None
+    key_while: KeyWhile | None = None
+    append: Name | None = None
+    debounce_secs: Seconds | None = None
+    max_wait_secs: Seconds | None = None
+    throttle_secs: Seconds | None = None
+    limits: Annotated[tuple[LimitRequest, ...], Meta(max_length=MAX_LIMITS)] | None = None
+    group: Name | None = None
+    weight: Annotated[int, Meta(ge=1, le=MAX_WEIGHT)] | None = None
+    labels: Annotated[tuple[Name, ...], Meta(max_length=MAX_LABELS)] | None = None
+
+
+class Config(msgspec.Struct, frozen=True, omit_defaults=True):
+    priority: int
+    max_retries: int
+    retry_backoff: Backoff
+    retry_delay_secs: int
+    retry_max_delay_secs: int
+    jitter_factor: float
+    timeout_secs: int | None = None
+
+
+_NO_CONFIG = ConfigRequest()
+_NO_POLICY = QueuePolicy()
+_SAME_NAME = (
+    "priority",
+    "dead_letter",
+    "key",
+    "on_conflict",
+    "key_while",
+    "append",
+    "group",
+    "weight",
+    "labels",
+)
+_IN_SECONDS = ("delay", "expires", "debounce", "max_wait", "throttle")
+
+
+@lru_cache(maxsize=1024)
+def describe_config(priority: int, stored_retry: str | None, timeout: float | None) -> Config:
+    retry = load_retry(stored_retry)
+    return Config(
+        priority=priority,
+        max_retries=retry.attempts - 1,
+        retry_backoff=retry.backoff,
+        retry_delay_secs=round(retry.delay),
+        retry_max_delay_secs=round(retry.max_delay),
+        jitter_factor=retry.jitter,
+        timeout_secs=None if timeout is None else max(1, round(timeout)),
+    )
+
+
+def describe_spec(spec: Spec) -> Config:
+    return describe_config(spec.priority or 0, spec.retry, spec.timeout)
+
+
+def strict_queue_name(name: str) -> str:
+    """The protocol's rule, which it applies only to steps and pauses."""
+    if re.search(r"\s", checks.name("the queue", name, MAX_QUEUE_BYTES)):
+        raise checks.refuse("the queue", "free of whitespace", name)
+    return name
+
+
+class Binder(NamedTuple):
+    """Makes calls for one request. An option is the request's, else the queue's, else the protocol's."""
+
+    request: ApiRequest
+    policies: dict[str, QueuePolicy]
+
+    def bind(
+        self,
+        task: str,
+        payload: dict[str, Any] | None,
+        config: ConfigRequest | None,
+        *,
+        run_at: datetime | None = None,
+        idempotency_key: str | None = None,
+    ) -> Call[Any]:
+        service, principal, config = self.request.service, self.request.user, config or _NO_CONFIG
+        if not principal.admin and any(limit.shared for limit in config.limits or ()):
+            raise Refusal(403, "only the admin token may use a limit that is shared between tenants")
+        queue = config.queue or service.settings.default_queue
+        policy = self.policies.get(queue, _NO_POLICY)
+        spec = _spec(task, principal.tenant, queue, config, policy, service.settings.retention, run_at)
+        if spec.append and not isinstance((payload or {}).get(spec.append), list):
+            raise InvalidJob(f"append needs the payload's {spec.append!r} to be a list")
+        if idempotency_key:
+            key = checks.key("Idempotency-Key", idempotency_key)
+            meta = msgspec.json.encode({"idempotency_key": key}).decode()
+            # Apart from workflows' keys, whatever the client sends.
+            stored = f"job:{key}" if key.startswith(("workflow:", "job:")) else key
+            spec = msgspec.structs.replace(spec, idempotency_key=stored, meta=meta)
+        return Call(spec, dump_arguments(task, payload or {}, service.app._max_payload_bytes))
+
+    def bind_for_later(
+        self, task: str, payload: dict[str, Any] | None, config: ConfigRequest | None, queue: str | None
+    ) -> Call[Any]:
+        """The call of a schedule or a step, where a config that names no jitter means none."""
+        changes: dict[str, Any] = {"queue": queue} if queue else {}
+        if config and config.jitter_factor is None:
+            changes["jitter_factor"] = 0.0
+        return self.bind(task, payload, msgspec.structs.replace(config or _NO_CONFIG, **changes))
+
+
+async def binder(request: ApiRequest) -> Binder:
+    return Binder(request, await request.service.policies())
+
+
+@lru_cache(maxsize=1024)
+def _spec(
+    task: str,
+    tenant: str,
+    queue: str,
+    config: ConfigRequest,
+    policy: QueuePolicy,
+    retention: checks.Duration | None,
+    run_at: datetime | None,
+) -> Spec:
+    retry = {
+        "attempts": None if config.max_retries is None else config.max_retries + 1,
+        "backoff": config.retry_backoff,
+        "delay": config.retry_delay_secs,
+        "max_delay": config.retry_max_delay_secs,
+        "jitter": config.jitter_factor,
+    }
+    base = load_retry(policy.retry) if policy.retry else DEFAULT_RETRY
+    options = {
+        **{name: getattr(config, name) for name in _SAME_NAME},
+        **{name: getattr(config, f"{name}_secs") for name in _IN_SECONDS},
+        "queue": queue,
+        "tenant": tenant or None,
+        "run_at": run_at,
+        "retry": Retry(**dataclasses.asdict(base) | _given(retry)),
+        "timeout": config.timeout or config.timeout_secs or policy.timeout or DEFAULT_TIMEOUT,
+        "retention": next(
+            (r for r in (config.retention_secs, policy.retention, retention) if r is not None), None
+        ),
+        "limits": [_limit(limit) for limit in config.limits or ()],
+    }
+    return Settings().overridden(_given(options)).spec(checks.name("task_name", task), {})
+
+
+def _limit(limit: LimitRequest) -> Limit:
+    return Limit(
+        limit.name,
+        concurrency=limit.concurrency,
+        rate=limit.rate,
+        per=limit.per_secs,
+        ordered=bool(limit.ordered),
+        shared=bool(limit.shared),
+    )
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

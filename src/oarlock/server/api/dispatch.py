@@ -1,0 +1,235 @@
+"""One thread claims for all the lease requests of a server, so an idle long poll costs nothing."""
+
+import math
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from oarlock.model.claims import Claim, Outcome, Scope
+from oarlock.model.errors import DatabaseUnavailable
+from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
+from oarlock.store.database.listener import Backoff
+from oarlock.store.fetching.claimer import Claimer
+from oarlock.store.fetching.maintenance import EXPIRED
+from oarlock.store.fetching.rescanner import Surveyor
+from oarlock.store.jobs import leases, remote_leases
+from oarlock.store.jobs.outcomes import settle
+from oarlock.store.jobs.remote_leases import Details
+from oarlock.worker.threads import complain, riding_out
+
+MAX_CLAIM = 1000
+# Jobs leased within this long of each other, for the same time, share a lease row.
+SHARING = 0.25
+# Every wake-up reaches every server. One that keeps finding nothing to hand out looks less often.
+FRUITLESS_ALLOWED = 8
+FRUITLESS_GAP = 0.025
+FORGET_SCOPE_AFTER = 60.0
+# How long one scope may keep the others waiting while it clears its way.
+PERSISTENCE = 1.0
+
+Leased = list[tuple[Claim, Details]]
+
+
+@dataclass(eq=False)
+class Poll:
+    """A request for jobs. Cancelling `answer` withdraws it."""
+
+    scope: Scope
+    count: int
+    seconds: int
+    # Whether it stays when there is nothing.
+    waits: bool
+    answer: Future[Leased] = field(default_factory=Future)
+    arrived_at: float = field(default_factory=time.monotonic)
+
+
+class _Deadline(NamedTuple):
+    lease: int
+    opened_at: float
+
+
+class Deadlines:
+    """Gives lease rows that last at least so many seconds from now."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._open: dict[int, _Deadline] = {}
+
+    def lasting(self, seconds: int) -> _Deadline:
+        now = time.monotonic()
+        deadline = self._open.get(seconds)
+        if deadline is None or now - deadline.opened_at > SHARING:
+            lease = self._database.run(
+                leases.open_lease("remote", seconds + 2 * SHARING), timeout=BACKGROUND_TIMEOUT
+            )
+            deadline = self._open[seconds] = _Deadline(lease, now)
+        return deadline
+
+    def extend(self, claims: dict[int, int], seconds: int) -> list[int]:
+        try:
+            return self._database.run(
+                remote_leases.extend(claims, self.lasting(seconds).lease), timeout=BACKGROUND_TIMEOUT
+            )
+        except DatabaseUnavailable:
+            self.forget()
+            raise
+
+    def forget(self) -> None:
+        self._open.clear()
+
+
+def _first_claims(claimer: Claimer, lease: int, wanted: int, until: float) -> list[Claim]:
+    """A claim comes back empty when it has only set aside a paused tenant's jobs, or blocked lanes."""
+    while not (claims := claimer.claim(lease, wanted)):
+        if claimer.surveyor.next_due > 0 or time.monotonic() > until:
+            break
+    return claims
+
+
+class Dispatcher:
+    """Also promotes due jobs and acts on hints, whether or not anyone is polling."""
+
+    def __init__(self, database: Database, deadlines: Deadlines) -> None:
+        self._database = database
+        self._deadlines = deadlines
+        self._surveyor = Surveyor(database, Scope())
+        self._claimers: dict[Scope, tuple[Claimer, float]] = {}
+        self._lock = threading.Lock()
+        # Each in order of arrival.
+        self._polls: dict[Scope, dict[Poll, None]] = {}
+        self._hasty: set[Poll] = set()
+        self._with_work: set[str] = set()
+        self._wake = threading.Event()
+        self._asked = threading.Event()
+        self._stopping = False
+
+    def submit(self, poll: Poll) -> None:
+        with self._lock:
+            self._polls.setdefault(poll.scope, {})[poll] = None
+            if not poll.waits:
+                self._hasty.add(poll)
+        poll.answer.add_done_callback(lambda _: self._withdraw(poll))
+        if not poll.waits or self._wake.is_set() or self._has_work(poll.scope):
+            self._asked.set()
+            self._wake.set()
+
+    def nudge(self) -> None:
+        """This server has added work, which it need not wait to hear about."""
+        if self._polls:
+            self._wake.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+
+    def run(self) -> None:
+        backoff, fruitless = Backoff(), 0
+        with riding_out("starting"):  # a SQLite file must exist before it can be watched
+            self._database.ensure_schema(BACKGROUND_TIMEOUT)
+        with self._database.listener.subscribed("work", self._wake.set):
+            while not self._stopping:
+                self._asked.clear()
+                began, due = time.monotonic(), math.inf
+                try:
+                    served = self._round(began)
+                    due = self._surveyor.next_due
+                except Exception as error:
+                    served = False
+                    self._fail(error, began)
+                if served:
+                    fruitless = 0
+                    backoff.reset()
+                    if any(map(self._has_work, list(self._polls))):
+                        continue
+                fruitless += 1
+                backoff.wait(self._wake, max(due - time.monotonic(), 0.001))
+                if fruitless > FRUITLESS_ALLOWED:
+                    self._asked.wait(began + FRUITLESS_GAP - time.monotonic())
+
+    def _round(self, began: float) -> bool:
+        self._with_work = self._surveyor.queues_with_work()
+        hopeful = [scope for scope in list(self._polls) if self._surveyor.lags or self._has_work(scope)]
+        fed = set(filter(self._serve, hopeful))
+        with self._lock:
+            unserved = [poll for poll in self._hasty if poll.arrived_at <= began and poll.scope not in fed]
+        for poll in unserved:
+            self._give(poll, [])
+        self._claimers = {
+            scope: kept for scope, kept in self._claimers.items() if began - kept[1] < FORGET_SCOPE_AFTER
+        }
+        return bool(fed)
+
+    def _has_work(self, scope: Scope) -> bool:
+        return not self._with_work.isdisjoint(scope.queues or ())
+
+    def _serve(self, scope: Scope) -> bool:
+        """One claim for the oldest poll, and for as many as want the same lease time."""
+        with self._lock:
+            waiting = list(self._polls.get(scope, ()))
+        polls, wanted = [], 0
+        for poll in waiting:
+            if poll.seconds == waiting[0].seconds and wanted + poll.count <= MAX_CLAIM:
+                polls.append(poll)
+                wanted += poll.count
+        claims = self._claim(scope, wanted, polls[0].seconds) if polls else []
+        if not claims:
+            return False
+        outcomes = [
+            Outcome(claim, "failed", failure=EXPIRED, reason="expired")
+            for claim in claims
+            if claim.expires_at and claim.expires_at <= claim.claimed_at
+        ]
+        expired = {outcome.claim.id for outcome in outcomes}
+        found = self._database.run(remote_leases.details(claims), timeout=BACKGROUND_TIMEOUT)
+        leased = [(c, found[c.id]) for c in claims if c.id in found and c.id not in expired]
+        for poll in polls:
+            if leased and self._give(poll, leased[: poll.count]):
+                del leased[: poll.count]
+        # Too many were claimed, or whoever they were for has gone.
+        outcomes += [Outcome(claim, "released") for claim, _ in leased]
+        if outcomes:
+            self._database.run(settle(outcomes), timeout=BACKGROUND_TIMEOUT)
+        return True
+
+    def _claim(self, scope: Scope, wanted: int, seconds: int) -> list[Claim]:
+        claimer = self._claimers[scope][0] if scope in self._claimers else Claimer(self._database, scope)
+        self._claimers[scope] = claimer, time.monotonic()
+        lease, opened_at = self._deadlines.lasting(seconds)
+        until = time.monotonic() + PERSISTENCE
+        claims = more = _first_claims(claimer, lease, wanted, until)
+        # One claim serves one priority of one kind of lane.
+        while more and claimer.expects_more and len(claims) < wanted and time.monotonic() < until:
+            more = claimer.claim(lease, wanted - len(claims))
+            claims = claims + more
+        if claims and time.monotonic() > opened_at + 2 * SHARING:  # a slow claim must not shorten the lease
+            held = set(self._deadlines.extend({claim.id: claim.number for claim in claims}, seconds))
+            claims = [claim for claim in claims if claim.id in held]
+        return claims
+
+    def _give(self, poll: Poll, answer: Leased | Exception) -> bool:
+        """False if the poll was withdrawn or has been answered."""
+        if poll.answer.done() or not poll.answer.set_running_or_notify_cancel():
+            return False
+        if isinstance(answer, Exception):
+            poll.answer.set_exception(answer)
+        else:
+            poll.answer.set_result(answer)
+        return True
+
+    def _withdraw(self, poll: Poll) -> None:
+        with self._lock:
+            self._hasty.discard(poll)
+            del self._polls[poll.scope][poll]
+            if not self._polls[poll.scope]:
+                del self._polls[poll.scope]
+
+    def _fail(self, error: Exception, began: float) -> None:
+        """A poll that came during the round is spared: the database may be back by now."""
+        complain("leasing", error)
+        self._deadlines.forget()
+        with self._lock:
+            waiting = [poll for polls in self._polls.values() for poll in polls if poll.arrived_at <= began]
+        for poll in waiting:
+            self._give(poll, DatabaseUnavailable(str(error)))

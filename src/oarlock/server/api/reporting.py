@@ -1,0 +1,133 @@
+"""Applying what remote workers report."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from oarlock.model.claims import MAX_MESSAGE, MAX_TRACEBACK, Failure, Outcome
+from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable
+from oarlock.model.records import FINAL_STATES
+from oarlock.model.redaction import Scrubber
+from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
+from oarlock.store.database.operation import rows
+from oarlock.store.jobs import remote_leases, secret_arguments
+from oarlock.store.jobs.outcomes import BUSY, COMPLETED, STALE, complete_plain, settle
+from oarlock.store.jobs.remote_leases import Standing
+from oarlock.store.workflows import graphs
+from oarlock.telemetry.recording import Recorder
+from oarlock.worker.attempt import storable
+from oarlock.worker.threads import riding_out
+
+BUSY_PAUSE = 0.02
+# While another process has a workflow locked.
+ADVANCE_PAUSE = 0.002
+ADVANCE_PATIENCE = 0.5
+# An attempt with no duration is taken never to have begun.
+SHORTEST_ATTEMPT = 1e-6
+
+
+class Report(NamedTuple):
+    job_id: int
+    # None if its token was not one of ours.
+    outcome: Outcome | None
+
+
+class Receipt(NamedTuple):
+    applied: bool
+    # None if there is no such job.
+    standing: Standing | None
+    # Another transaction has the job locked.
+    busy: bool = False
+
+
+_COMPLETED = Receipt(True, Standing("completed"))
+
+
+def make_failures_storable(database: Database, failed: list[Outcome]) -> None:
+    """Secrets are hidden before the text is cut, as part of one would no longer be found."""
+    read = secret_arguments.of_unfinished({outcome.claim.id for outcome in failed})
+    secrets = database.run(read, timeout=BACKGROUND_TIMEOUT)
+    for outcome in failed:
+        if given := outcome.failure:
+            scrub = Scrubber(secrets.get(outcome.claim.id, ())).within
+            message = storable(scrub(given.message), MAX_MESSAGE)
+            traceback = given.traceback and storable(scrub(given.traceback), MAX_TRACEBACK)
+            outcome.failure = Failure(given.type, message, traceback)
+
+
+def apply_reports(database: Database, reports: list[Report], recorder: Recorder) -> list[Receipt]:
+    """Never waits for a job's lock, as the reports may be those of many workers."""
+    receipts: dict[int, Receipt] = {}
+    outcomes = {n: report.outcome for n, report in enumerate(reports) if report.outcome}
+    _describe(database, list(outcomes.values()))
+    # Of two reports on one job, the first counts.
+    first = {outcome.claim.id: n for n, outcome in reversed(outcomes.items())}
+    if plain := [
+        outcomes[n]
+        for n in first.values()
+        if outcomes[n].kind == "completed" and not outcomes[n].claim.linked
+    ]:
+        with suppress(DatabaseLocked):
+            for job_id in database.run(complete_plain(plain), single=True, timeout=BACKGROUND_TIMEOUT):
+                receipts[first[job_id]] = _COMPLETED
+        recorder.saved([outcomes[n] for n in receipts], [COMPLETED] * len(receipts))
+    verdicts = {}
+    if rest := {n: outcome for n, outcome in outcomes.items() if n not in receipts}:
+        verdicts = dict(
+            zip(rest, database.run(settle(list(rest.values())), timeout=BACKGROUND_TIMEOUT), strict=True)
+        )
+        applied = [n for n, verdict in verdicts.items() if verdict not in (STALE, BUSY)]
+        recorder.saved([outcomes[n] for n in applied], [verdicts[n] for n in applied])
+    if unsure := [n for n in range(len(reports)) if n not in receipts]:
+        found = database.run(
+            remote_leases.standings({reports[n].job_id for n in unsure}), timeout=BACKGROUND_TIMEOUT
+        )
+        for n in unsure:
+            verdict, standing = verdicts.get(n, STALE), found.get(reports[n].job_id)
+            if verdict in (STALE, BUSY):
+                receipts[n] = Receipt(False, standing, busy=verdict == BUSY)
+            else:  # a job that keeps no record is gone by now
+                receipts[n] = Receipt(True, standing or Standing(verdict.state))
+    _advance(
+        database, [receipt.standing for receipt in receipts.values() if receipt.applied and receipt.standing]
+    )
+    return [receipts[n] for n in range(len(reports))]
+
+
+def _describe(database: Database, outcomes: list[Outcome]) -> None:
+    """Fill in what a lease token does not say, while the job is still there to tell."""
+    if outcomes:
+        read = rows("reported_attempts", ids=[outcome.claim.id for outcome in outcomes])
+        found = {row[0]: row[1:] for row in database.run(read, timeout=BACKGROUND_TIMEOUT)}
+        for outcome in outcomes:
+            claim = outcome.claim
+            if row := found.get(claim.id):
+                claim.task, claim.queue, claim.tenant, claim.attempt, claim.run_at, claim.claimed_at, now = (
+                    row
+                )
+                outcome.seconds = max(now - claim.claimed_at, SHORTEST_ATTEMPT)
+
+
+def _advance(database: Database, standings: list[Standing]) -> None:
+    """Clients expect a workflow to have moved on by the time they are answered. A hint sees to it anyway."""
+    parents = {str(each.parent_id) for each in standings if each.parent_id and each.state in FINAL_STATES}
+    deadline = time.monotonic() + ADVANCE_PATIENCE
+    with riding_out("advancing a workflow"):
+        while parents and time.monotonic() < deadline:
+            if parents := database.run(graphs.follow_endings(parents), timeout=BACKGROUND_TIMEOUT):
+                time.sleep(ADVANCE_PAUSE)
+
+
+async def until_unlocked(
+    apply: Callable[[list[Report]], Awaitable[list[Receipt]]], reports: list[Report]
+) -> list[Receipt]:
+    receipts, deadline = await apply(reports), time.monotonic() + BACKGROUND_TIMEOUT
+    while busy := [n for n, receipt in enumerate(receipts) if receipt.busy]:
+        if time.monotonic() > deadline:
+            raise DatabaseUnavailable(f"job {reports[busy[0]].job_id} stayed locked by another transaction")
+        await asyncio.sleep(BUSY_PAUSE)
+        for n, receipt in zip(busy, await apply([reports[n] for n in busy]), strict=True):
+            receipts[n] = receipt
+    return receipts

@@ -1,0 +1,167 @@
+"""Schedules."""
+
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from litestar import Router, delete, get, post
+from litestar.di import NamedDependency
+from litestar.params import FromPath, JSONBody
+
+from oarlock.model.errors import InvalidJob
+from oarlock.model.recurrence.definition import CatchUp, Overlap
+from oarlock.server.api.configs import Config, ConfigRequest, Name, Seconds, binder, describe_spec
+from oarlock.server.api.ids import id_in_path, to_uuid
+from oarlock.server.api.paging import Page, Paging
+from oarlock.server.api.requests import ApiRequest, tenants_only
+from oarlock.server.api.routes.jobs import JobCreated
+from oarlock.server.api.views import Object, as_object
+from oarlock.store.database.operation import now
+from oarlock.store.reports import browsing
+from oarlock.store.schedules import schedules
+from oarlock.store.schedules.schedules import UNREADABLE, ScheduleState, Stored
+
+
+class NewCron(msgspec.Struct, forbid_unknown_fields=True):
+    name: Name
+    cron_expr: str
+    task_name: Name
+    payload: Object | None = None
+    queue: Name | None = None
+    config: ConfigRequest | None = None
+    # From here on, Oarlock's own.
+    timezone: Name | None = None
+    catch_up: CatchUp | None = None
+    catch_up_secs: Seconds | None = None
+    overlap: Overlap | None = None
+
+
+class CronCreated(msgspec.Struct):
+    cron_id: str
+
+
+class Cron(msgspec.Struct):
+    id: str
+    name: str
+    cron_expr: str
+    task_name: str
+    enabled: bool
+    next_run_at: datetime
+    created_at: datetime
+    payload: Object | None
+    config: Config | None
+    queue_name: str
+    tenant_id: str | None
+    last_enqueued_at: datetime | None
+    # From here on, Oarlock's own.
+    timezone: str
+    state: ScheduleState
+    error: str | None
+
+
+class CronPage(Page):
+    crons: list[Cron]
+
+
+@post("/cron")
+async def create_cron(request: ApiRequest, data: JSONBody[NewCron]) -> CronCreated:
+    """Create a schedule. cron_expr may also be an RRULE, or an interval such as `@every 5m`."""
+    if data.catch_up is not None and data.catch_up_secs is not None:
+        raise InvalidJob("give catch_up or catch_up_secs, not both")
+    call = (await binder(request)).bind_for_later(data.task_name, data.payload, data.config, data.queue)
+    options: dict[str, Any] = {
+        "tz": data.timezone,
+        "catch_up": data.catch_up or data.catch_up_secs,
+        "overlap": data.overlap,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    info = await request.service.call(
+        request.service.app.schedules.create, data.name, data.cron_expr, call, **given
+    )
+    return CronCreated(to_uuid(info.id))
+
+
+@get("/cron")
+async def list_crons(request: ApiRequest, paging: NamedDependency[Paging]) -> CronPage:
+    """List schedules."""
+    found, total = await request.service.run(browsing.schedules(request.user.view, paging.window))
+    shown = await _show_all(request, found[: paging.window.limit])
+    return CronPage(crons=shown, **paging.page([stored.id for stored in found], total))
+
+
+@get("/cron/{id:str}")
+async def get_cron(request: ApiRequest, id: FromPath[str]) -> Cron:
+    """Read a schedule."""
+    return (await _show_all(request, [await _own_cron(request, id)]))[0]
+
+
+@delete("/cron/{id:str}")
+async def delete_cron(request: ApiRequest, id: FromPath[str]) -> None:
+    """Delete a schedule. The jobs it has enqueued stay."""
+    await request.service.call(request.service.app.schedules.delete, (await _own_cron(request, id)).id)
+
+
+@post("/cron/{id:str}/pause", status_code=204)
+async def pause_cron(request: ApiRequest, id: FromPath[str]) -> None:
+    """Pause a schedule."""
+    await request.service.call(request.service.app.schedules.pause, (await _own_cron(request, id)).id)
+
+
+@post("/cron/{id:str}/resume", status_code=204)
+async def resume_cron(request: ApiRequest, id: FromPath[str]) -> None:
+    """Resume a schedule, counting from now."""
+    await request.service.call(request.service.app.schedules.resume, (await _own_cron(request, id)).id)
+
+
+@post("/cron/{id:str}/trigger")
+async def trigger_cron(request: ApiRequest, id: FromPath[str]) -> JobCreated:
+    """Enqueue one extra job now."""
+    stored, service = await _own_cron(request, id), request.service
+    async with service.waiting_jobs.room_for(stored.definition.tenant, 1):
+        job = await service.call(service.app.schedules.trigger, stored.id)
+    return JobCreated(to_uuid(job.id), job.created)
+
+
+async def _own_cron(request: ApiRequest, text: str) -> Stored:
+    stored = await request.service.run(schedules.find(id_in_path(text, "schedule"), None))
+    request.check_owner(stored.definition.tenant, "schedule")
+    return stored
+
+
+async def _show_all(request: ApiRequest, found: list[Stored]) -> list[Cron]:
+    at = await request.service.run(now())
+    # Off the event loop, as a rule can take a while to evaluate.
+    return await request.service.call(lambda: [_show(stored, at) for stored in found])
+
+
+def _show(stored: Stored, at: float) -> Cron:
+    info, config = stored.info(at), None
+    with suppress(*UNREADABLE):
+        config = describe_spec(stored.definition.read_spec())
+    return Cron(
+        id=to_uuid(info.id),
+        name=info.name,
+        cron_expr=info.rule,
+        task_name=info.task,
+        enabled=not info.paused and info.next_at is not None,
+        # The protocol needs a time even of a schedule that has run out.
+        next_run_at=info.next_at or info.last_due_at or info.created_at,
+        created_at=info.created_at,
+        payload=None if config is None else as_object(stored.definition.args),
+        config=config,
+        queue_name=info.queue,
+        tenant_id=info.tenant,
+        last_enqueued_at=info.last_filed_at,
+        timezone=info.tz,
+        state=info.state,
+        error=info.error,
+    )
+
+
+router = Router(
+    "/",
+    tags=["Cron"],
+    before_request=tenants_only,
+    route_handlers=[create_cron, list_crons, get_cron, delete_cron, pause_cron, resume_cron, trigger_cron],
+)

@@ -1,0 +1,216 @@
+"""Creating, reading, awaiting and cancelling jobs."""
+
+import asyncio
+from datetime import datetime
+from typing import Annotated, Any
+
+import msgspec
+from litestar import Router, get, post
+from litestar.di import NamedDependency
+from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody, QueryParameter
+from litestar.response import Stream
+
+from oarlock.model import checks
+from oarlock.model.errors import InvalidJob
+from oarlock.model.records import FINAL_STATES, WAITING_STATES
+from oarlock.server.api import streams
+from oarlock.server.api.configs import ConfigRequest, Name, binder
+from oarlock.server.api.ids import id_in_path, to_uuid
+from oarlock.server.api.paging import Bulk, Page, Paging, clamp
+from oarlock.server.api.problems import Refusal
+from oarlock.server.api.requests import ApiRequest, tenants_only
+from oarlock.server.api.views import Job, Object, Status, show_job
+from oarlock.store.reports import browsing
+from oarlock.store.reports.browsing import JobRow
+from oarlock.store.reports.reads import Selection
+
+MAX_RESULT_WAIT = 60
+_UNFINISHED = ("pending", "retrying", "running")
+
+
+class NewJob(msgspec.Struct, forbid_unknown_fields=True):
+    task_name: Name
+    payload: Object | None = None
+    run_at: datetime | None = None
+    config: ConfigRequest | None = None
+
+
+class JobCreated(msgspec.Struct):
+    job_id: str
+    # False if a key matched a job that already existed.
+    created: bool
+
+
+class NewJobs(msgspec.Struct, forbid_unknown_fields=True):
+    jobs: list[NewJob]
+
+
+class JobsCreated(msgspec.Struct):
+    job_ids: list[str]
+    count: int
+
+
+class JobPage(Page):
+    jobs: list[Job]
+
+
+class CancelJobs(Bulk):
+    status: str | None = None
+
+
+class JobsCancelled(msgspec.Struct):
+    cancelled: int
+
+
+class Signal(msgspec.Struct, forbid_unknown_fields=True):
+    name: Name
+    value: Any = None
+
+
+@post("/jobs")
+async def create_job(
+    request: ApiRequest,
+    data: JSONBody[NewJob],
+    idempotency_key: Annotated[str | None, HeaderParameter(name="Idempotency-Key")] = None,
+) -> JobCreated:
+    """Enqueue a job. A repeated Idempotency-Key gives the first job, whatever the body."""
+    call = (await binder(request)).bind(
+        data.task_name,
+        data.payload,
+        data.config,
+        run_at=data.run_at,
+        idempotency_key=idempotency_key and idempotency_key.strip(),
+    )
+    [job] = await request.service.enqueue(request.user.tenant, [call])
+    return JobCreated(to_uuid(job.id), job.created)
+
+
+@post("/jobs/batch")
+async def create_batch_jobs(request: ApiRequest, data: JSONBody[NewJobs]) -> JobsCreated:
+    """Enqueue all the jobs or none."""
+    request.check_batch("jobs", data.jobs)
+    bind, calls = (await binder(request)).bind, []
+    for number, new in enumerate(data.jobs):
+        try:
+            calls.append(bind(new.task_name, new.payload, new.config, run_at=new.run_at))
+        except InvalidJob as error:
+            raise InvalidJob(f"{error} - at `$.jobs[{number}]`") from None
+    jobs = await request.service.enqueue(request.user.tenant, calls)
+    return JobsCreated([to_uuid(job.id) for job in jobs], len(jobs))
+
+
+@get("/jobs")
+async def list_jobs(
+    request: ApiRequest,
+    paging: NamedDependency[Paging],
+    status: FromQuery[Status | None] = None,
+    queue: FromQuery[str | None] = None,
+    task_name: FromQuery[str | None] = None,
+    key: FromQuery[str | None] = None,
+    label: FromQuery[str | None] = None,
+) -> JobPage:
+    """List jobs."""
+    selection = _select(request, status, queue=queue, task=task_name, key=key, label=label)
+    rows, total = await request.service.run(browsing.jobs(selection, paging.window))
+    shown = [show_job(row) for row in rows[: paging.window.limit]]
+    return JobPage(jobs=shown, **paging.page([row.id for row in rows], total))
+
+
+@get("/jobs/{id:str}")
+async def get_job(request: ApiRequest, id: FromPath[str]) -> Job:
+    """Read a job."""
+    return show_job(await _own_job(request, id))
+
+
+@get("/jobs/{id:str}/result")
+async def wait_for_job(
+    request: ApiRequest,
+    id: FromPath[str],
+    wait_secs: Annotated[int, QueryParameter(description=f"Clamped to 0..{MAX_RESULT_WAIT}.")] = 30,
+) -> Job:
+    """Read a job once it has ended, or as it is when the wait is over."""
+    row, service = await _own_job(request, id), request.service
+    if row.state in FINAL_STATES:
+        return show_job(row)
+    with service.database.waiters.watching(row.id) as ending:
+        await request.wait_for(asyncio.wrap_future(ending), clamp(wait_secs, 0, 0, MAX_RESULT_WAIT))
+    return show_job(await _own_job(request, id))
+
+
+@get("/jobs/{id:str}/events", media_type=streams.MEDIA_TYPE)
+async def stream_job_events(
+    request: ApiRequest,
+    id: FromPath[str],
+    progress: Annotated[
+        bool, QueryParameter(description="Also send the job when its progress changes.")
+    ] = False,
+) -> Stream:
+    """Follow a job as server-sent events, until it ends."""
+
+    async def read() -> streams.Snapshot:
+        job = show_job(await _own_job(request, id))
+        gist = job.status, job.retry_count, progress and job.progress
+        return streams.Snapshot(job, gist, job.status in FINAL_STATES)
+
+    return await streams.follow(request.service, request.service.job_watcher, id_in_path(id), read)
+
+
+@post("/jobs/{id:str}/cancel", status_code=204)
+async def cancel_job(request: ApiRequest, id: FromPath[str]) -> None:
+    """Cancel a job, even a running one."""
+    row, service = await _own_job(request, id), request.service
+    if row.cancelling or not await service.call(service.app.jobs.cancel, ids=[row.id]):
+        raise Refusal(409, "the job has already ended")
+
+
+@post("/jobs/cancel", status_code=200)
+async def cancel_jobs(request: ApiRequest, data: JSONBody[CancelJobs | None] = None) -> JobsCancelled:
+    """Cancel the oldest unfinished jobs that match."""
+    service, data = request.service, data or CancelJobs()
+    if data.status is not None:
+        checks.choice("status", data.status, _UNFINISHED)
+    selection = _select(request, data.status, queue=data.queue, task=data.task_name)
+    selection.add("state", [*WAITING_STATES, "running"])
+    ids = await service.run(browsing.job_ids(selection, data.window(service.settings.max_batch)))
+    return JobsCancelled(await service.call(service.app.jobs.cancel, ids=ids) if ids else 0)
+
+
+@post("/jobs/{id:str}/signal", status_code=204)
+async def signal_job(request: ApiRequest, id: FromPath[str], data: JSONBody[Signal]) -> None:
+    """Send a value to a durable task's wait_for, now or when it gets there."""
+    row, service = await _own_job(request, id), request.service
+    if not await service.call(service.app.signal, row.id, data.name, data.value):
+        raise Refusal(409, "the job has already ended")
+
+
+async def _own_job(request: ApiRequest, text: str) -> JobRow:
+    for row in await request.service.run(browsing.jobs_by_id([id_in_path(text)])):
+        request.check_owner(row.tenant, "job")
+        return row
+    raise Refusal(404, "no such job")
+
+
+def _select(request: ApiRequest, status: str | None, **filters: Any) -> Selection:
+    if status in ("pending", "retrying"):
+        filters |= {"state": WAITING_STATES, "tried": status == "retrying"}
+    elif status:
+        filters["state"] = status
+    return browsing.select_jobs(tenant=request.user.view, **filters)
+
+
+router = Router(
+    "/",
+    tags=["Jobs"],
+    before_request=tenants_only,
+    route_handlers=[
+        create_job,
+        create_batch_jobs,
+        list_jobs,
+        get_job,
+        wait_for_job,
+        stream_job_events,
+        cancel_job,
+        cancel_jobs,
+        signal_job,
+    ],
+)

@@ -1,0 +1,171 @@
+"""What the routes of one server share: the database, credentials, quotas and background threads."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import Any
+
+from oarlock.app import App
+from oarlock.client.job import Job
+from oarlock.model.errors import DatabaseUnavailable
+from oarlock.server.access import Credentials
+from oarlock.server.api.batching import Batcher
+from oarlock.server.api.dispatch import Deadlines, Dispatcher
+from oarlock.server.api.ids import LeaseTokens
+from oarlock.server.api.problems import Refusal
+from oarlock.server.api.quotas import RequestRates, WaitingJobs
+from oarlock.server.api.reporting import Receipt, Report, apply_reports, until_unlocked
+from oarlock.server.api.watching import Watcher
+from oarlock.server.settings import ServerSettings, by_tenant
+from oarlock.store.database.database import BACKGROUND_TIMEOUT
+from oarlock.store.database.operation import Op, T
+from oarlock.store.jobs import remote_leases
+from oarlock.store.jobs.remote_leases import QueuePolicy
+from oarlock.store.reports import browsing
+from oarlock.store.reports.queue_stats import Census
+from oarlock.tasks.task import Call
+from oarlock.telemetry import tracing
+from oarlock.telemetry.meter import Meter
+from oarlock.telemetry.prometheus import Exporter
+from oarlock.telemetry.recording import Recorder
+from oarlock.worker.heartbeat import Keeper
+from oarlock.worker.maintenance_loop import Upkeep
+from oarlock.worker.settings import DEFAULT_LEASE
+from oarlock.worker.threads import start_thread
+
+# How long a request waits for the database in all, its turn for a connection included.
+PATIENCE = 1.5 * BACKGROUND_TIMEOUT
+# How long queues' stored defaults are remembered.
+POLICY_AGE = 0.25
+STOP_TIMEOUT = 2.0
+LONG_WAIT = 10.0
+TICK = 0.5
+
+
+class Service:
+    def __init__(self, app: App, settings: ServerSettings) -> None:
+        self.app = app
+        self.settings = settings
+        self.credentials = Credentials(settings)
+        self.database = database = app._database
+        self.request_rates = RequestRates(by_tenant(settings.max_request_rate))
+        self.waiting_jobs = WaitingJobs(
+            by_tenant(settings.max_waiting_jobs), lambda *which: self.run(remote_leases.count_waiting(*which))
+        )
+        self.deadlines = Deadlines(database)
+        self.dispatcher = Dispatcher(database, self.deadlines)
+        self.job_watcher = Watcher(lambda ids: self.run(browsing.job_marks(ids)))
+        self.workflow_watcher = Watcher(lambda ids: self.run(browsing.workflow_marks(ids)))
+        self.census = Census(database)
+        self.exporter = Exporter(database)
+        self.stopping = False
+        self._recorder = Recorder(database, app._hooks.events)
+        self._chores: list[Dispatcher | Keeper | Upkeep | Meter] = []
+        self._threads: list[threading.Thread] = []
+        self._executor = ThreadPoolExecutor(database.settings.pool_size, thread_name_prefix="oarlock-server")
+        self._puts = Batcher(self._put)
+        self._reports = Batcher(self._apply_many)
+        self._policy_reads = Batcher(self._read_policies)
+        self._policies: tuple[float, dict[str, QueuePolicy]] = 0.0, {}
+        self._token_reads = Batcher(self._read_tokens)
+        self._tokens: LeaseTokens | None = None
+        self._held: set[asyncio.Future[Any]] = set()
+
+    def start(self) -> None:
+        if not self._threads and not self.stopping:
+            self._chores = [self.dispatcher, Keeper(self.database, DEFAULT_LEASE), Upkeep(self.database)]
+            self._chores.append(self._recorder.meter)
+            self._threads = [start_thread(type(chore).__name__.lower(), chore.run) for chore in self._chores]
+
+    async def stop(self) -> None:
+        """End long polls, event streams and upkeep. Other requests are still answered."""
+        self.stopping = True
+        for future in self._held:
+            future.cancel()
+        for chore in self._chores:
+            chore.stop()
+        deadline = time.monotonic() + STOP_TIMEOUT
+        for thread in self._threads:
+            await asyncio.to_thread(thread.join, max(0.0, deadline - time.monotonic()))
+
+    async def hold(self, future: asyncio.Future[Any], timeout: float | None) -> None:
+        """Wait until it is done, the time is up or the server stops. Then cancel it."""
+        self._held.add(future)
+        if timeout is not None and timeout >= LONG_WAIT:
+            # Long waits end together, on a tick: waking the process costs more than answering one.
+            timeout += -(time.monotonic() + timeout) % TICK
+        try:
+            await asyncio.wait([future], timeout=0 if self.stopping else timeout)
+        finally:
+            self._held.remove(future)
+            if not future.cancel() and not future.cancelled():
+                future.exception()  # or asyncio would log it as unseen
+
+    async def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Run a blocking call of the library."""
+        running = asyncio.get_running_loop().run_in_executor(
+            self._executor, partial(function, *args, **kwargs)
+        )
+        try:
+            async with asyncio.timeout(PATIENCE):
+                return await running
+        except TimeoutError:
+            raise DatabaseUnavailable(f"{self.database.label} did not answer in {PATIENCE:g} s") from None
+
+    async def run(self, op: Op[T]) -> T:
+        return await self.call(self.database.run, op, timeout=BACKGROUND_TIMEOUT)
+
+    async def tokens(self) -> LeaseTokens:
+        return self._tokens or await self._token_reads.submit(None)
+
+    async def policies(self) -> dict[str, QueuePolicy]:
+        valid_until, policies = self._policies
+        return policies if time.monotonic() < valid_until else await self._policy_reads.submit(None)
+
+    async def enqueue(self, tenant: str, calls: list[Call[Any]]) -> list[Job[Any]]:
+        calls = tracing.continuing(calls, tracing.current())  # here, as they are sent from another context
+        spec = calls[0]._spec
+        async with self.room_for(tenant, len(calls), spec.idempotency_key):
+            # A key may have to wait for an open transaction, and must not make other requests wait too.
+            if len(calls) == 1 and spec.key is None and spec.idempotency_key is None:
+                return [await self._puts.submit(calls[0])]
+            return await self._put(calls)
+
+    @asynccontextmanager
+    async def room_for(self, tenant: str, jobs: int, idempotency_key: str | None) -> AsyncIterator[None]:
+        """A repeat adds nothing, and must get its first answer even if the quota has filled since."""
+        async with AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(self.waiting_jobs.room_for(tenant, jobs))
+            except Refusal:
+                if idempotency_key is None or not await self.run(
+                    remote_leases.is_repeat(tenant, idempotency_key)
+                ):
+                    raise
+            yield
+
+    async def report(self, reports: list[Report]) -> list[Receipt]:
+        return await until_unlocked(self._apply_many if len(reports) > 1 else self._apply_one, reports)
+
+    async def _put(self, calls: list[Call[Any]]) -> list[Job[Any]]:
+        jobs = await self.call(self.app.enqueue_many, calls)
+        self.dispatcher.nudge()
+        return jobs
+
+    async def _apply_one(self, reports: list[Report]) -> list[Receipt]:
+        return [await self._reports.submit(reports[0])]
+
+    async def _apply_many(self, reports: list[Report]) -> list[Receipt]:
+        return await self.call(apply_reports, self.database, reports, self._recorder)
+
+    async def _read_tokens(self, requests: list[None]) -> list[LeaseTokens]:
+        self._tokens = self._tokens or LeaseTokens(await self.run(remote_leases.secret("lease tokens")))
+        return [self._tokens] * len(requests)
+
+    async def _read_policies(self, requests: list[None]) -> list[dict[str, QueuePolicy]]:
+        self._policies = time.monotonic() + POLICY_AGE, await self.run(remote_leases.queue_policies())
+        return [self._policies[1]] * len(requests)

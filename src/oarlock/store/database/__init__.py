@@ -1,0 +1,1 @@
+"""Connections, transactions, statements, migrations and wake-ups."""

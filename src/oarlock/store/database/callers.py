@@ -1,0 +1,142 @@
+"""The caller's own connection, given as `tx=`, whichever library it comes from.
+
+A library is recognised only if it is already imported, so none is loaded here.
+"""
+
+import sqlite3
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from oarlock.model.errors import InvalidJob
+from oarlock.store.database.operation import Rows
+from oarlock.store.database.runner import calls
+from oarlock.store.database.statements import Style
+
+
+class Caller(NamedTuple):
+    dialect: str
+    style: Style
+    # Gives rows, or an awaitable of them if `is_async`.
+    fetch: Callable[[str, Any], Any]
+    in_transaction: bool
+    # Whether a statement outside a transaction commits by itself.
+    autocommit: bool
+    is_async: bool = False
+
+    def execute(self, statement: Any, parameters: Any) -> Rows:
+        return [row for call in calls(statement, parameters, self.style) for row in self.fetch(*call)]
+
+    async def aexecute(self, statement: Any, parameters: Any) -> Rows:
+        return [row for call in calls(statement, parameters, self.style) for row in await self.fetch(*call)]
+
+
+def _is(tx: object, module: str, *names: str) -> bool:
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(tx, tuple(getattr(loaded, name) for name in names))
+
+
+def async_sqlalchemy(tx: Any) -> Any:
+    """The object whose `run_sync` lends a sync view of `tx`, if `tx` is async SQLAlchemy."""
+    if _is(tx, "sqlalchemy.ext.asyncio", "async_scoped_session"):
+        return tx()
+    return tx if _is(tx, "sqlalchemy.ext.asyncio", "AsyncSession", "AsyncConnection") else None
+
+
+def is_django(tx: object) -> bool:
+    return _is(tx, "django.db.backends.base.base", "BaseDatabaseWrapper") or _is(
+        tx, "django.utils.connection", "ConnectionProxy"
+    )
+
+
+def adapt(tx: Any) -> Caller:
+    if isinstance(tx, sqlite3.Connection):
+        return Caller("sqlite", "named", _sqlite_fetch(tx), *_sqlite_state(tx))
+    if _is(tx, "psycopg", "Connection", "AsyncConnection"):
+        return _psycopg(tx)
+    if _is(tx, "asyncpg", "Connection"):
+        return Caller(
+            "postgresql",
+            "numbered",
+            lambda sql, values: tx.fetch(sql, *values),
+            tx.is_in_transaction(),
+            True,
+            True,
+        )
+    if _is(tx, "sqlalchemy.orm", "Session", "scoped_session"):
+        return _sqlalchemy(tx.connection())
+    if _is(tx, "sqlalchemy.engine", "Connection"):
+        return _sqlalchemy(tx)
+    if is_django(tx):
+        return _django(tx)
+    raise InvalidJob(
+        "tx must be a psycopg, asyncpg, sqlite3 or Django connection, or a SQLAlchemy Session or "
+        f"Connection, not {type(tx).__module__}.{type(tx).__qualname__}"
+    )
+
+
+def _sqlite_state(connection: Any) -> tuple[bool, bool]:
+    # The attribute arrived in Python 3.12, where -1 defers to isolation_level.
+    autocommit = getattr(connection, "autocommit", -1)
+    return connection.in_transaction, bool(
+        connection.isolation_level is None if autocommit == -1 else autocommit
+    )
+
+
+def _sqlite_fetch(connection: sqlite3.Connection) -> Callable[[str, Any], Rows]:
+    def fetch(sql: str, values: Any) -> Rows:
+        cursor = connection.cursor()
+        cursor.row_factory = None
+        return cursor.execute(sql, values).fetchall()
+
+    return fetch
+
+
+def _psycopg(connection: Any) -> Caller:
+    import psycopg
+    from psycopg.rows import tuple_row
+
+    def fetch(sql: str, values: Any) -> Rows:
+        cursor = psycopg.RawCursor(connection, row_factory=tuple_row).execute(sql, values)
+        return cursor.fetchall() if cursor.description else []
+
+    async def afetch(sql: str, values: Any) -> Rows:
+        cursor = await psycopg.AsyncRawCursor(connection, row_factory=tuple_row).execute(sql, values)
+        return await cursor.fetchall() if cursor.description else []
+
+    if connection.pgconn.pipeline_status:
+        raise InvalidJob(
+            "tx is in pipeline mode, where Oarlock cannot read its answers: leave the pipeline first"
+        )
+    is_async = isinstance(connection, psycopg.AsyncConnection)
+    begun = connection.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE
+    return Caller(
+        "postgresql", "numbered", afetch if is_async else fetch, begun, connection.autocommit, is_async
+    )
+
+
+def _sqlalchemy(connection: Any) -> Caller:
+    from sqlalchemy import text
+
+    def fetch(sql: str, values: Any) -> Rows:
+        result = connection.execute(text(sql), values)
+        return list(result) if result.returns_rows else []
+
+    if not connection.in_transaction():
+        connection.begin()  # as its first statement would; a listener may send BEGIN now
+    pooled = connection.connection
+    if connection.dialect.name == "sqlite":
+        return Caller("sqlite", "named", fetch, *_sqlite_state(pooled.driver_connection))
+    autocommit = bool(getattr(pooled.dbapi_connection, "autocommit", False))
+    return Caller(connection.dialect.name, "named", fetch, not autocommit, autocommit)
+
+
+def _django(connection: Any) -> Caller:
+    def fetch(sql: str, values: Any) -> Rows:
+        with connection.cursor() as cursor:
+            cursor.execute(sql, values)
+            return list(cursor.fetchall()) if cursor.description else []
+
+    autocommit = connection.get_autocommit()
+    begun = connection.connection.in_transaction if connection.vendor == "sqlite" else not autocommit
+    return Caller(connection.vendor, "pyformat", fetch, begun, autocommit)

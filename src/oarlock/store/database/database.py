@@ -1,0 +1,219 @@
+"""A handle on one database: runs operations on its own connections or on the caller's."""
+
+import asyncio
+import os
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable, InvalidJob
+from oarlock.store.database import callers, migrations
+from oarlock.store.database.callers import Caller
+from oarlock.store.database.dialect import Dialect
+from oarlock.store.database.listener import Listener
+from oarlock.store.database.offload import Offload
+from oarlock.store.database.operation import Op, Rows, T, query
+from oarlock.store.database.pool import Pool, Pooled
+from oarlock.store.database.runner import BEGIN, Steps, Transacting, adrive, drive, steps
+from oarlock.store.database.statements import Statement
+from oarlock.store.jobs.result_waiters import Waiters
+from oarlock.store.reports.findings import Finding
+
+# How long a call waits for a connection, a lock or an answer.
+DEFAULT_TIMEOUT = 30.0
+# The same for work that no caller waits on, which will try again.
+BACKGROUND_TIMEOUT = 10.0
+KEY_WAIT_PAUSE = 0.2
+
+
+class DatabaseSettings(NamedTuple):
+    schema: str = "oarlock"
+    migrate: bool = True
+    pool_size: int = 3
+    notify: bool = True
+    listen_url: str | None = None
+
+
+class Connection(Pooled, Protocol):
+    timeout: float
+
+    def execute(self, statement: Statement, parameters: Any) -> Rows:
+        """Raises DatabaseUnavailable for whatever a later try could cure."""
+
+    def run_script(self, script: str) -> None: ...
+
+
+class Database(ABC):
+    # How its own connections, and the caller's, begin a write transaction.
+    begin: Statement
+    begin_for_caller = BEGIN
+    # Whether a worker that cannot reach it must assume that others can.
+    remote: bool
+    # Which of Django's DATABASES it is, if that is known.
+    django_alias: str | None = None
+
+    def __init__(self, dialect: Dialect, url: str, label: str, settings: DatabaseSettings) -> None:
+        self.dialect = dialect
+        self.url = url
+        # Names the database with no password in it.
+        self.label = label
+        self.settings = settings
+        self.serves_a_worker = False
+        self._schema_checked = False
+        self._start_afresh()
+        _databases.add(self)
+
+    def _start_afresh(self) -> None:
+        self.pool = Pool(self.connect, self.settings.pool_size)
+        self.listener = self.make_listener()
+        self.waiters = Waiters(self)
+        self._schema_lock = threading.Lock()
+        self._threads = Offload(self.settings.pool_size)
+        weakref.finalize(self, _close_in, os.getpid(), self.pool)
+
+    @abstractmethod
+    def connect(self, timeout: float) -> Connection: ...
+
+    @abstractmethod
+    def make_listener(self) -> Listener: ...
+
+    @abstractmethod
+    def examine(self, old_after: float) -> Op[list[Finding]]:
+        """Check its health. A transaction that has been open for `old_after` seconds is a problem."""
+
+    def tidy(self) -> None:  # noqa: B027 - a server does its own housekeeping
+        pass
+
+    def check_caller(self) -> Steps[None]:
+        """Refuse a caller's connection that leads to some other database."""
+        yield from ()
+
+    def close(self) -> None:
+        """Close the idle connections. The handle stays usable, and connects again when needed."""
+        self.pool.close_idle()
+
+    def run(
+        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: float = DEFAULT_TIMEOUT
+    ) -> T:
+        """Run an operation atomically. `single` says that it writes by one call of a hot procedure."""
+        if tx is None:
+            self.ensure_schema(timeout)
+            return self.run_unchecked(op, single=single, timeout=timeout)
+        caller = None if callers.async_sqlalchemy(tx) else self._adapt(tx)
+        if caller is None or caller.is_async:
+            raise InvalidJob("tx is an async connection: use the call's async twin, such as aenqueue")
+        self.ensure_schema(timeout, caller_may_block=caller.in_transaction)
+        return drive(self._steps_for(caller, op, single), caller.execute)
+
+    async def arun(
+        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: float = DEFAULT_TIMEOUT
+    ) -> T:
+        run = partial(self.run, op, single=single, timeout=timeout)
+        if tx is None:
+            return await self._threads.submit(run)
+        if callers.is_django(tx):
+            from asgiref.sync import sync_to_async
+
+            return await sync_to_async(lambda: run(tx=tx))()
+        if not self._schema_checked:
+            await asyncio.to_thread(self.ensure_schema, timeout, caller_may_block=True)
+        if lender := callers.async_sqlalchemy(tx):
+            result: T = await lender.run_sync(lambda sync: run(tx=sync))
+            return result
+        caller = self._adapt(tx)
+        work = self._steps_for(caller, op, single)
+        # A sync connection may belong to this thread, so it is used here as the caller would use it.
+        return await adrive(work, caller.aexecute) if caller.is_async else drive(work, caller.execute)
+
+    def run_keyed(self, make_op: Callable[[], Op[T]]) -> T:
+        """Run one call of `put`, which may wait for another transaction's key.
+
+        Beside a worker it waits in short turns, so that waiting calls cannot take up the whole pool.
+        """
+        if not (self.remote and self.serves_a_worker):
+            return self.run(make_op(), single=True)
+
+        def briefly() -> Op[T]:
+            yield query("wait_briefly")
+            return (yield from make_op())
+
+        deadline = time.monotonic() + DEFAULT_TIMEOUT
+        while True:
+            try:
+                return self.run(briefly())
+            except DatabaseLocked:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(KEY_WAIT_PAUSE)
+
+    async def arun_keyed(self, make_op: Callable[[], Op[T]]) -> T:
+        return await self._threads.submit(partial(self.run_keyed, make_op))
+
+    def run_unchecked(self, op: Op[T], *, single: bool = False, timeout: float = DEFAULT_TIMEOUT) -> T:
+        pool = self.pool
+        connection = pool.take(timeout)
+        try:
+            result = self.run_on(connection, op, single=single, timeout=timeout)
+        except Exception as error:
+            if isinstance(error, DatabaseUnavailable) and not isinstance(error, DatabaseLocked):
+                pool.close_idle()  # whatever cut this connection off has cut off the others
+            pool.give_back(connection)
+            raise
+        except BaseException:
+            pool.discard(connection)  # it may be in the middle of a transaction
+            raise
+        pool.give_back(connection)
+        return result
+
+    def run_on(self, connection: Connection, op: Op[T], *, single: bool = False, timeout: float) -> T:
+        connection.timeout = timeout
+        begin = None if single and self.dialect.atomic_procedures else self.begin
+        return drive(steps(op, self.dialect, Transacting(begin, commit=True)), connection.execute)
+
+    def ensure_schema(self, timeout: float = DEFAULT_TIMEOUT, *, caller_may_block: bool = False) -> None:
+        if not self._schema_checked:
+            with self._schema_lock:
+                if not self._schema_checked:
+                    migrations.ensure(self, timeout, caller_may_block=caller_may_block)
+                    self._schema_checked = True
+
+    def _adapt(self, tx: Any) -> Caller:
+        if self.django_alias and callers.is_django(tx) and tx.alias != self.django_alias:
+            raise InvalidJob(
+                f"tx is Django's database {tx.alias!r}, but the jobs are in {self.django_alias!r}: "
+                "make the call from transaction.on_commit instead"
+            )
+        caller = callers.adapt(tx)
+        if caller.dialect != self.dialect.name:
+            raise InvalidJob(f"tx is a {caller.dialect} connection, but the jobs are in {self.label}")
+        return caller
+
+    def _steps_for(self, caller: Caller, op: Op[T], single: bool) -> Steps[T]:
+        yield from self.check_caller()
+        transacting = Transacting()
+        if caller.in_transaction or (single and self.dialect.atomic_procedures):
+            pass
+        elif caller.autocommit:
+            # There is no transaction of the caller's to join, and one left open would never commit.
+            transacting = Transacting(self.begin_for_caller, commit=True)
+        elif self.begin_for_caller is not BEGIN:
+            transacting = Transacting(self.begin_for_caller)
+        return (yield from steps(op, self.dialect, transacting))
+
+
+def _close_in(pid: int, pool: Pool[Connection]) -> None:
+    if os.getpid() == pid:  # in a forked child, closing would end the parent's sessions
+        pool.close_idle()
+
+
+def _after_fork_in_child() -> None:
+    for database in list(_databases):
+        database._start_afresh()
+
+
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork_in_child)

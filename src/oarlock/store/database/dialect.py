@@ -1,0 +1,96 @@
+"""What differs between the databases: how statements are spelled, and the few hot procedures."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+
+from oarlock.model.claims import Claim, Passed, Stream, Stretch, Survey
+from oarlock.model.errors import InvalidJob
+from oarlock.model.records import Spec
+from oarlock.store.database.operation import Op, Topic
+from oarlock.store.database.statements import Statement, read_statements, writes
+
+# Separates the arguments of a batch, which travel unparsed so that one job's cannot spoil the rest.
+# It cannot occur in JSON text.
+BETWEEN = "\x1e"
+
+decode_claims = msgspec.json.Decoder(list[Claim]).decode
+
+
+def overgrown(spec: Spec) -> InvalidJob:
+    return InvalidJob(
+        f"appending would take a waiting job's arguments over the limit of {spec.max_bytes:,} bytes"
+    )
+
+
+class Dialect(ABC):
+    name: str
+    package: str
+    # Whether a hot procedure is a single statement, and so atomic with no transaction around it.
+    atomic_procedures: bool
+
+    def __init__(self, schema: str, macros: dict[str, str]) -> None:
+        self.schema = schema
+        self._macros = macros
+        shared = [folder for folder in files("oarlock.store").iterdir() if folder.is_dir()]
+        self.sources = read_statements(*shared) | read_statements(files(self.package) / "sql")
+        self.statement = lru_cache(maxsize=1024)(self._compile)
+        self.on_news: Callable[[list[Any]], None] = lambda news: None
+
+    def _compile(self, name_or_text: str) -> Statement:
+        source = name_or_text if " " in name_or_text else self.sources[name_or_text]
+        while "{@" in source:
+            source = re.sub(r"\{@(\w+)\}", lambda match: "\n" + self.sources[match[1]], source)
+        return Statement(self.expand(source), writes=writes(source))
+
+    def expand(self, source: str) -> str:
+        source = re.sub(r"\{([a-z_]+)\}", lambda m: self._macros.get(m[1], self.object_name(m[1])), source)
+        source = re.sub(r"\bin (bigint|text)\[(:\w+)\]", lambda m: self.membership(m[2], m[1]), source)
+        return re.sub(
+            r"\brows\((:\w+) as ([^)]+)\)",
+            lambda m: self.table_of(m[1], [field.split(None, 1) for field in m[2].split(",")]),
+            source,
+        )
+
+    @abstractmethod
+    def object_name(self, name: str) -> str: ...
+
+    @abstractmethod
+    def membership(self, parameter: str, kind: str) -> str: ...
+
+    @abstractmethod
+    def table_of(self, parameter: str, columns: list[list[str]]) -> str: ...
+
+    @abstractmethod
+    def ring(self, topic: Topic) -> Op[None]: ...
+
+    @abstractmethod
+    def put(self, jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
+        """Enqueue jobs, applying their keys. Gives each one's id and whether it is new, in order."""
+
+    @abstractmethod
+    def survey(self, since: float, *, streams: bool) -> Op[Survey]:
+        """Look for work. Timers and hints older than `since` are passed over."""
+
+    @abstractmethod
+    def claim(self, lease: int, streams: list[Stream], count: int) -> Op[tuple[float, list[Claim], bool]]:
+        """Claim from the streams in order. Gives the time, the claims, and whether any tenant is paused."""
+
+    @abstractmethod
+    def claim_lap(self, lease: int, where: dict[str, Any], stretch: Stretch) -> Op[Passed]:
+        """Claim from each lane whose limit names it as its `lap_lane`, as far as that has room."""
+
+    @abstractmethod
+    def archive(
+        self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, plain_only: bool
+    ) -> Op[list[int]]:
+        """Move jobs, given as (id, claim number, result or error), to the history. Gives the ids moved.
+
+        With `plain_only`, it moves only running jobs whose ending concerns nothing but the room in
+        their limits, and leaves the hint for those.
+        """

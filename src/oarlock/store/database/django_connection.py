@@ -1,0 +1,140 @@
+"""A database reached through a Django connection, and so from inside whatever transaction that is in."""
+
+from collections.abc import Callable
+from typing import Any
+
+from oarlock.model.errors import OarlockError, SchemaError
+from oarlock.store.database import callers, migrations
+from oarlock.store.database.callers import Caller
+from oarlock.store.database.database import DEFAULT_TIMEOUT, Connection, Database
+from oarlock.store.database.listener import Listener
+from oarlock.store.database.operation import NEWS, Op, T, rows
+from oarlock.store.database.runner import Steps, drive
+from oarlock.store.reports.findings import Finding
+from oarlock.store.sqlite.connection import _statements
+
+
+class Borrowed(Database):
+    """`own` lends its dialect. If it is `reachable`, it also serves what needs a connection to itself."""
+
+    # Keeps claims from starting work on other threads, where the connection is not theirs to use.
+    remote = False
+
+    def __init__(self, own: Database, connection: Any, *, reachable: bool) -> None:
+        self._own, self._connection, self._reachable = own, connection, reachable
+        self.dialect, self.settings, self.url, self.label = own.dialect, own.settings, own.url, own.label
+        self.begin, self.begin_for_caller = own.begin, own.begin_for_caller
+        self.django_alias = own.django_alias
+        self.serves_a_worker = self._schema_checked = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._shared() if name in ("pool", "listener", "waiters") else self._own, name)
+
+    def connect(self, timeout: float) -> Connection:
+        return self._shared().connect(timeout)
+
+    def make_listener(self) -> Listener:
+        return self._shared().make_listener()
+
+    def examine(self, old_after: float) -> Op[list[Finding]]:
+        return self._own.examine(old_after)
+
+    def close(self) -> None:
+        self._own.close()
+
+    def run(
+        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: float = DEFAULT_TIMEOUT
+    ) -> T:
+        if self._is_foreign(tx):
+            return self._own.run(op, tx=tx, single=single, timeout=timeout)
+        return super().run(op, tx=self._connection if tx is None else tx, single=single, timeout=timeout)
+
+    async def arun(
+        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: float = DEFAULT_TIMEOUT
+    ) -> T:
+        if self._is_foreign(tx):
+            return await self._own.arun(op, tx=tx, single=single, timeout=timeout)
+        tx = self._connection if tx is None else tx
+        return await super().arun(op, tx=tx, single=single, timeout=timeout)
+
+    async def arun_keyed(self, make_op: Callable[[], Op[T]]) -> T:
+        return await self.arun(make_op(), single=True)
+
+    def ensure_schema(self, timeout: float = DEFAULT_TIMEOUT, *, caller_may_block: bool = False) -> None:
+        if not self._schema_checked:
+            if self._pending(None):
+                raise SchemaError(f"the schema in {self.label} is missing or old: run `manage.py migrate`")
+            self._schema_checked = True
+
+    def migrate(self, up_to: int | None = None) -> list[int]:
+        """Call it inside a transaction."""
+        due = self._pending(up_to)
+        if due and self._own.remote:
+            self._execute(self.dialect.expand(self.dialect.sources["await_migrations"]))
+            due = self._pending(up_to)  # another process may have come first
+        for migration in due:
+            # SQLite's driver takes one statement at a time.
+            for script in [migration.script] if self._own.remote else _statements(migration.script):
+                self._execute(script)
+        return [migration.version for migration in due]
+
+    def undo_migrations(self) -> None:
+        """Call it inside a transaction."""
+        pending = self._pending(None)
+        applied = [each for each in migrations.shipped(self.dialect) if each not in pending]
+        for statement in migrations.undoing(applied):
+            self._execute(statement)
+        self._schema_checked = False
+
+    def remove(self) -> None:
+        """Drop a throwaway schema with everything in it, whoever put it there."""
+        for (statement,) in self._unchecked(rows("removal_script")):
+            self._execute(statement)
+        self._schema_checked = False
+
+    def _is_foreign(self, tx: object) -> bool:
+        return self._reachable and tx is not None and not callers.is_django(tx)
+
+    def _steps_for(self, caller: Caller, op: Op[T], single: bool) -> Steps[T]:
+        """Django can say when its transaction commits, so the operation's news is told then."""
+        news: list[Any] = []
+        result = yield from super()._steps_for(caller, _keeping_news(op, news), single)
+        if news and self._reachable and self._connection.in_atomic_block:
+            self._connection.on_commit(lambda: self.dialect.on_news(news))
+        elif news and (caller.autocommit or not self._reachable):  # a test's transaction never commits
+            self.dialect.on_news(news)
+        return result
+
+    def _pending(self, up_to: int | None) -> list[migrations.Migration]:
+        pending = self._unchecked(migrations.pending(migrations.shipped(self.dialect)))
+        return [migration for migration in pending if up_to is None or migration.version <= up_to]
+
+    def _unchecked(self, op: Op[T]) -> T:
+        caller = self._adapt(self._connection)
+        return drive(self._steps_for(caller, op, False), caller.execute)
+
+    def _execute(self, script: str) -> None:
+        with self._connection.cursor() as cursor:
+            cursor.execute(script)
+
+    def _shared(self) -> Database:
+        if not self._reachable:
+            raise OarlockError(
+                "no worker can reach this test's jobs, so none can be waited for: "
+                "run them with a Sandbox's drain() or finish()"
+            )
+        return self._own
+
+
+def _keeping_news(op: Op[T], news: list[Any]) -> Op[T]:
+    answer: Any = None
+    while True:
+        try:
+            query = op.send(answer)
+        except StopIteration as done:
+            result: T = done.value
+            return result
+        if query.statement is NEWS:
+            news.append(query.parameters)
+        else:
+            answer = yield query

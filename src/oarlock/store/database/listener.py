@@ -1,0 +1,98 @@
+"""Wake-ups from other processes. They are hints: whoever waits on one also polls."""
+
+import logging
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from oarlock.model.errors import OarlockError
+from oarlock.store.database.operation import Topic
+
+log = logging.getLogger("oarlock")
+
+FIRST_PAUSE = 0.003
+POLL_INTERVAL = 0.5
+RECONNECT_DELAY = 1.0
+# The connection outlives its last subscriber by this much, so that a loop of waits reuses it.
+LINGER = 2.0
+
+
+class Listener(ABC):
+    """One thread and one connection, which exist only while something is subscribed."""
+
+    def __init__(self) -> None:
+        # Whether wake-ups are known to arrive.
+        self.hearing = False
+        self._cut_off = False
+        self._subscribers: list[tuple[Topic, Callable[[], None]]] = []
+        self._lock = threading.Lock()
+        self._running = False
+        self._last_left = 0.0
+
+    @contextmanager
+    def subscribed(self, topic: Topic, callback: Callable[[], None]) -> Iterator[None]:
+        """The callback runs on the listener's thread and must not block."""
+        with self._lock:
+            self._subscribers.append((topic, callback))
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._run, name="oarlock-listener", daemon=True).start()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._subscribers.remove((topic, callback))
+                self._last_left = time.monotonic()
+
+    @abstractmethod
+    def listen(self) -> None:
+        """Connect, and call `announce` for as long as `wanted`."""
+
+    def connected(self) -> None:
+        if self._cut_off:
+            log.info("Wake-ups are back")
+        self.hearing, self._cut_off = True, False
+
+    def wanted(self) -> bool:
+        return bool(self._subscribers) or time.monotonic() - self._last_left < LINGER
+
+    def announce(self, topic: str | None = None) -> None:
+        with self._lock:  # so that no callback runs after its subscriber has left
+            for wanted, callback in self._subscribers:
+                if topic in (None, wanted):
+                    callback()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self.listen()
+            except OarlockError as error:
+                if self._subscribers and not self._cut_off:
+                    self._cut_off = True
+                    log.warning("Wake-ups are cut off, so polling takes over: %s", error)
+                self.hearing = False
+                time.sleep(RECONNECT_DELAY)
+            with self._lock:
+                if not self.wanted():
+                    self._running = self.hearing = False
+                    return
+
+
+class Backoff:
+    """Polling that is quick just after a wake-up, when others may have gone unannounced, and then slows."""
+
+    def __init__(self, *, throttled: bool = True) -> None:
+        """Wake-ups that are not `throttled` announce every change, and leave nothing to look again for."""
+        self._pause = self._first_pause = FIRST_PAUSE if throttled else POLL_INTERVAL
+
+    def reset(self) -> None:
+        self._pause = self._first_pause
+
+    def wait(self, wake: threading.Event, at_most: float = POLL_INTERVAL) -> None:
+        if wake.wait(max(0.0, min(self._pause, at_most))):
+            wake.clear()
+            self.reset()
+        else:
+            self._pause = min(4 * self._pause, POLL_INTERVAL)

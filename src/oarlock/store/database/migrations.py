@@ -1,0 +1,126 @@
+"""Numbered migrations, and the check that every process makes before its first query."""
+
+import re
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from importlib.resources import files
+from typing import TYPE_CHECKING, NamedTuple
+
+from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable, SchemaError
+from oarlock.store.database.dialect import Dialect
+from oarlock.store.database.operation import Op, column, query
+from oarlock.store.database.runner import COMMIT, ROLLBACK
+
+if TYPE_CHECKING:
+    from oarlock.store.database.database import Connection, Database
+
+RETRY_DELAY = 0.5
+# If the caller's own transaction holds the lock, no wait will help.
+TIMEOUT_BEHIND_CALLER = 2.0
+# Indexes and triggers go with their tables and views.
+_CREATION = re.compile(r"^create (table|view|sequence|type|function) ([^\s(]+)", re.MULTILINE)
+
+
+class Migration(NamedTuple):
+    version: int
+    script: str
+
+
+def shipped(dialect: Dialect) -> list[Migration]:
+    """Each migration is a folder of SQL files, which run in the order of their names."""
+    migrations = []
+    for folder in sorted((files(dialect.package) / "migrations").iterdir(), key=lambda entry: entry.name):
+        parts = sorted(folder.iterdir(), key=lambda entry: entry.name)
+        script = "\n".join(part.read_text("utf-8") for part in parts)
+        migrations.append(Migration(int(folder.name.split("_")[0]), dialect.expand(script)))
+    return migrations
+
+
+def script(dialect: Dialect) -> str:
+    return "\n".join(f"-- Migration {m.version}\nbegin;\n\n{m.script}\ncommit;\n" for m in shipped(dialect))
+
+
+def pending(migrations: Sequence[Migration]) -> Op[list[Migration]]:
+    """A newer schema is accepted as long as it says that this version can still use it."""
+    version = oldest_reader = 0
+    if (yield query("has_schema"))[0][0]:
+        version, oldest_reader = (yield query("schema_version"))[0]
+    known = migrations[-1].version
+    if oldest_reader > known:
+        raise SchemaError(
+            f"the database has schema version {version}, and this Oarlock knows only {known}: upgrade Oarlock"
+        )
+    return [migration for migration in migrations if migration.version > version]
+
+
+def ensure(database: "Database", timeout: float, *, caller_may_block: bool) -> None:
+    behind_caller = caller_may_block and not database.remote
+    if behind_caller:
+        timeout = min(timeout, TIMEOUT_BEHIND_CALLER)
+    try:
+        if database.settings.migrate:
+            migrate(database, timeout=timeout)
+        elif database.run_unchecked(pending(shipped(database.dialect)), timeout=timeout):
+            raise SchemaError(f"the schema in {database.label} is missing or old: run `oarlock migrate`")
+    except DatabaseLocked as error:
+        if not behind_caller:
+            raise
+        raise SchemaError(
+            f"Oarlock cannot set up its tables while your transaction is open ({error}): "
+            "migrate first, with app.migrate() or `oarlock migrate`"
+        ) from None
+
+
+def migrate(database: "Database", migrations: Sequence[Migration] = (), *, timeout: float) -> list[int]:
+    """Apply what is missing, and give the versions applied. An up-to-date schema is only read."""
+    migrations = migrations or shipped(database.dialect)
+    deadline = time.monotonic() + timeout
+    applied: list[int] = []
+    while database.run_unchecked(pending(migrations), timeout=timeout):
+        connection = database.pool.take(timeout)
+        try:
+            applied += _apply_next(database, connection, migrations, timeout)
+        except DatabaseUnavailable:
+            # A migration gives up its locks quickly and tries again, rather than hold up live traffic.
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(RETRY_DELAY)
+        except Exception as error:
+            raise SchemaError(f"cannot migrate {database.label}: {error}") from error
+        finally:
+            database.pool.discard(connection)
+    return applied
+
+
+def undoing(migrations: Sequence[Migration]) -> list[str]:
+    """Statements that drop what these created and no more. None cascades, as the schema may be shared."""
+    created = [each for migration in migrations for each in _CREATION.findall(migration.script)]
+    return [f"drop {kind} if exists {name}" for kind, name in reversed(created)]
+
+
+def remove(database: "Database", timeout: float = 30.0) -> None:
+    """Drop a throwaway schema with everything in it, whoever put it there."""
+    drops = database.run_unchecked(column("removal_script"), timeout=timeout)
+    with closing(database.connect(timeout)) as connection:
+        connection.execute(database.begin, {})
+        connection.run_script("\n".join(drops))
+        connection.execute(COMMIT, {})
+
+
+def _apply_next(
+    database: "Database", connection: "Connection", migrations: Sequence[Migration], timeout: float
+) -> list[int]:
+    connection.timeout = timeout
+    connection.execute(database.dialect.statement("begin_migration"), {})
+    try:
+        # Read again under the lock: another process may have come first.
+        due = database.run_on(connection, pending(migrations), timeout=timeout)[:1]
+        for migration in due:
+            connection.run_script(migration.script)
+        connection.execute(COMMIT, {})
+    except BaseException:
+        with suppress(Exception):
+            connection.execute(ROLLBACK, {})
+        raise
+    return [migration.version for migration in due]

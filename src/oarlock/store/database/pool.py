@@ -1,0 +1,106 @@
+"""A bounded set of connections, opened on demand and shared by threads."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from queue import Empty, SimpleQueue
+from typing import Generic, Protocol, TypeVar
+
+from oarlock.model.errors import DatabaseUnavailable
+
+
+class Pooled(Protocol):
+    def usable(self) -> bool: ...
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=Pooled)
+
+
+class Pool(Generic[C]):
+    """Connects in the thread that asks, so a wrong password is that caller's error and not a timeout."""
+
+    def __init__(self, connect: Callable[[float], C], size: int) -> None:
+        self._connect = connect
+        self._idle: list[C] = []
+        self._size = self._free = size
+        self._lock = threading.Lock()
+        self._waiting: deque[SimpleQueue[None]] = deque()
+
+    def take(self, timeout: float) -> C:
+        self._reserve(timeout)
+        try:
+            while connection := self._pop_idle():
+                if connection.usable():
+                    return connection
+                connection.close()
+            return self._connect(timeout)
+        except BaseException:
+            self._release()
+            raise
+
+    def give_back(self, connection: C) -> None:
+        if self._free < 0:
+            connection.close()
+        else:
+            self._idle.append(connection)
+        self._release()
+
+    def discard(self, connection: C) -> None:
+        connection.close()
+        self._release()
+
+    def close_idle(self) -> None:
+        while connection := self._pop_idle():
+            connection.close()
+
+    @contextmanager
+    def one_fewer(self) -> Iterator[None]:
+        """Make room for a connection that is kept outside the pool, unless too few would be left."""
+        with self._lock:
+            shrinks = self._size > 2
+            self._size -= shrinks
+            self._free -= shrinks
+        self.close_idle()
+        try:
+            yield
+        finally:
+            if shrinks:
+                with self._lock:
+                    self._size += 1
+                self._release()
+
+    def _reserve(self, timeout: float) -> None:
+        """Take a place in the pool, in order of arrival, so that a busy thread starves no other."""
+        with self._lock:
+            if self._free > 0:
+                self._free -= 1
+                return
+            turn: SimpleQueue[None] = SimpleQueue()
+            self._waiting.append(turn)
+        try:
+            turn.get(timeout=timeout)
+        except BaseException as error:
+            with self._lock:
+                granted = turn not in self._waiting
+                if not granted:
+                    self._waiting.remove(turn)
+            if granted:
+                self._release()
+            if isinstance(error, Empty):
+                raise DatabaseUnavailable(f"no connection became free within {timeout:g} s") from None
+            raise
+
+    def _release(self) -> None:
+        with self._lock:
+            if self._waiting and self._free >= 0:
+                self._waiting.popleft().put(None)
+            else:
+                self._free += 1
+
+    def _pop_idle(self) -> C | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None

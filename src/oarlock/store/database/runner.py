@@ -1,0 +1,99 @@
+"""Drives an operation on a connection, sync or async."""
+
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
+
+from oarlock.store.database.dialect import Dialect
+from oarlock.store.database.operation import DIALECT, NEWS, Op, Rows, T
+from oarlock.store.database.statements import Statement, Style
+
+BEGIN = Statement("begin", writes=False)
+COMMIT = Statement("commit", writes=False)
+ROLLBACK = Statement("rollback", writes=False)
+
+
+class Transacting(NamedTuple):
+    """What an operation does about a transaction before its first write, and after its last."""
+
+    begin: Statement | None = None
+    commit: bool = False
+
+
+class Step(NamedTuple):
+    statement: Statement
+    parameters: Any
+
+
+Steps = Generator[Step, Rows, T]
+
+
+def steps(op: Op[T], dialect: Dialect, transacting: Transacting) -> Steps[T]:
+    """The operation's queries as statements, with the transaction's own around them."""
+    begun = False
+    answer: Any = None
+    news: list[Any] = []
+    try:
+        while True:
+            try:
+                query = op.send(answer)
+            except StopIteration as done:
+                result = cast(T, done.value)
+                break
+            if query is DIALECT:
+                answer = dialect
+                continue
+            if query.statement is NEWS:
+                news.append(query.parameters)
+                continue
+            statement = dialect.statement(query.statement)
+            if statement.writes and transacting.begin and not begun:
+                begun = True  # first, as a cancellation may land after BEGIN is sent
+                yield Step(transacting.begin, {})
+            answer = yield Step(statement, query.parameters)
+        if begun and transacting.commit:
+            yield Step(COMMIT, {})
+    except GeneratorExit:
+        raise
+    except BaseException:
+        if begun and transacting.commit:
+            with suppress(Exception):  # the first error is the one to report
+                yield Step(ROLLBACK, {})
+        raise
+    if news and transacting.commit:
+        dialect.on_news(news)
+    return result
+
+
+def drive(work: Steps[T], execute: Callable[[Statement, Any], Rows]) -> T:
+    try:
+        step = next(work)
+        while True:
+            try:
+                rows = execute(*step)
+            except BaseException as error:
+                step = work.throw(error)
+            else:
+                step = work.send(rows)
+    except StopIteration as done:
+        return cast(T, done.value)
+
+
+async def adrive(work: Steps[T], execute: Callable[[Statement, Any], Awaitable[Rows]]) -> T:
+    try:
+        step = next(work)
+        while True:
+            try:
+                rows = await execute(*step)
+            except BaseException as error:
+                step = work.throw(error)
+            else:
+                step = work.send(rows)
+    except StopIteration as done:
+        return cast(T, done.value)
+
+
+def calls(statement: Statement, parameters: Any, style: Style) -> list[tuple[str, Any]]:
+    """The (text, values) of each execution that a step stands for."""
+    each = parameters if isinstance(parameters, list) else [parameters]
+    return [(statement.text[style], statement.values(one, style)) for one in each]

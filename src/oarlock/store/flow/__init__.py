@@ -1,0 +1,1 @@
+"""Flow control: lanes, limits, pauses and queue defaults."""

@@ -1,0 +1,1 @@
+"""A job's life: claims, outcomes, leases, keys, cancelling and retrying."""

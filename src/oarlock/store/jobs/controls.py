@@ -1,0 +1,126 @@
+"""What an operator or an application does to jobs: cancel, retry, update and delete."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from oarlock.store.database import hints
+from oarlock.store.database.operation import Op, column, now, query, ring
+from oarlock.store.jobs import finalize, keys
+from oarlock.store.jobs.finalize import Ending
+from oarlock.store.reports.reads import Selection
+
+
+class Changed(NamedTuple):
+    done: list[int]
+    # Locked by another transaction, and to be tried again.
+    busy: list[int]
+
+
+Change = Callable[[Collection[int]], Op[Changed]]
+
+
+def if_selected(change: Change, selection: Selection, ids: Collection[int]) -> Op[Changed]:
+    """Change the jobs that still match once they are locked. One may have started since it was chosen."""
+    locked = {*(yield from finalize.lock(ids)), *(yield from column("lock_history", ids=list(ids)))}
+    matching = set((yield from selection.among(ids)))
+    done, busy = yield from change(matching & locked)
+    return Changed(done, [*busy, *(matching - locked)])
+
+
+def update(
+    ids: Collection[int], args: str | None, priority: int | None, delay: float | None, run_at: float | None
+) -> Op[Changed]:
+    """Edit jobs that are locked, and wait to start."""
+    if delay is not None:
+        run_at = (yield from now()) + delay
+    rank = None if priority is None else -priority
+    lanes = yield from column("update_waiting", ids=list(ids), args=args, rank=rank, run_at=run_at)
+    yield from hints.leave(*hints.about_lanes(lanes))
+    yield from ring("work")
+    return Changed(list(ids), [])
+
+
+def cancel(ids: Collection[int], reason: str = "requested") -> Op[Changed]:
+    """End waiting jobs, and tell the workers of running ones. A remote worker cannot be told."""
+    locked = yield from finalize.lock(ids)
+    leases = [job.lease for job in locked.values() if job.lease is not None]
+    remote = set((yield from column("remote_leases", ids=leases))) if leases else set()
+    running = {job.id for job in locked.values() if job.lease is not None and job.lease not in remote}
+    yield from finalize.end(
+        [Ending(job, "cancelled", reason) for job in locked.values() if job.id not in running]
+    )
+    if running:
+        yield query("mark_cancelling", ids=list(running))
+        yield from ring("cancel")
+    return Changed(list(locked), (yield from _live_among(set(ids) - locked.keys())))
+
+
+def cancel_marked(subjects: set[str]) -> Op[set[str]]:
+    """Finish what a cancel from SQL began. A job that has ended and been retried since has lost its mark."""
+    ids = set(map(int, subjects))
+    locked = yield from finalize.lock(ids)
+    yield from cancel([job.id for job in locked.values() if job.cancelling])
+    return set(map(str, (yield from _live_among(ids - locked.keys()))))
+
+
+def retry_selected(selection: Selection, ids: Collection[int]) -> Op[Changed]:
+    return (yield from retry((yield from selection.among(ids))))
+
+
+def retry(ids: Collection[int]) -> Op[Changed]:
+    """Run failed and cancelled jobs again with fresh attempts, and scheduled ones now."""
+    found = [row for row in (yield query("finished_among", ids=list(ids))) if row[1] != "completed"]
+    superseded = yield from _superseded([(key, tenant, job_id) for job_id, _, tenant, key in found if key])
+    # Only those whose keys were just taken, and none that was replayed in the meantime.
+    locked = yield query("lock_history", ids=[row[0] for row in found])
+    replayed = set((yield from column("replayed_among", ids=[row[0] for row in found])))
+    finished = [row for row in locked if row[1] != "completed" and row[0] not in replayed]
+    revived = [row[0] for row in finished]
+    lanes: list[str | None] = []
+    if revived:
+        lanes += yield from column("revive", ids=revived)
+        yield query("delete_history", ids=revived)
+        yield query("delete_progress", ids=revived)
+        if places := finalize.places_in_lines((row[0], row[2], row[4]) for row in finished):
+            yield query("join_lines", places=places)
+        losers = yield from finalize.lock(superseded.intersection(revived))
+        yield from finalize.end([Ending(job, "cancelled", "superseded") for job in losers.values()])
+
+    others = set(ids) - {row[0] for row in found}
+    live = yield from finalize.lock(others - set(revived))
+    if scheduled := [job.id for job in live.values() if job.state == "scheduled"]:
+        lanes += yield from column("run_now", ids=scheduled)
+    about_keys = [hints.about_key(tenant, key) for _, _, tenant, key, *_ in finished if key]
+    yield from hints.leave(*about_keys, *hints.about_lanes(lanes))
+    yield from keys.put_in_order({subject for _, subject in about_keys})
+    yield from ring("work")
+    busy = [row[0] for row in found if row[0] not in revived and row[0] not in replayed]
+    return Changed([job_id for job_id in revived if job_id not in superseded] + scheduled, busy)
+
+
+def _superseded(keyed: list[tuple[str, str, int]]) -> Op[set[int]]:
+    """Take the keys of jobs about to be revived. Gives the jobs whose key has a waiting or newer holder."""
+    if not keyed:
+        return set()
+    for key, tenant, job_id in sorted(keyed):  # the order in which producers take them
+        yield query("claim_key", tenant=tenant, key=key, job_id=job_id)
+    holders = yield query("jobs_with_keys", keys=[key for key, _, _ in keyed])
+    waiting = {(key, tenant) for tenant, key, _, underway, _ in holders if not underway}
+    newest = {(key, tenant): job_id for key, tenant, job_id in sorted(keyed)}
+    return {i for key, tenant, i in keyed if (key, tenant) in waiting or i != newest[key, tenant]}
+
+
+def delete(ids: Collection[int]) -> Op[Changed]:
+    """Delete jobs that are not running. A waiting job is cancelled first, which frees what it held."""
+    live = yield from finalize.lock(ids)
+    waiting = [job for job in live.values() if job.lease is None]
+    yield from finalize.end([Ending(job, "cancelled", "deleted") for job in waiting])
+    finished = yield from column("lock_history", ids=list(ids))
+    yield from finalize.purge(finished)
+    done = set(finished) | {job.id for job in waiting}
+    unseen = set(ids) - live.keys() - done
+    return Changed(list(done), (yield from column("existing_jobs", ids=list(unseen))) if unseen else [])
+
+
+def _live_among(ids: set[int]) -> Op[list[int]]:
+    return (yield from column("current_claims", ids=list(ids))) if ids else []

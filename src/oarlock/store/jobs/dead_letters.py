@@ -1,0 +1,128 @@
+"""Giving failed jobs another life as new jobs, and failing the jobs of a task that is gone."""
+
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+
+from oarlock.model.claims import Failure
+from oarlock.model.limits import load_flow
+from oarlock.model.records import Spec
+from oarlock.store.database import hints
+from oarlock.store.database.operation import Op, column, dialect, for_each, now, query, ring
+from oarlock.store.jobs import finalize, remote_leases
+from oarlock.store.jobs.controls import Changed
+from oarlock.store.jobs.finalize import Ending, Locked
+from oarlock.store.reports.reads import Selection
+
+_UNKNOWN_TASK = Failure("UnknownTask", "no worker declares this task")
+# What a job's meta says about its own past, which a new job does not share.
+_LINEAGE = ("dead_letter_of", "source_queue", "replay_of", "shared_context", "workflow_id")
+
+
+def replay(ids: Collection[int], to: str | None) -> Op[Changed]:
+    """Enqueue a new job for each failed one that has had no replay."""
+    letters = sorted((yield query("lock_dead_letters", ids=list(ids))))
+    yield from _replay(letters, to)
+    done = [letter[0] for letter in letters]
+    return Changed(done, (yield from column("dead_letters_among", ids=list(set(ids) - set(done)))))
+
+
+def redrive(ids: Collection[int], to: str | None) -> Op[Changed]:
+    """Trade copies that wait in a dead-letter queue for replays of the jobs they were made from."""
+    copies = [job for job in (yield from finalize.lock(ids)).values() if job.lease is None]
+    by_source = yield from _by_source({job.id: job.meta for job in copies})
+    letters = sorted((yield query("lock_dead_letters", ids=list(by_source))))
+    yield from _replay(letters, to)
+    done = [by_source.pop(letter[0]) for letter in letters]
+
+    kept = set((yield from column("existing_jobs", ids=list(by_source))))
+    orphaned = {copy for source, copy in by_source.items() if source not in kept}
+    yield from _enqueue_again([job for job in copies if job.id in orphaned], to)
+    moved = orphaned.union(done)
+    yield from finalize.end([Ending(job, "cancelled", "redriven") for job in copies if job.id in moved])
+    return Changed(list(moved), [by_source[source] for source in kept])
+
+
+def preview_redrive(selection: Selection, ids: Collection[int]) -> Op[Changed]:
+    metas = yield from selection.select("id, meta", "and id in bigint[:among]", among=list(ids))
+    return Changed(list((yield from _by_source(dict(metas))).values()), [])
+
+
+def fail_unknown(ids: Collection[int]) -> Op[Changed]:
+    waiting = [job for job in (yield from finalize.lock(ids)).values() if job.lease is None]
+    yield from finalize.end([Ending(job, "failed", "unknown_task", failure=_UNKNOWN_TASK) for job in waiting])
+    return Changed([job.id for job in waiting], [])
+
+
+def _fields(meta: str | None) -> dict[str, Any]:
+    return msgspec.json.decode(meta, type=dict[str, Any]) if meta else {}
+
+
+def _text(fields: dict[str, Any]) -> str:
+    return msgspec.json.encode(fields).decode()
+
+
+def _by_source(metas: dict[int, str | None]) -> Op[dict[int, int]]:
+    """Copies by the failed jobs they stand for. One that was retried or replayed must not run twice."""
+    copies = {_fields(meta)["dead_letter_of"]: copy for copy, meta in metas.items()}
+    existing = set((yield from column("existing_jobs", ids=list(copies))))
+    dealt_with = existing - set((yield from column("dead_letters_among", ids=list(copies))))
+    return {source: copy for source, copy in copies.items() if source not in dealt_with}
+
+
+def _replay(letters: list[Any], to: str | None) -> Op[None]:
+    if not letters:
+        return
+    jobs, places = [], []
+    standings, contexts = (
+        (yield from remote_leases.standings([letter[0] for letter in letters])),
+        remote_leases.SharedContexts(),
+    )
+    for job_id, task, queue, tenant, rank, timeout, retention, retry, dead_letter, *rest in letters:
+        flow, meta, args = rest
+        args = yield from contexts.add_to(args, standings[job_id].parent_id, meta)  # it will have no parent
+        if to not in (None, queue) and finalize.DEAD_LETTER_LABEL in load_flow(flow).labels:
+            flow = None  # its label would hide it from the workers of its new queue
+        place = finalize.places_in_lines([(job_id, tenant, flow)])
+        inherited = {name: value for name, value in _fields(meta).items() if name not in _LINEAGE}
+        spec = Spec(
+            task=task,
+            queue=to or queue,
+            tenant=tenant,
+            priority=-rank,
+            timeout=timeout,
+            retention=retention,
+            retry=retry,
+            dead_letter=dead_letter,
+            flow=flow,
+            line=place[0][0] if place else None,
+            meta=_text(inherited | {"replay_of": job_id}),
+        )
+        jobs.append((spec, args))
+        places += place
+    placed = yield from (yield from dialect()).put(jobs)
+    moment = yield from now()
+    marks = [
+        {"id": job_id, "meta": _text({"replay_id": new_id, "replayed_at": moment} | _fields(meta))}
+        for (job_id, *_, meta, _), (new_id, _) in zip(letters, placed, strict=True)
+    ]
+    yield from for_each("mark_replayed", marks)
+    # Or the failed job would hold up its own replay for ever.
+    yield from for_each("leave_line", [{"limit_id": line, "job_id": job_id} for line, job_id in places])
+    yield from hints.leave(*(("limit", line) for line, _ in places))
+    yield from ring("work")
+
+
+def _enqueue_again(copies: list[Locked], to: str | None) -> Op[None]:
+    """The failed job was deleted, so its queue's defaults must stand in for its options."""
+    if copies:
+        arguments = dict((yield query("arguments_of", ids=[job.id for job in copies])))
+        jobs, contexts = [], remote_leases.SharedContexts()
+        for job in sorted(copies):
+            marks = _fields(job.meta)
+            kept = {name: marks[name] for name in finalize.LASTING_MARKS if name in marks}
+            queue, meta = to or marks["source_queue"], _text(kept) if kept else None
+            spec = Spec(task=job.task, queue=queue, tenant=job.tenant, meta=meta)
+            jobs.append((spec, (yield from contexts.add_to(arguments[job.id], None, job.meta))))
+        yield from (yield from dialect()).put(jobs)

@@ -1,0 +1,43 @@
+"""Failures, retries, cancellations and the ends of workflows, which any process may bring about.
+
+Each is counted in its own transaction, and told to this process's subscribers once that commits.
+Completed attempts are far more common, and are counted in memory by whoever saves them.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
+
+from oarlock.model.claims import Failure
+from oarlock.store.database.operation import NEWS, Op, Query
+from oarlock.store.reports import rollups
+
+if TYPE_CHECKING:
+    from oarlock.store.jobs.finalize import Ending, Locked
+
+
+class News(NamedTuple):
+    # One of rollups.OUTCOMES.
+    outcome: str
+    job: "Locked"
+    reason: str | None = None
+    failure: Failure | None = None
+    delay: float | None = None
+
+
+def of_endings(endings: Collection["Ending"]) -> Op[None]:
+    return tell(
+        [
+            News(e.state, e.job, e.reason, e.failure)
+            for e in endings
+            if e.state != "completed" or e.job.is_workflow
+        ]
+    )
+
+
+def tell(news: list[News]) -> Op[None]:
+    if news:
+        yield from rollups.leave_tally(
+            Counter((each.job.tenant, each.job.queue, each.outcome) for each in news)
+        )
+        yield Query(NEWS, {"news": news})

@@ -1,0 +1,188 @@
+"""The one path by which a job ends, whatever the cause, and by which its record is deleted."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from oarlock.model import codec
+from oarlock.model.claims import Failure
+from oarlock.model.graphs import WORKFLOW_MARK
+from oarlock.model.limits import Flow, dump_flow, load_flow
+from oarlock.model.records import Spec
+from oarlock.store.database import hints
+from oarlock.store.database.operation import Op, column, dialect, for_each, query, ring
+from oarlock.store.jobs import event_feed
+
+# Marks the copies in a dead-letter queue, which a worker takes only if it names the queue.
+DEAD_LETTER_LABEL = "oarlock.dead_letter"
+
+_COPY_FLOW = dump_flow(Flow(labels=(DEAD_LETTER_LABEL,)))
+# What a copy of a job keeps of its meta.
+LASTING_MARKS = ("secret", "trace")
+
+_FORGETTING = (
+    *("delete_errors", "delete_progress", "forget_keys", "release_children"),
+    *("delete_steps", "delete_checkpoints", "delete_signals", "delete_awaited"),
+)
+
+
+class Locked(NamedTuple):
+    """An unfinished job whose row this transaction has locked."""
+
+    id: int
+    state: str
+    claim: int
+    attempts: int
+    crashes: int
+    lone_crashes: int
+    cancelling: bool
+    suspended: bool
+    lease: int | None
+    run_at: float
+    queue: str
+    task: str
+    tenant: str
+    blocked_on: str | None
+    retry: str | None
+    retention: float | None
+    dead_letter: str | None
+    key: str | None
+    lane: str | None
+    flow: str | None
+    parent_id: int | None
+    meta: str | None
+
+    @property
+    def is_workflow(self) -> bool:
+        return self.flow is not None and self.flow.startswith(WORKFLOW_MARK)
+
+
+class Ending(NamedTuple):
+    job: Locked
+    state: str
+    reason: str | None = None
+    result: str = "null"
+    failure: Failure | None = None
+
+
+def lock(ids: Collection[int]) -> Op[dict[int, Locked]]:
+    """The jobs that could be locked at once. Waiting would let one open transaction stall a whole batch."""
+    return {row[0]: Locked(*row) for row in (yield query("lock_jobs", ids=list(ids)))} if ids else {}
+
+
+def lock_at_claims(subjects: set[str]) -> Op[tuple[list[Locked], set[str]]]:
+    """For timers, named "ID CLAIM": the jobs that are still at that claim, and the timers to try again."""
+    claims = yield query("current_claims", ids=[int(subject.split()[0]) for subject in subjects])
+    current = {i: subject for i, claim, _ in claims if (subject := f"{i} {claim}") in subjects}
+    locked = yield from lock(current)
+    jobs = [job for job in locked.values() if f"{job.id} {job.claim}" in subjects]
+    return jobs, {subject for job_id, subject in current.items() if job_id not in locked}
+
+
+def end(endings: Collection[Ending]) -> Op[None]:
+    if not endings:
+        return
+    alike = defaultdict(list)
+    for job, state, reason, result, failure in endings:
+        alike[state, reason].append(
+            (job.id, job.claim, result if state == "completed" else str(failure or ""))
+        )
+    for (state, reason), jobs in alike.items():
+        yield from (yield from dialect()).archive(jobs, state, reason, plain_only=False)
+
+    yield from event_feed.of_endings(endings)
+    notes = let_go([ending.job for ending in endings])
+    # A failed job keeps its place in an ordered line.
+    notes += yield from _leave_lines(
+        (e.job.id, e.job.tenant, e.job.flow) for e in endings if e.state != "failed"
+    )
+    notes += [("cancel_children", str(e.job.id)) for e in endings if e.state == "cancelled" and e.job.claim]
+    notes += [("child_ended", str(e.job.parent_id)) for e in endings if e.job.parent_id]
+    yield from hints.leave(*notes)
+    copied = yield from _copy_dead_letters(
+        [e.job for e in endings if e.state == "failed" and e.job.dead_letter]
+    )
+    yield from purge(
+        [e.job.id for e in endings if e.job.retention == 0 and e.state != "failed" and not e.job.parent_id]
+    )
+    if notes or copied:
+        yield from ring("work")
+
+
+def let_go(jobs: Collection[Locked]) -> list[hints.Hint]:
+    """The hints for whoever waits on the limits or keys of jobs that stop running."""
+    held = [job for job in jobs if job.flow and job.lease is not None]
+    limits = {bound.identity(job.tenant) for job in held for bound in load_flow(job.flow).limits}
+    return [("limit", limit_id) for limit_id in limits] + [
+        hints.about_key(job.tenant, job.key) for job in jobs if job.key
+    ]
+
+
+def purge(ids: list[int]) -> Op[int]:
+    """Delete finished jobs and all that is kept about them."""
+    gone = (yield query("delete_history", ids=ids)) if ids else []
+    if gone:
+        ids = [row[0] for row in gone]
+        for statement in _FORGETTING:
+            yield query(statement, ids=ids)
+        failed = [(job_id, tenant, flow) for job_id, state, tenant, flow, _ in gone if state == "failed"]
+        if notes := (yield from _leave_lines(failed)):
+            yield from hints.leave(*notes)
+            yield from ring("work")
+    return len(gone)
+
+
+def adopt_orphans(subjects: set[str]) -> Op[set[str]]:
+    """A child that ends after its parent's record is gone has nobody to be kept for."""
+    parents = set(map(int, subjects))
+    if gone := parents - set((yield from column("existing_jobs", ids=list(parents)))):
+        yield query("release_children", ids=list(gone))
+    return set()
+
+
+def places_in_lines(jobs: Iterable[tuple[int, str, str | None]]) -> list[tuple[str, int]]:
+    return [
+        (bound.identity(tenant), job_id)
+        for job_id, tenant, flow in jobs
+        for bound in load_flow(flow).limits
+        if bound.ordered
+    ]
+
+
+def _leave_lines(jobs: Iterable[tuple[int, str, str | None]]) -> Op[list[hints.Hint]]:
+    places = places_in_lines(jobs)
+    yield from for_each("leave_line", [{"limit_id": line, "job_id": job_id} for line, job_id in places])
+    return [("limit", line) for line, _ in places]
+
+
+def _copy_dead_letters(failed: list[Locked]) -> Op[bool]:
+    """A copy takes its new queue's defaults, and has no key, limits or dead-letter queue of its own."""
+    if not failed:
+        return False
+    jobs = {job.id: job for job in failed}
+    copies = []
+    for job_id, rank, args in sorted((yield query("copied_fields", ids=list(jobs)))):
+        job, marks = jobs[job_id], codec.peek(jobs[job_id].meta) or {}
+        meta = {"dead_letter_of": job_id, "source_queue": job.queue}
+        meta |= {name: marks[name] for name in LASTING_MARKS if name in marks}
+        if marks.get("shared_context"):
+            # Left where it is: with each copy it could be megabytes, ten thousand times over.
+            meta |= {
+                "shared_context": True,
+                "workflow_step": marks["workflow_step"],
+                "workflow_id": job.parent_id,
+            }
+        spec = Spec(
+            task=job.task,
+            queue=job.dead_letter or "",
+            tenant=job.tenant,
+            priority=-rank,
+            dead_letter="",
+            flow=_COPY_FLOW,
+            meta=msgspec.json.encode(meta).decode(),
+        )
+        copies.append((spec, args))
+    yield from (yield from dialect()).put(copies)
+    return True

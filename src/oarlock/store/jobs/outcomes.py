@@ -1,0 +1,172 @@
+"""Applying the outcomes of attempts. Every one is fenced by its claim number."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from oarlock.model.claims import MAX_CRASHES, MAX_LONE_CRASHES, Claim, Outcome
+from oarlock.model.errors import ClaimLost
+from oarlock.model.retry import load_retry
+from oarlock.store.database import hints
+from oarlock.store.database.operation import Op, dialect, for_each, now, query, ring
+from oarlock.store.jobs import event_feed, finalize, keys
+from oarlock.store.jobs.finalize import Ending, Locked
+
+_SPEND_NO_ATTEMPT = ("snoozed", "suspended", "released", "crashed")
+
+
+class Verdict(NamedTuple):
+    """What became of an outcome: the job's new state, "stale" if refused, or "busy" if it must be resent."""
+
+    state: str
+    reason: str | None = None
+    # How long until it runs again.
+    delay: float | None = None
+
+
+STALE = Verdict("stale")
+BUSY = Verdict("busy")
+COMPLETED = Verdict("completed")
+
+
+def complete_plain(outcomes: Sequence[Outcome]) -> Op[list[int]]:
+    """The common case in one statement. Gives the ids completed; the rest need `settle`.
+
+    So do all of them if it raises DatabaseLocked, as it will if an open transaction has locked one.
+    """
+    jobs = [(outcome.claim.id, outcome.claim.number, outcome.result) for outcome in outcomes]
+    return (yield from (yield from dialect()).archive(jobs, "completed", None, plain_only=True))
+
+
+def settle(outcomes: Sequence[Outcome]) -> Op[list[Verdict]]:
+    locked = yield from finalize.lock({outcome.claim.id for outcome in outcomes})
+    elsewhere = set()
+    if skipped := [outcome.claim.id for outcome in outcomes if outcome.claim.id not in locked]:
+        elsewhere = {
+            (i, n) for i, n, lease in (yield query("current_claims", ids=skipped)) if lease is not None
+        }
+    changes = _Changes((yield from now()))
+    verdicts = []
+    for outcome in outcomes:
+        claim, job = outcome.claim, locked.get(outcome.claim.id)
+        if job is not None and job.claim == claim.number and job.lease is not None:
+            verdicts.append(changes.apply(locked.pop(claim.id), outcome))
+        elif (claim.id, claim.number) in elsewhere:
+            claim.linked = True  # or its lock would fail `complete_plain` for each batch that it is resent in
+            verdicts.append(BUSY)
+        else:
+            verdicts.append(STALE)
+    yield from changes.write()
+    return verdicts
+
+
+def lock_claimed(claim: Claim) -> Op[Locked]:
+    """Lock a job for a write by the attempt that holds it, or raise ClaimLost."""
+    for row in (yield query("lock_job", id=claim.id)):
+        job = Locked(*row)
+        if job.claim == claim.number and job.lease is not None and not job.cancelling:
+            return job
+    raise claim_lost(claim)
+
+
+def claim_lost(claim: Claim) -> ClaimLost:
+    return ClaimLost(f"job {claim.id} was cancelled, or is no longer held by this attempt")
+
+
+def complete_now(claim: Claim, result: str) -> Op[None]:
+    yield from finalize.end([Ending((yield from lock_claimed(claim)), "completed", result=result)])
+
+
+def save_progress(claim: Claim, value: str) -> Op[None]:
+    yield from lock_claimed(claim)
+    yield query("set_progress", id=claim.id, value=value)
+
+
+class _Changes:
+    def __init__(self, moment: float) -> None:
+        self._now = moment
+        self._endings: list[Ending] = []
+        self._recounts: list[dict[str, Any]] = []
+        self._requeues: list[dict[str, Any]] = []
+        self._requeued: list[Locked] = []
+        self._errors: list[dict[str, Any]] = []
+        self._retries: list[event_feed.News] = []
+        self._timers: dict[hints.Hint, float] = {}
+
+    def apply(self, held: Locked, outcome: Outcome) -> Verdict:
+        failure = outcome.failure
+        if failure is not None:
+            self._errors.append(
+                {"job_id": held.id, "claim": held.claim, "attempt": held.attempts}
+                | {"type": failure.type, "message": failure.message, "traceback": failure.traceback}
+            )
+        job = _recounted(held, outcome)
+        policy = load_retry(job.retry)
+        match outcome.kind:
+            case _ if job.cancelling:
+                ending = Ending(job, "cancelled", "requested")
+            case "completed":
+                ending = Ending(job, "completed", result=outcome.result)
+            case "failed":
+                ending = Ending(job, "failed", outcome.reason, failure=failure)
+            case "error" if job.attempts >= policy.attempts:
+                ending = Ending(job, "failed", "exhausted", failure=failure)
+            case "crashed" if job.lone_crashes >= MAX_LONE_CRASHES or job.crashes >= MAX_CRASHES:
+                ending = Ending(job, "failed", "crashed", failure=failure)
+            case "error":
+                return self._requeue(job, outcome, policy._delay_after(job.attempts))
+            case _:
+                return self._requeue(job, outcome, outcome.delay)
+        self._endings.append(ending)
+        if job != held:
+            self._recounts.append({"id": job.id, "attempts": job.attempts, "crashes": job.crashes})
+        return Verdict(ending.state, ending.reason)
+
+    def _requeue(self, job: Locked, outcome: Outcome, delay: float | None) -> Verdict:
+        suspends = outcome.kind == "suspended"
+        blocked_on = outcome.reason if suspends else None
+        state = "blocked" if blocked_on else "scheduled" if delay else "ready"
+        if blocked_on:
+            # What it waits for may have happened while it was on its way here.
+            self._timers["suspended", str(job.id)] = 0.0
+            if delay is not None:
+                self._timers["suspension_due", f"{job.id} {job.claim}"] = delay
+        elif state == "ready":
+            self._timers |= dict.fromkeys(hints.about_lanes([job.lane]), 0.0)
+        if outcome.kind in ("error", "crashed"):
+            self._retries.append(event_feed.News("retried", job, None, outcome.failure, delay or 0.0))
+        self._requeued.append(job)
+        self._requeues.append(
+            job._asdict()
+            | {
+                "state": state,
+                "blocked_on": blocked_on,
+                # With no delay, a job that was interrupted keeps its place in the queue.
+                "run_at": job.run_at if delay is None or blocked_on else self._now + delay,
+                "suspended": bool(job.suspended or suspends),
+                "last_error": outcome.failure and str(outcome.failure),
+            }
+        )
+        return Verdict(state, blocked_on, delay)
+
+    def write(self) -> Op[None]:
+        yield from for_each("record_error", self._errors)
+        yield from for_each("set_counts", self._recounts)
+        yield from finalize.end(self._endings)
+        if self._requeued:
+            yield from for_each("requeue", self._requeues)
+            yield from event_feed.tell(self._retries)
+            freed = finalize.let_go(self._requeued)
+            yield from hints.leave_timed(dict.fromkeys(freed, 0.0) | self._timers)
+            # At once, or a job that has a successor could be claimed again before it is superseded.
+            yield from keys.put_in_order({subject for kind, subject in freed if kind == "key"})
+            yield from ring("work")
+
+
+def _recounted(job: Locked, outcome: Outcome) -> Locked:
+    if outcome.kind in _SPEND_NO_ATTEMPT or outcome.reason == "expired":
+        job = job._replace(attempts=job.attempts - 1)
+    if outcome.kind == "crashed":
+        # A job that runs apart still dies with its worker, which some other job may have killed.
+        alone = outcome.reason == "alone"
+        job = job._replace(crashes=job.crashes + 1, lone_crashes=job.lone_crashes + alone)
+    return job

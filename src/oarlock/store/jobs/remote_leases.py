@@ -1,0 +1,98 @@
+"""Jobs held over HTTP.
+
+A remote lease row is a deadline, shared by all the jobs that have it. Extending one job moves it
+to the row of a later deadline, and so leaves the others where they were.
+"""
+
+import secrets
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from oarlock.model.claims import Claim
+from oarlock.model.errors import DatabaseUnavailable
+from oarlock.store.database.operation import Op, column, query
+from oarlock.store.workflows import graphs
+
+
+class Standing(NamedTuple):
+    state: str
+    attempts: int = 0
+    parent_id: int | None = None
+
+
+class Details(NamedTuple):
+    """What a remote worker is told of a job besides its claim."""
+
+    created_at: float
+    retry: str | None
+    last_error: str | None
+
+
+class QueuePolicy(NamedTuple):
+    retry: str | None = None
+    timeout: float | None = None
+    retention: float | None = None
+
+
+class SharedContexts:
+    """The jobs of a wide fan-out share one copy of their `_context`. A remote worker is sent it with each."""
+
+    def __init__(self) -> None:
+        self._read: dict[tuple[int | None, str], str] = {}
+
+    def add_to(self, args: str, parent_id: int | None, meta: str | None) -> Op[str]:
+        if meta is None:
+            return args
+        if (parent_id, meta) not in self._read:
+            self._read[parent_id, meta] = yield from graphs.shared_context(parent_id, meta)
+        context = self._read[parent_id, meta]
+        return args if context == "{}" else f'{{"_context":{context},{args[1:]}'
+
+
+def secret(name: str) -> Op[str]:
+    """A random value that the first server to ask makes up for all."""
+    if not (found := (yield from column("server_secret", name=name))):
+        yield query("add_server_secret", name=name, value=secrets.token_hex(32))
+        found = yield from column("server_secret", name=name)
+    return str(found[0])
+
+
+def details(claims: list[Claim]) -> Op[dict[int, Details]]:
+    """Also completes the claims' arguments."""
+    contexts, ids = SharedContexts(), [claim.id for claim in claims]
+    for claim in claims:
+        if claim.meta:
+            claim.args = yield from contexts.add_to(claim.args, claim.parent_id, claim.meta)
+    return {row[0]: Details(*row[1:]) for row in (yield query("leased_details", ids=ids))}
+
+
+def standings(ids: Collection[int]) -> Op[dict[int, Standing]]:
+    return {row[0]: Standing(*row[1:]) for row in (yield query("job_standings", ids=list(ids)))}
+
+
+def extend(claims: Mapping[int, int], lease: int) -> Op[list[int]]:
+    """Move jobs, given as id and claim number, to another lease. Gives those that were still held."""
+    locked = yield query("lock_claims", ids=list(claims))
+    held = {job_id: old for job_id, number, old in locked if number == claims[job_id] and old is not None}
+    # Once its lease is reaped a job is on its way back to the queue, and nothing here would stop that.
+    alive = set()
+    for old in set(held.values()):
+        alive.update((yield from column("hold_lease", lease=old)))
+    moved = [job_id for job_id, old in held.items() if old in alive]
+    if moved:
+        if not (yield query("hold_lease", lease=lease)):
+            raise DatabaseUnavailable(f"lease {lease} has lapsed")
+        yield query("move_to_lease", lease=lease, ids=moved)
+    return moved
+
+
+def is_repeat(tenant: str, idempotency_key: str) -> Op[bool]:
+    return bool((yield query("has_idempotency_key", tenant=tenant, key=idempotency_key)))
+
+
+def count_waiting(tenant: str, most: int) -> Op[int]:
+    return int((yield query("waiting_of_tenant", tenant=tenant, most=most))[0][0])
+
+
+def queue_policies() -> Op[dict[str, QueuePolicy]]:
+    return {row[0]: QueuePolicy(*row[1:]) for row in (yield query("queue_policies"))}

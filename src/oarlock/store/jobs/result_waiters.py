@@ -1,0 +1,72 @@
+"""Waiting for jobs to end. One thread asks about all the jobs that a process waits for."""
+
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from oarlock.model.errors import DatabaseUnavailable, JobNotFound
+from oarlock.store.database.listener import Backoff
+from oarlock.store.reports import reads
+from oarlock.store.reports.reads import Ended
+
+if TYPE_CHECKING:
+    from oarlock.store.database.database import Database
+
+# On a busy queue jobs end all the time, and most are of no interest.
+SHORTEST_GAP = 0.005
+
+
+class Waiters:
+    def __init__(self, database: "Database") -> None:
+        self._database = weakref.proxy(database)
+        self._futures: dict[Future[Ended], int] = {}
+        self._lock = threading.Lock()
+        self._wake = threading.Event()
+        self._running = False
+
+    @contextmanager
+    def watching(self, job_id: int) -> Iterator[Future[Ended]]:
+        future: Future[Ended] = Future()
+        with self._lock:
+            self._futures[future] = job_id
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._run, name="oarlock-waiters", daemon=True).start()
+        self._wake.set()
+        try:
+            yield future
+        finally:
+            with self._lock:
+                self._futures.pop(future, None)
+
+    def _run(self) -> None:
+        backoff = Backoff()
+        with self._database.listener.subscribed("ended", self._wake.set):
+            while True:
+                with self._lock:
+                    if not (futures := dict(self._futures)):
+                        self._running = False
+                        return
+                self._resolve(futures)
+                time.sleep(SHORTEST_GAP)
+                backoff.wait(self._wake)
+
+    def _resolve(self, futures: dict[Future[Ended], int]) -> None:
+        answers: dict[Future[Ended], Ended | Exception | None]
+        try:
+            found = self._database.run(reads.endings_of(set(futures.values())))
+            answers = {future: found.get(job_id, JobNotFound(job_id)) for future, job_id in futures.items()}
+        except DatabaseUnavailable:
+            return  # waiters outlast an outage, up to their own timeouts
+        except Exception as error:
+            answers = dict.fromkeys(futures, error)
+        for future, answer in answers.items():
+            if answer is not None and not future.done() and future.set_running_or_notify_cancel():
+                if isinstance(answer, Exception):
+                    future.set_exception(answer)
+                else:
+                    future.set_result(answer)

@@ -1,0 +1,61 @@
+"""Which arguments of which tasks are secret, for readers that do not have the tasks' code.
+
+A mark is never taken back: older jobs still hold what was secret when they were enqueued.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+import msgspec
+
+from oarlock.model import redaction
+from oarlock.model.records import JobInfo
+from oarlock.store.database.operation import Op, query
+from oarlock.store.reports import inspecting
+from oarlock.store.workflows.graph_reads import WorkflowInfo
+
+
+def declare(marks: redaction.Marks) -> Op[None]:
+    if pairs := sorted((task, name) for task, names in marks.items() for name in names):
+        yield query("declare_secrets", marks=pairs)
+
+
+def stored() -> Op[redaction.Marks]:
+    marks = defaultdict(set)
+    for task, name in (yield query("secret_arguments")):
+        marks[task].add(name)
+    return dict(marks)
+
+
+def hidden(jobs: Iterable[JobInfo]) -> Op[list[JobInfo]]:
+    """The jobs as they may be shown to people."""
+    marks = yield from stored()
+    return [redaction.hide(job, marks) for job in jobs]
+
+
+def hidden_workflows(flows: list[WorkflowInfo]) -> Op[list[WorkflowInfo]]:
+    """Leaves out any that has been deleted since it was read, as its secrets can no longer be known."""
+    marks = yield from stored()
+    jobs = {job.id: job for job in (yield from inspecting.jobs([flow.id for flow in flows]))} if flows else {}
+    return [_scrubbed(flow, redaction.scrubber_of(jobs[flow.id], marks)) for flow in flows if flow.id in jobs]
+
+
+def _scrubbed(flow: WorkflowInfo, scrub: redaction.Scrubber) -> WorkflowInfo:
+    return msgspec.structs.replace(
+        flow,
+        error=scrub.within(flow.error),
+        steps=[msgspec.structs.replace(step, error=scrub.within(step.error)) for step in flow.steps],
+        context={scrub.within(name): scrub.within(value) for name, value in flow.context.items()},
+    )
+
+
+def of_unfinished(ids: Collection[int]) -> Op[dict[int, list[object]]]:
+    """The secrets of those jobs that have any."""
+    marks = yield from stored()
+    names = {
+        job_id: found
+        for job_id, task, meta in (yield query("secret_marks_of", ids=list(ids)))
+        if (found := redaction.names_of(meta, marks.get(task, ())))
+    }
+    arguments = (yield query("arguments_of", ids=list(names))) if names else []
+    return {job_id: redaction.values_of(args, names[job_id]) for job_id, args in arguments}

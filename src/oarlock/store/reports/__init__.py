@@ -1,0 +1,1 @@
+"""Reading for people: the job search, counts, rollups and doctor's findings."""

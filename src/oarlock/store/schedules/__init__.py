@@ -1,0 +1,1 @@
+"""Stored schedules, and firing them."""

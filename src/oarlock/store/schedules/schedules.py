@@ -1,0 +1,276 @@
+"""Stored schedules: creating, changing and reading them."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, Literal, TypedDict
+
+import msgspec
+
+from oarlock.model import checks, codec, recurrence
+from oarlock.model.errors import InvalidJob, OarlockError
+from oarlock.model.records import Spec, moment
+from oarlock.model.recurrence.definition import CatchUp, Definition, Occurrence, Overlap, Policy
+from oarlock.store.database.operation import Op, column, dialect, now, query
+from oarlock.store.reports.reads import MAX_ID
+
+# A declared schedule goes dormant once no worker has declared it for this long.
+LAPSE = 30.0
+# What reading a stored schedule raises if it has gone bad.
+UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
+
+ScheduleState = Literal["active", "paused", "finished", "dormant", "broken"]
+
+
+class ScheduleExists(OarlockError):
+    """The tenant already has a schedule of that name."""
+
+
+class ScheduleNotFound(OarlockError, LookupError):
+    """No such schedule, or not for that tenant."""
+
+
+class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A schedule as it was when it was read. A paused one has the `next_at` that resuming would give it."""
+
+    id: int
+    name: str
+    tenant: str | None
+    state: ScheduleState
+    rule: str
+    tz: str
+    task: str
+    queue: str
+    args: Any
+    catch_up: CatchUp | float
+    overlap: Overlap
+    paused: bool
+    declared: bool
+    error: str | None
+    skipped: int
+    created_at: datetime
+    next_at: datetime | None
+    last_due_at: datetime | None
+    last_filed_at: datetime | None
+    last_job_id: int | None
+
+
+class ScheduleFilter(TypedDict, total=False):
+    """`before` and `after` are ids. An empty `tenant` selects the schedules that have none."""
+
+    tenant: str | None
+    before: int | None
+    after: int | None
+    created_after: datetime | None
+    created_before: datetime | None
+
+
+class Stored(msgspec.Struct):
+    """A row. The first migration explains its columns."""
+
+    definition: Definition
+    id: int
+    created_at: float
+    due_at: float | None = None
+    wake_at: float | None = None
+    missed_until: float = 0.0
+    last_due_at: float | None = None
+    last_filed_at: float | None = None
+    last_job_id: int | None = None
+    skipped: int = 0
+    declared_at: float | None = None
+    paused: bool = False
+    fingerprint: str | None = None
+    replaced: str = ""
+    error: str | None = None
+
+    @classmethod
+    def of(cls, row: Any) -> "Stored":
+        return cls(Definition(*row[:7]), *row[7:])
+
+    @property
+    def values(self) -> dict[str, Any]:
+        own = msgspec.structs.asdict(self) | {"paused": bool(self.paused)}
+        return own | msgspec.structs.asdict(self.definition)
+
+    @property
+    def rule(self) -> recurrence.Rule:
+        return recurrence.parse(self.definition.rule, self.definition.tz)
+
+    def is_dormant(self, at: float) -> bool:
+        return self.declared_at is not None and self.declared_at + LAPSE < at
+
+    def start_from(self, at: float) -> None:
+        """Forget whatever was due. A clock that was set back brings no occurrence round again."""
+        self.due_at = self.rule.after(max(at, self.last_due_at or 0))
+        self.wake_at = None if self.paused else self.due_at
+
+    def redefine(self, definition: Definition, at: float) -> None:
+        old, self.definition = self.definition, definition
+        if (old.rule, old.tz) != (definition.rule, definition.tz) or self.error:
+            self.start_from(at)
+        self.error = None
+
+    def info(self, at: float) -> ScheduleInfo:
+        definition, error, next_at = self.definition, self.error, self.due_at
+        spec, policy = Spec(task="", queue=""), Policy()
+        try:
+            spec, policy = definition.read_spec(), definition.read_policy()
+            rule = self.rule
+            if self.paused:
+                next_at = rule.after(at)
+        except UNREADABLE as unreadable:
+            error = str(unreadable)
+        states: dict[ScheduleState, object] = {
+            "broken": error,
+            "paused": self.paused,
+            "finished": next_at is None,
+            "dormant": self.is_dormant(at),
+            "active": True,
+        }
+        return ScheduleInfo(
+            id=self.id,
+            name=definition.name,
+            tenant=definition.tenant or None,
+            state=next(state for state, holds in states.items() if holds),
+            rule=definition.rule,
+            tz=definition.tz,
+            task=spec.task,
+            queue=spec.queue,
+            args=codec.peek(definition.args),
+            catch_up=policy.catch_up,
+            overlap=policy.overlap,
+            paused=bool(self.paused),
+            declared=self.declared_at is not None,
+            error=error,
+            skipped=self.skipped,
+            created_at=moment(self.created_at),
+            next_at=moment(next_at),
+            last_due_at=moment(self.last_due_at),
+            last_filed_at=moment(self.last_filed_at),
+            last_job_id=self.last_job_id,
+        )
+
+
+def find(schedule: str | int, tenant: str | None, *, lock: bool = False) -> Op[Stored]:
+    """By name within a tenant, or by id. With an id, a tenant is checked only if one is given."""
+    if isinstance(schedule, str):
+        condition, tenant = "name = :schedule", tenant or ""
+        checks.name("a schedule's name", schedule)
+    else:
+        condition = "id = :schedule"
+        checks.integer("a schedule's id", schedule, -MAX_ID, MAX_ID)
+    if tenant is not None:
+        condition += " and tenant = :tenant"
+    sql = f"select {{@schedule_columns}} from {{schedule}} where {condition} {'{lock}' if lock else ''}"
+    for row in (yield query(sql, schedule=schedule, tenant=tenant and checks.name("tenant", tenant))):
+        return Stored.of(row)
+    raise ScheduleNotFound(f"there is no schedule {_label(schedule, tenant)}")
+
+
+def get(schedule: str | int, tenant: str | None) -> Op[ScheduleInfo]:
+    return (yield from find(schedule, tenant)).info((yield from now()))
+
+
+def create(definition: Definition) -> Op[ScheduleInfo]:
+    stored = Stored(definition, 0, (yield from now()))
+    stored.start_from(stored.created_at)
+    _require_future(stored)
+    if inserted := (yield from column("insert_schedule", **stored.values)):
+        stored.id = inserted[0]
+        return stored.info(stored.created_at)
+    raise ScheduleExists(f"there is already a schedule {_label(definition.name, definition.tenant)}")
+
+
+def update(
+    schedule: str | int, tenant: str | None, change: Callable[[Definition], Definition]
+) -> Op[ScheduleInfo]:
+    stored = yield from find(schedule, tenant, lock=True)
+    at = yield from now()
+    if stored.declared_at is not None and not stored.is_dormant(at):
+        raise InvalidJob(
+            f"running workers declare schedule {stored.definition.name!r}: change it in their code"
+        )
+    old = stored.definition
+    stored.redefine(change(old), at)
+    if stored.declared_at is not None:
+        stored.declared_at = stored.fingerprint = None
+        stored.start_from(at)
+    if (old.rule, old.tz) != (stored.definition.rule, stored.definition.tz):
+        _require_future(stored)
+    yield query("redefine_schedule", **stored.values)
+    return stored.info(at)
+
+
+def set_paused(schedule: str | int, tenant: str | None, paused: bool) -> Op[ScheduleInfo]:
+    stored = yield from find(schedule, tenant, lock=True)
+    at = yield from now()
+    if stored.paused != paused:
+        stored.paused, stored.wake_at = paused, None
+        if not paused:
+            stored.wake_at = stored.due_at  # a broken one goes back to being tried
+            with suppress(*UNREADABLE):
+                stored.start_from(at)
+                stored.error = None
+        yield query("redefine_schedule", **stored.values)
+    return stored.info(at)
+
+
+def trigger(schedule: str | int, tenant: str | None) -> Op[tuple[int, bool]]:
+    stored = yield from find(schedule, tenant, lock=True)
+    at = yield from now()
+    try:
+        jobs = stored.definition.jobs(stored.id, [Occurrence(at, False)])
+    except UNREADABLE as error:
+        raise InvalidJob(f"schedule {stored.definition.name!r} is broken: {error}") from None
+    [placed] = yield from (yield from dialect()).put(jobs)
+    stored.last_job_id, stored.last_filed_at = placed[0], at
+    yield query("advance_schedule", **stored.values)
+    return placed
+
+
+def delete(schedule: str | int, tenant: str | None) -> Op[None]:
+    yield query("delete_schedule", id=(yield from find(schedule, tenant, lock=True)).id)
+
+
+def page(filters: Mapping[str, Any], limit: int, offset: int, oldest_first: bool) -> Op[list[Stored]]:
+    where, parameters = _where(filters)
+    tail = f"order by id {'asc' if oldest_first else 'desc'} limit :limit offset :skip"
+    sql = f"select {{@schedule_columns}} from {{schedule}} {where} {tail}"
+    return [Stored.of(row) for row in (yield query(sql, **parameters, limit=limit, skip=offset))]
+
+
+def count(filters: Mapping[str, Any]) -> Op[int]:
+    where, parameters = _where(filters)
+    return int((yield query(f"select count(*) from {{schedule}} {where}", **parameters))[0][0])
+
+
+def _where(filters: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    conditions, parameters = ["true"], {}
+    for field, value in filters.items():
+        checks.choice("a filter", field, ScheduleFilter.__annotations__)
+        if value is None:
+            continue
+        if field == "tenant":  # spelled out for the partial index
+            condition = "tenant <> '' and tenant =" if value else "tenant ="
+            value = value and checks.name(field, value)
+        elif field in ("before", "after"):
+            condition, value = (
+                "id <" if field == "before" else "id >",
+                checks.integer(field, value, 0, MAX_ID),
+            )
+        else:
+            condition = "created_at <" if field == "created_before" else "created_at >="
+            value = checks.timestamp(field, value)
+        conditions.append(f"{condition} :{field}")
+        parameters[field] = value
+    return "where " + " and ".join(conditions), parameters
+
+
+def _require_future(stored: Stored) -> None:
+    if stored.due_at is None:
+        raise InvalidJob(f"bad rule {stored.definition.rule!r:.120}: it never fires again")
+
+
+def _label(schedule: str | int, tenant: str | None) -> str:
+    return repr(schedule) + (f" of tenant {tenant!r}" if tenant else "")

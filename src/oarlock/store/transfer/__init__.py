@@ -1,0 +1,1 @@
+"""Imports from other queues, and the move from SQLite to PostgreSQL."""

@@ -1,0 +1,1 @@
+"""Declared workflows, and the checkpoints and waits of durable tasks."""

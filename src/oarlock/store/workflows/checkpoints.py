@@ -1,0 +1,93 @@
+"""What a durable task saves as it goes. Every write is fenced, and safe to repeat after a lost answer."""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from oarlock.model import graphs
+from oarlock.model.claims import Claim
+from oarlock.model.records import Spec
+from oarlock.store.database.operation import Op, dialect, now, query
+from oarlock.store.jobs import outcomes
+from oarlock.store.reports import reads
+from oarlock.store.reports.reads import Ended
+
+Kind = Literal["step", "spawn", "sleep", "waiting", "signalled", "timed_out"]
+
+
+class Checkpoint(NamedTuple):
+    """`value` is JSON: a step's result, a child's id, when a sleep or a wait ends, or a signal's value."""
+
+    kind: Kind
+    value: str
+
+
+class Gathering(NamedTuple):
+    # None while some of the jobs are unfinished. A job that does not exist is left out.
+    endings: dict[int, Ended | None] | None
+    # Whether it waits for a job that is not its child, and whose ending is therefore not announced.
+    unannounced: bool = False
+
+
+def load(job_id: int) -> Op[dict[str, Checkpoint]]:
+    return {name: Checkpoint(*saved) for name, *saved in (yield query("checkpoints", id=job_id))}
+
+
+def read(job_id: int, name: str) -> Op[Checkpoint | None]:
+    found = yield query("checkpoint", id=job_id, name=name)
+    return Checkpoint(*found[0]) if found else None
+
+
+def save(claim: Claim, name: str, checkpoint: Checkpoint) -> Op[Checkpoint]:
+    saved = yield query("save_checkpoint", id=claim.id, claim=claim.number, name=name, **checkpoint._asdict())
+    if not saved or not saved[0][0]:
+        raise outcomes.claim_lost(claim)
+    if claim.crashes:  # a job that gets further each time is not what kills its workers
+        yield query("forgive_crashes", id=claim.id)
+    return checkpoint
+
+
+def begin_sleep(claim: Claim, name: str, seconds: float, until: float | None) -> Op[Checkpoint]:
+    end = (yield from now()) + seconds if until is None else until
+    return (yield from save(claim, name, Checkpoint("sleep", repr(end))))
+
+
+def spawn(claim: Claim, name: str, spec: Spec, args: str) -> Op[Checkpoint]:
+    if found := (yield from _lock_and_read(claim, name)):
+        return found
+    child = graphs.as_child(spec, claim.id, claim.tenant)
+    [placed] = yield from (yield from dialect()).put([(child, args)])
+    return (yield from save(claim, name, Checkpoint("spawn", graphs.dump(placed))))
+
+
+def take_signal(claim: Claim, name: str, signal: str, timeout: float | None) -> Op[Checkpoint]:
+    """Consume the oldest such signal, if it came in time. Otherwise the wait begins, goes on or times out."""
+    found = yield from _lock_and_read(claim, name)
+    if found and found.kind != "waiting":
+        return found
+    moment = yield from now()
+    deadline = msgspec.json.decode(found.value) if found else None if timeout is None else moment + timeout
+    for signal_id, sent_at, value in (yield query("first_signal", id=claim.id, name=signal)):
+        if deadline is None or sent_at <= deadline:
+            yield query("consume_signal", id=claim.id, name=signal, signal_id=signal_id)
+            return (yield from save(claim, name, Checkpoint("signalled", value)))
+    if deadline is not None and deadline <= moment:
+        return (yield from save(claim, name, Checkpoint("timed_out", "null")))
+    return found or (yield from save(claim, name, Checkpoint("waiting", graphs.dump(deadline))))
+
+
+def gather(claim: Claim, ids: list[int]) -> Op[Gathering]:
+    live = yield query("live_with_parents", ids=ids)
+    if not live:
+        endings = yield from reads.endings_of(ids)
+        # One of them may have been retried between the two reads.
+        return Gathering(endings) if all(endings.values()) else (yield from gather(claim, ids))
+    yield from outcomes.lock_claimed(claim)
+    yield query("delete_awaited", ids=[claim.id])
+    yield query("await_jobs", id=claim.id, ids=[(job_id,) for job_id, _ in live])
+    return Gathering(None, any(parent_id != claim.id for _, parent_id in live))
+
+
+def _lock_and_read(claim: Claim, name: str) -> Op[Checkpoint | None]:
+    yield from outcomes.lock_claimed(claim)
+    return (yield from read(claim.id, name))

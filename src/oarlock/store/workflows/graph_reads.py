@@ -1,0 +1,170 @@
+"""Snapshots of declared workflows."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, Literal, TypedDict, get_args
+
+import msgspec
+
+from oarlock.model import checks, codec, graphs
+from oarlock.model.graphs import Node, OnFailure
+from oarlock.model.records import moment
+from oarlock.store.database.operation import Op, query
+from oarlock.store.reports.reads import Selection
+
+Status = Literal["created", "running", "completed", "failed", "partially_failed", "cancelled"]
+StepStatus = Literal["pending", "running", "completed", "failed", "cancelled", "skipped"]
+
+_WITH_STATUS = {
+    "created": "finished_at is null and coalesce(blocked_on, '') <> 'steps'",
+    "running": "finished_at is null and blocked_on = 'steps'",
+    "completed": "stored_state = 'completed'",
+    "failed": "stored_state = 'failed' and reason <> 'partially_failed'",
+    "partially_failed": "stored_state = 'failed' and reason = 'partially_failed'",
+    "cancelled": "stored_state = 'cancelled'",
+}
+_PENDING: Any = ("pending", None, None, None, 0, None, None, 0, 0)
+
+
+class FanOutInfo(msgspec.Struct, frozen=True):
+    """How many of a fan-out's jobs there are, and how many have completed or failed."""
+
+    total: int
+    completed: int
+    failed: int
+
+
+class StepInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """One step. `job_id` is that of its job or inner workflow; a fan-out has `fan_out` instead."""
+
+    name: str
+    kind: Literal["job", "fan_out", "workflow"]
+    task: str | None
+    after: list[str]
+    on_failure: OnFailure
+    when: dict[str, Any] | None
+    metadata: dict[str, Any]
+    status: StepStatus
+    job_id: int | None = None
+    fan_out: FanOutInfo | None = None
+    error: str | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+
+class WorkflowInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A workflow as it was when it was read. `context` is the one it began with, and the results so far."""
+
+    id: int
+    name: str
+    tenant: str | None
+    status: Status
+    error: str | None
+    steps: list[StepInfo]
+    context: dict[str, Any]
+    metadata: dict[str, Any]
+    timeout: float | None
+    retries: int
+    parent_id: int | None
+    parent_step: str | None
+    created_at: datetime
+    started_at: datetime | None
+    deadline_at: datetime | None
+    finished_at: datetime | None
+
+
+class WorkflowFilter(TypedDict, total=False):
+    """Selects the workflows that match every field given."""
+
+    status: Status | None
+    tenant: str | None
+    parent_id: int | None
+    created_after: datetime | None
+    created_before: datetime | None
+
+
+def selecting(filters: Mapping[str, Any], *ids: int) -> Selection:
+    for field in filters:
+        checks.choice("a filter", field, WorkflowFilter.__annotations__)
+    selection = Selection({field: value for field, value in filters.items() if field != "status"})
+    selection.conditions.append("{@is_workflow}")
+    if ids:
+        selection.add("ids", ids)
+    if (status := filters.get("status")) is not None:
+        selection.conditions.append(_WITH_STATUS[checks.choice("status", status, get_args(Status))])
+    return selection
+
+
+def page(
+    selection: Selection, limit: int, *, offset: int = 0, after: int | None = None, oldest_first: bool = False
+) -> Op[list[WorkflowInfo]]:
+    """`after` is the last id of the page before."""
+    beyond, order = (">", "asc") if oldest_first else ("<", "desc")
+    tail = "" if after is None else f"and id {beyond} :after"
+    tail += f" order by id {order} limit :limit offset :offset"
+    found = yield from selection.select("{@workflow_columns}", tail, after=after, limit=limit, offset=offset)
+    if not found:
+        return []
+    ids = [row[0] for row in found]
+    runs = dict((yield query("workflow_runs", ids=ids)))
+    steps: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+    for workflow_id, name, *step in (yield query("described_steps", ids=ids)):
+        steps[workflow_id][name] = step
+    return [_workflow(row, runs.get(row[0], 0), steps[row[0]]) for row in found]
+
+
+def _workflow(row: Any, runs: int, steps: Mapping[str, Any]) -> WorkflowInfo:
+    job_id, tenant, state, blocked_on, reason, args, last_error, parent_id, meta, *times = row
+    created_at, started_at, finished_at = times
+    declared = graphs.load_graph(args)
+    status = reason if reason == "partially_failed" else state
+    if finished_at is None:
+        status = "running" if blocked_on == "steps" else "created"
+    results = {
+        node.name: codec.peek(found[1])
+        for node in declared.steps
+        if (found := steps.get(node.name)) and found[1]
+    }
+    return WorkflowInfo(
+        id=job_id,
+        name=declared.name,
+        tenant=tenant or None,
+        status=status,
+        error=last_error.partition(": ")[2] if state == "failed" and last_error else None,
+        steps=[_step(node, steps.get(node.name), finished_at) for node in declared.steps],
+        context={name: codec.peek(bytes(value).decode()) for name, value in declared.context.items()}
+        | results,
+        metadata=declared.metadata,
+        timeout=declared.timeout,
+        retries=max(runs - 1, 0),
+        parent_id=parent_id,
+        parent_step=(codec.peek(meta) or {}).get("workflow_step"),
+        created_at=moment(created_at),
+        started_at=moment(started_at),
+        deadline_at=moment(started_at + declared.timeout) if started_at and declared.timeout else None,
+        finished_at=moment(finished_at),
+    )
+
+
+def _step(node: Node, stored: Any, workflow_finished_at: float | None) -> StepInfo:
+    state, _, error, first_job, jobs, started_at, finished_at, completed, failed = stored or _PENDING
+    if state in ("pending", "running") and workflow_finished_at is not None:
+        state, finished_at = "cancelled", workflow_finished_at
+    return StepInfo(
+        name=node.name,
+        kind="workflow" if node.workflow else "fan_out" if node.fan_out else "job",
+        task=None if node.workflow else node.spec.task,
+        after=node.after,
+        on_failure=node.on_failure,
+        when=node.when,
+        metadata=node.metadata,
+        status="skipped" if state == "unmet" else state,
+        job_id=None if node.fan_out else first_job,
+        fan_out=FanOutInfo(jobs, completed, failed)
+        if node.fan_out and (jobs or state == "completed")
+        else None,
+        error=error,
+        started_at=moment(started_at),
+        finished_at=moment(finished_at),
+    )

@@ -1,0 +1,1 @@
+"""Declaring tasks and workflows, and what a running job can do."""

@@ -1,0 +1,136 @@
+"""Batch tasks: each job is enqueued, limited and settled alone, and one call serves many."""
+
+import functools
+import inspect
+import operator
+import typing
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from types import UnionType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, overload
+
+from oarlock.model import checks
+from oarlock.model.errors import InvalidJob
+from oarlock.model.options import Settings
+from oarlock.model.signature import Signature
+from oarlock.tasks.running_job import RunningJob, current, running_batch
+from oarlock.tasks.task import RetryRule, Task
+
+if TYPE_CHECKING:
+    from oarlock.app import App
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_SIZE = 10_000
+MAX_CALLS = 100
+
+
+def current_batch() -> list[RunningJob]:
+    """The jobs of the call that is running here, in the order of its items."""
+    return list(running_batch.get() or [current()])
+
+
+class DeclareBatch(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[[list[T]], Coroutine[Any, Any, None]], /
+    ) -> Task[[T], None, Coroutine[Any, Any, None]]: ...
+    @overload
+    def __call__(
+        self, function: Callable[[list[T]], Coroutine[Any, Any, Sequence[R | Exception]]], /
+    ) -> Task[[T], R, Coroutine[Any, Any, R]]: ...
+    @overload
+    def __call__(self, function: Callable[[list[T]], None], /) -> Task[[T], None]: ...
+    @overload
+    def __call__(self, function: Callable[[list[T]], Sequence[R | Exception]], /) -> Task[[T], R]: ...
+
+
+class Batching(NamedTuple):
+    size: int
+    wait: float
+    # How many calls one worker process makes at once.
+    concurrency: int
+
+    @classmethod
+    def checked(cls, size: int, wait: checks.Duration, concurrency: int) -> "Batching":
+        return cls(
+            checks.integer("size", size, 1, MAX_SIZE),
+            checks.duration("wait", wait),
+            checks.integer("concurrency", concurrency, 1, MAX_CALLS),
+        )
+
+
+class _ItemSignature(Signature):
+    """A job holds one item of the list that the function takes, and gets one of the list it returns."""
+
+    def _resolve(self, annotation: object) -> Any:
+        items = typing.get_args(_without(super()._resolve(annotation), type(None)))
+        return _without(items[0], BaseException) if items else Any
+
+
+class BatchTask(Task[..., Any, Any]):
+    """Its `function` makes a batch of one, as a plain call and a job that must run alone need."""
+
+    _signature_type = _ItemSignature
+
+    def __init__(
+        self,
+        app: "App",
+        function: Callable[..., Any],
+        name: str | None,
+        retry_on: RetryRule | None,
+        options: Mapping[str, object],
+        batching: Batching,
+    ) -> None:
+        parameters = list(inspect.signature(function).parameters.values())
+        if len(parameters) != 1 or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+            raise InvalidJob(f"{function.__qualname__} must take one parameter, a list, to be a batch task")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidJob(f"{function.__qualname__} is a generator: return a list of outcomes instead")
+        self._whole = function
+        self._batching = batching
+        super().__init__(app, _for_one_item(function), name, retry_on, options)
+
+    def _adopt(self, settings: Settings) -> None:
+        if "executor" in settings.values:
+            raise InvalidJob(f"{self.name} is a batch task, which cannot have an executor")
+        if settings.values.get("timeout", float("inf")) <= self._batching.wait:
+            raise InvalidJob(
+                f"the timeout of {self.name} includes its wait for a batch, so it must be longer"
+            )
+        super()._adopt(settings)
+
+
+def outcomes_of(returned: object, count: int) -> Sequence[Any]:
+    """A result or an exception for each item."""
+    if returned is None:
+        return [None] * count
+    if not isinstance(returned, list | tuple) or len(returned) != count:
+        found = f"{len(returned)} of them" if isinstance(returned, list | tuple) else type(returned).__name__
+        raise TypeError(f"a batch task must return None or a list of {count} outcomes, not {found}")
+    return returned
+
+
+def result_of(outcome: Any) -> Any:
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+def _for_one_item(function: Callable[..., Any]) -> Callable[..., Any]:
+    bind = inspect.signature(function).bind
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return result_of(outcomes_of(function(list(bind(*args, **kwargs).args)), 1)[0])
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        return result_of(outcomes_of(await function(list(bind(*args, **kwargs).args)), 1)[0])
+
+    return functools.wraps(function)(acall if inspect.iscoroutinefunction(function) else call)
+
+
+def _without(annotation: Any, unwanted: type) -> Any:
+    is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
+    members = typing.get_args(annotation) if is_union else [annotation]
+    kept = [each for each in members if not (isinstance(each, type) and issubclass(each, unwanted))]
+    return functools.reduce(operator.or_, kept) if kept else Any

@@ -1,0 +1,247 @@
+"""One attempt's durable calls: what is replayed from its checkpoints, what is saved, and when it suspends.
+
+Each call is written once, as a plan that yields what must be done. `driving` carries plans out.
+"""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Generator, Iterable
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, NoReturn, ParamSpec, TypeVar
+
+import msgspec
+
+from oarlock.client.job import Job
+from oarlock.model import checks, codec
+from oarlock.model.claims import Failure, Outcome
+from oarlock.model.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound
+from oarlock.model.signature import resolve_annotation
+from oarlock.store.database.operation import Op, now
+from oarlock.store.jobs import outcomes
+from oarlock.store.workflows import checkpoints, suspensions
+from oarlock.store.workflows.checkpoints import Checkpoint
+from oarlock.tasks.task import Call
+from oarlock.telemetry import tracing
+
+if TYPE_CHECKING:
+    from oarlock.tasks.running_job import RunningJob
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# How often `gather` looks at a job that is not a child.
+POLL = 2.0
+_CALLS = {"waiting": "wait_for", "signalled": "wait_for", "timed_out": "wait_for"}
+
+
+class Suspended(BaseException):
+    """Unwinds a task whose attempt is over. Catching it changes nothing."""
+
+
+class Ask(NamedTuple):
+    """Run an operation, which may be made and run again if the database is out of reach."""
+
+    make: Callable[[], Op[Any]]
+    tx: object = None
+    single: bool = False
+
+
+class Invoke(NamedTuple):
+    """Call a step's function."""
+
+    function: Callable[[], Any]
+
+
+Plan = Generator[Ask | Invoke, Any, T]
+
+
+def _one_at_a_time(
+    wait: Callable[Concatenate["Journal", P], Plan[T]],
+) -> Callable[Concatenate["Journal", P], Plan[T]]:
+    """A suspended job waits for one thing. Of two waits at once, the second's timer would be lost."""
+
+    def guarded(journal: "Journal", /, *args: P.args, **kwargs: P.kwargs) -> Plan[T]:
+        if journal.waiting:
+            failure = Failure("InvalidJob", "a task can be in only one sleep, wait_for or gather at a time")
+            journal.outcome = Outcome(journal._claim, "failed", failure=failure, reason="permanent")
+            raise Suspended
+        journal.waiting = True
+        try:
+            return (yield from wait(journal, *args, **kwargs))
+        finally:
+            journal.waiting = False
+
+    return guarded
+
+
+class Journal:
+    def __init__(self, job: "RunningJob") -> None:
+        self._job = job
+        self._claim = job._claim
+        self._app = job._task._app
+        # A job's first claim has nothing to replay.
+        self._saved: dict[str, Checkpoint] | None = {} if self._claim.number == 1 else None
+        self._used: set[str] = set()
+        self._lasting: list[BaseException] = []
+        self.waiting = False
+        # How the attempt ends, whatever the task does from now on.
+        self.outcome: Outcome | None = None
+
+    def would_recur(self, error: BaseException) -> bool:
+        """Whether another attempt would only replay this error."""
+        return any(error is each for each in self._lasting)
+
+    def check_not_over(self) -> None:
+        if self.outcome:
+            raise Suspended
+
+    def refuse(self, message: str) -> NoReturn:
+        raise self._for_good(InvalidJob(message))
+
+    def step(
+        self, name: str, function: Callable[..., T], args: Any, kwargs: dict[str, Any], tx: object
+    ) -> Plan[T]:
+        if not callable(function):
+            self.refuse(f"step {name!r} needs a function, followed by its arguments")
+        retried = tx is not None and isinstance(name, str) and name in self._used
+        if retried and not (yield Ask(lambda: checkpoints.read(self._claim.id, name), tx)):
+            self._used.discard(name)  # its last transaction was rolled back
+        saved = yield from self._replay(name, "step")
+        load = _result_decoder(function)
+        if saved:
+            try:
+                return typing.cast(T, load(saved.value))
+            except msgspec.DecodeError as error:
+                self._incompatible(f"the saved result of step {name!r} no longer fits its function: {error}")
+        try:
+            result = yield Invoke(tracing.step(name, functools.partial(function, *args, **kwargs)))
+        except Exception:
+            self._used.discard(name)  # nothing was saved, so the task may try it again
+            raise
+        try:
+            stored = codec.dump(result, self._app._max_payload_bytes)
+            value: T = load(stored)
+        except (codec.Unstorable, msgspec.DecodeError) as error:
+            self.refuse(f"the result of step {name!r} cannot be stored: {error}")
+        save = functools.partial(checkpoints.save, self._claim, name, Checkpoint("step", stored))
+        yield Ask(save, tx, single=True)
+        return value
+
+    @_one_at_a_time
+    def sleep(self, name: str, duration: checks.Duration | datetime) -> Plan[None]:
+        self._check_may_wait()
+        if isinstance(duration, datetime):
+            seconds, until = 0.0, self._checked(checks.timestamp, "a sleep's end", duration)
+        else:
+            seconds, until = self._checked(checks.duration, "a sleep", duration), None
+        saved = yield from self._replay(name, "sleep")
+        saved = saved or (yield Ask(lambda: checkpoints.begin_sleep(self._claim, name, seconds, until)))
+        if (end := float(saved.value)) > self._claim.claimed_at and (left := end - (yield Ask(now))) > 0:
+            self._suspend(None, left)
+
+    @_one_at_a_time
+    def wait_for(self, name: str, signal: str | None, timeout: checks.Duration | None) -> Plan[Any]:
+        self._check_may_wait()
+        signal = self._checked(checks.name, "a signal's name", name if signal is None else signal)
+        seconds = None if timeout is None else self._checked(checks.duration, "timeout", timeout)
+        saved = yield from self._replay(name, "wait_for")
+        if saved is None or saved.kind == "waiting":
+            saved = yield Ask(lambda: checkpoints.take_signal(self._claim, name, signal, seconds))
+        if saved.kind == "timed_out":
+            raise self._for_good(TimeoutError(f"signal {signal!r} did not come in time"))
+        value = codec.peek(saved.value)
+        if saved.kind == "waiting":
+            left = None if value is None else max(value - (yield Ask(now)), 0.0)
+            self._suspend(suspensions.SIGNAL + signal, left)
+        return value
+
+    def spawn(self, name: str, call: Call[T]) -> Plan[Job[T]]:
+        if not isinstance(call, Call):
+            self.refuse(f"what {name!r} spawns must be made by task.bind(...) or workflow.bind()")
+        saved = yield from self._replay(name, "spawn")
+        [call] = tracing.continuing([call], tracing.current())
+        spec = call._spec.within(self._app._max_payload_bytes)
+        saved = saved or (yield Ask(lambda: checkpoints.spawn(self._claim, name, spec, call._args)))
+        child_id, created = codec.peek(saved.value)
+        return Job(self._app, child_id, created, call._load_result)
+
+    @_one_at_a_time
+    def gather(self, given: Iterable[Job[Any]], return_exceptions: bool) -> Plan[list[Any]]:
+        self._check_going()
+        self._check_may_wait()
+        jobs = list(given) if isinstance(given, Iterable) else None
+        if jobs is None or not all(isinstance(job, Job) and job.id != self._claim.id for job in jobs):
+            self.refuse("gather takes a list of other jobs, such as those that spawn gave")
+        endings, unannounced = yield Ask(lambda: checkpoints.gather(self._claim, [job.id for job in jobs]))
+        if endings is None:
+            self._suspend(suspensions.CHILDREN, POLL if unannounced else None)
+        results = []
+        for job in jobs:
+            try:
+                if job.id not in endings:
+                    raise JobNotFound(job.id)
+                results.append(job._value(endings[job.id]))
+            except (JobFailed, JobCancelled, JobNotFound) as error:
+                results.append(self._for_good(error))
+                if not return_exceptions:
+                    raise
+            except codec.Unstorable as error:
+                self._incompatible(f"the result of job {job.id} cannot be used: {error}")
+        return results
+
+    def _check_going(self) -> None:
+        self.check_not_over()
+        if self._job.cancelled:
+            raise outcomes.claim_lost(self._claim)
+
+    def _check_may_wait(self) -> None:
+        if hasattr(self._job._task, "_batching"):
+            self.refuse("a batch task cannot wait: that would unwind the other jobs of its batch too")
+
+    def _replay(self, name: str, call: str) -> Plan[Checkpoint | None]:
+        self._check_going()
+        name = self._checked(checks.name, "a step's name", name)
+        if name in self._used:
+            self.refuse(f"two durable calls are named {name!r}: in a loop, put the index in the name")
+        self._used.add(name)
+        if self._saved is None:
+            self._saved = yield Ask(lambda: checkpoints.load(self._claim.id))
+        saved = self._saved.get(name)
+        if saved and (earlier := _CALLS.get(saved.kind, saved.kind)) != call:
+            self._incompatible(f"{name!r} was saved by {earlier}(), but now names a call of {call}()")
+        return saved
+
+    def _checked(self, check: Callable[[str, Any], T], what: str, value: object) -> T:
+        try:
+            return check(what, value)
+        except InvalidJob as error:
+            self._for_good(error)
+            raise
+
+    def _for_good(self, error: Exception) -> Exception:
+        self._lasting.append(error)
+        return error
+
+    def _suspend(self, blocked_on: str | None, delay: float | None) -> NoReturn:
+        self.outcome = self.outcome or Outcome(self._claim, "suspended", reason=blocked_on, delay=delay)
+        raise Suspended
+
+    def _incompatible(self, message: str) -> NoReturn:
+        failure = Failure("Incompatible", message)
+        self.outcome = Outcome(self._claim, "failed", failure=failure, reason="incompatible")
+        raise Suspended from None
+
+
+def _result_decoder(function: Callable[..., Any]) -> Callable[[str], Any]:
+    """Decodes to the function's return annotation, or to plain JSON values if it has none that is usable."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    try:
+        return _decoder(resolve_annotation(function.__annotations__["return"], function))
+    except (AttributeError, KeyError, NameError, TypeError):
+        return _decoder(Any)
+
+
+_decoder = functools.lru_cache(maxsize=1024)(codec.decoder)

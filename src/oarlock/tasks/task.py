@@ -1,0 +1,164 @@
+"""Tasks: functions that can be called here or enqueued to run in a worker."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Unpack
+
+from typing_extensions import TypeVar
+
+from oarlock.client.job import Job
+from oarlock.model import checks, codec
+from oarlock.model.errors import InvalidJob
+from oarlock.model.options import Options, Settings
+from oarlock.model.records import Spec
+from oarlock.model.signature import Signature
+
+if TYPE_CHECKING:
+    from oarlock.app import App
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Result = TypeVar("Result", covariant=True)
+# What a plain call returns: the result or, from an `async def`, a coroutine.
+Returned = TypeVar("Returned", default=R)
+
+RetryRule = type[BaseException] | tuple[type[BaseException], ...] | Callable[[BaseException], bool]
+
+
+class Call(Generic[Result]):
+    """A task with its arguments and options, checked and ready to be enqueued."""
+
+    __slots__ = ("_args", "_load_result", "_spec")
+
+    def __init__(self, spec: Spec, args: str, load_result: Callable[[str], Any] = codec.peek) -> None:
+        self._spec = spec
+        self._args = args
+        self._load_result = load_result
+
+    def __repr__(self) -> str:
+        return f"<Call of {self._spec.task}>"
+
+
+class Task(Generic[P, R, Returned]):
+    """Made by `@app.task`."""
+
+    _signature_type = Signature
+
+    def __init__(
+        self,
+        app: "App",
+        function: Callable[P, Returned],
+        name: str | None,
+        retry_on: RetryRule | None,
+        options: Mapping[str, object],
+    ) -> None:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidJob(f"{function.__qualname__} is a generator, and calling it would run none of it")
+        functools.update_wrapper(self, function, updated=())
+        self.name = checks.name("a task's name", default_name(function) if name is None else name)
+        self.function = function
+        self._app = app
+        self._is_async = inspect.iscoroutinefunction(function)
+        self._retries = _retry_predicate(retry_on)
+        self._signature = self._signature_type(self.name, function)
+        self._load_result = self._signature.load_result
+        self._tx: object = None
+        declared = Settings().overridden(options)
+        self._signature.secret = frozenset(declared.values.get("secret", ()))
+        self._adopt(declared.as_templates(self._fits_in_template))
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name}>"
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Returned:
+        return self.function(*args, **kwargs)
+
+    def using(self, *, tx: object = None, **options: Unpack[Options]) -> "Task[P, R, Returned]":
+        """The same task with other options. With `tx`, it enqueues inside that transaction."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        if tx is not None:
+            other._tx = tx
+        if options:
+            other._adopt(self._settings.overridden(options))
+        return other
+
+    def bind(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
+        if self._tx is not None:
+            raise InvalidJob(
+                "a bound call carries no tx: give it to the call that enqueues, such as enqueue_many"
+            )
+        return self._call_with(args, kwargs)
+
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        call = self._call_with(args, kwargs)
+        return self._app.enqueue_many([call], tx=self._tx)[0]
+
+    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        call = self._call_with(args, kwargs)
+        return (await self._app.aenqueue_many([call], tx=self._tx))[0]
+
+    def _adopt(self, settings: Settings) -> None:
+        if settings.values.get("executor") == "process" and not self._importable:
+            raise InvalidJob(f"{self.name} must be defined at the top level of a module to run in a process")
+        if (field := settings.values.get("append")) and not self._signature.accepts(field):
+            raise InvalidJob(f"append names {field!r}, which is no parameter of {self.name}")
+        for field in settings.values.get("secret", ()):
+            if not self._signature.accepts(field):
+                raise InvalidJob(f"secret names {field!r}, which is no parameter of {self.name}")
+        if not self._signature.secret <= (secret := set(settings.values.get("secret", ()))):
+            settings = settings.overridden({"secret": sorted(self._signature.secret | secret)})
+        self._settings = settings
+        self._fixed_spec = None if settings.templates else settings.spec(self.name, {})
+
+    def _fits_in_template(self, field: str) -> bool:
+        if field in self._signature.secret:
+            raise InvalidJob(f"{field!r} of {self.name} is secret, and would show in a key, limit or label")
+        return self._signature.accepts(field)
+
+    @property
+    def _importable(self) -> bool:
+        return "<" not in self.function.__qualname__
+
+    def _call_with(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call[R]:
+        arguments = self._signature.by_name(args, kwargs)
+        return self._call_stored(self._signature.dump(arguments, self._app._max_payload_bytes), arguments)
+
+    def _call_stored(self, stored: str, arguments: dict[str, Any]) -> Call[R]:
+        spec = self._fixed_spec or self._settings.spec(self.name, self._signature.defaults | arguments)
+        if spec.append and not isinstance(arguments.get(spec.append), list | tuple):
+            raise InvalidJob(f"append needs argument {spec.append!r} of {self.name} to be given, as a list")
+        return Call(spec, stored, self._load_result)
+
+
+def importable_name(module_name: str) -> str:
+    """The name under which a module is imported, even if it is now running as a script."""
+    if module_name not in ("__main__", "__mp_main__"):
+        return module_name
+    module = sys.modules[module_name]
+    if module.__spec__ is not None:
+        return module.__spec__.name
+    if getattr(module, "__file__", None) is None:
+        return "__main__"
+    path = Path(str(module.__file__)).absolute()
+    parts = [path.stem]
+    while ((path := path.parent) / "__init__.py").exists():
+        parts.insert(0, path.name)
+    return ".".join(parts)
+
+
+def default_name(function: Callable[..., Any]) -> str:
+    return f"{importable_name(function.__module__)}.{function.__name__}"
+
+
+def _retry_predicate(rule: RetryRule | None) -> Callable[[BaseException], bool]:
+    kinds = (BaseException,) if rule is None else rule if isinstance(rule, tuple) else (rule,)
+    classes = tuple(kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseException))
+    if len(classes) == len(kinds):
+        return lambda error: isinstance(error, classes)
+    if isinstance(rule, type) or not callable(rule):
+        raise checks.refuse("retry_on", "an exception class, a tuple of them, or a function", rule)
+    return rule

@@ -1,0 +1,183 @@
+"""The claims that one lease holds, from when they are made until their outcomes are saved."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
+from operator import attrgetter
+
+from oarlock.model.claims import Claim, Failure, Outcome
+from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable
+from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
+from oarlock.store.jobs import leases
+from oarlock.store.jobs import outcomes as settling
+from oarlock.store.jobs.outcomes import BUSY, COMPLETED, Verdict
+from oarlock.worker.threads import complain
+
+MAX_BATCH = 4000
+MAX_BATCH_BYTES = 16 * 1024 * 1024
+# Claiming pauses while this many outcomes are unsaved.
+BACKLOG = 2 * MAX_BATCH
+BUSY_PAUSE = 0.05
+ERROR_PAUSE = 0.5
+# A claim whose answer was lost may still commit for this long.
+DOUBT = 60.0
+
+_TICK = 0.005
+_CLAIM = attrgetter("claim")
+_RESULT = attrgetter("result")
+Saved = Callable[[Sequence[Outcome], Sequence[Verdict]], None]
+
+
+class Ledger:
+    """Sends whatever is pending as soon as the last batch returns, and never drops an outcome."""
+
+    def __init__(self, database: Database, lease: int, on_saved: Saved) -> None:
+        self._database = database
+        self._lease = lease
+        self._on_saved = on_saved
+        self._held: set[Claim] = set()
+        self._claiming = threading.Lock()
+        self._doubt_until = 0.0
+        self._pending: deque[Outcome] = deque()
+        self._sending: list[Outcome] = []
+        self._busy: list[Outcome] = []
+        self._wake = threading.Event()
+        self._stopping = False
+
+    @property
+    def backed_up(self) -> bool:
+        return len(self._pending) > BACKLOG
+
+    @property
+    def holds_nothing(self) -> bool:
+        return not self._held
+
+    @property
+    def all_saved(self) -> bool:
+        return not (self._pending or self._sending or self._busy)
+
+    @contextmanager
+    def claiming(self) -> Iterator[int]:
+        """Between a claim's commit and `hold`, an audit would take its jobs for strays."""
+        with self._claiming:
+            yield self._lease
+
+    def hold(self, claims: list[Claim]) -> None:
+        self._held.update(claims)
+
+    def report(self, outcome: Outcome) -> None:
+        self._pending.append(outcome)
+        if not self._wake.is_set():
+            self._wake.set()
+
+    def release(self, claims: list[Claim]) -> None:
+        for claim in claims:
+            self.report(Outcome(claim, "released"))
+
+    def await_saving(self, claims: list[Claim], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not (self._stopping or self._held.isdisjoint(claims)) and time.monotonic() < deadline:
+            time.sleep(_TICK)
+
+    def doubt(self) -> None:
+        """A claim failed in a way that leaves open whether it committed."""
+        self._doubt_until = time.monotonic() + DOUBT
+
+    def audit(self) -> None:
+        """Hand back the jobs that the database has under this lease and this process never received."""
+        if doubted_until := self._doubt_until:
+            began = time.monotonic()
+            with self._claiming:
+                known = {(claim.id, claim.number) for claim in self._held.copy()}
+                held = self._database.run(leases.held_by(self._lease), timeout=BACKGROUND_TIMEOUT)
+            strays = [claim for claim in held if (claim.id, claim.number) not in known]
+            self.hold(strays)
+            self.release(strays)
+            # Only an audit ends the doubt, however long an outage has kept audits from running.
+            if began > doubted_until == self._doubt_until:
+                self._doubt_until = 0.0
+
+    def stop(self) -> list[Outcome]:
+        """Gives the outcomes that may not have been saved."""
+        self._stopping = True
+        self._wake.set()
+        return [*self._pending.copy(), *self._sending, *self._busy]
+
+    def run(self) -> None:
+        while not self._stopping:
+            if not self._pending and not self._sending:
+                self._wake.wait(BUSY_PAUSE if self._busy else None)
+                self._wake.clear()
+            self._fill_batch()
+            try:
+                self._save(self._sending)
+                self._sending = []
+            except Exception as error:
+                complain("saving outcomes", error)
+                if not isinstance(error, DatabaseUnavailable):
+                    self._save_singly()
+                time.sleep(ERROR_PAUSE)
+
+    def _fill_batch(self) -> None:
+        if self._sending:
+            return
+        batch = list(islice(self._pending.copy(), MAX_BATCH))
+        while sum(map(len, map(_RESULT, batch))) > MAX_BATCH_BYTES and len(batch) > 1:
+            del batch[len(batch) // 2 :]
+        # They are here before they leave the deque, so that `stop` cannot miss them.
+        self._sending, self._busy = self._busy + batch, []
+        for _ in batch:
+            self._pending.popleft()
+
+    def _save(self, batch: list[Outcome]) -> None:
+        rest = batch
+        if plain := [o for o in batch if o.kind == "completed" and not o.claim.linked]:
+            ids = []
+            with suppress(DatabaseLocked):
+                ids = self._database.run(
+                    settling.complete_plain(plain), single=True, timeout=BACKGROUND_TIMEOUT
+                )
+            if len(ids) == len(batch):
+                rest = []
+            else:
+                done = set(ids)
+                plain = [outcome for outcome in plain if outcome.claim.id in done]
+                rest = self._sending = [o for o in batch if o.claim.id not in done or o.kind != "completed"]
+            self._saved(plain, [COMPLETED] * len(plain))
+        if rest:
+            verdicts = self._database.run(settling.settle(rest), timeout=BACKGROUND_TIMEOUT)
+            pairs = list(zip(rest, verdicts, strict=True))
+            self._busy += [outcome for outcome, verdict in pairs if verdict is BUSY]
+            self._saved(
+                [o for o, verdict in pairs if verdict is not BUSY], [v for v in verdicts if v is not BUSY]
+            )
+
+    def _save_singly(self) -> None:
+        """The database refused the batch itself, and one job's content must not hold up the others."""
+        batch, self._sending = self._sending, []
+        for outcome in batch:
+            try:
+                self._save([outcome])
+            except DatabaseUnavailable:
+                self._busy.append(outcome)
+            except Exception as error:
+                failure = Failure(
+                    "InvalidResult", f"the database refused the outcome: {type(error).__name__}"
+                )
+                # These two classes are about content; anything else may pass, and the outcome is kept.
+                refused = str(getattr(error, "sqlstate", "")).startswith("22") or isinstance(
+                    error, UnicodeError
+                )
+                self._busy.append(
+                    Outcome(outcome.claim, "failed", failure=failure, reason="invalid_result")
+                    if refused
+                    else outcome
+                )
+        self._sending = []
+
+    def _saved(self, outcomes: list[Outcome], verdicts: list[Verdict]) -> None:
+        self._on_saved(outcomes, verdicts)
+        self._held.difference_update(map(_CLAIM, outcomes))

@@ -1,0 +1,108 @@
+"""The thread that renews this machine's leases, gives them up, and reaps those of the dead."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oarlock.model.claims import Failure, Outcome
+from oarlock.model.errors import DatabaseUnavailable
+from oarlock.store.database.database import Connection, Database
+from oarlock.store.database.operation import Op, T
+from oarlock.store.jobs import leases
+from oarlock.worker.threads import riding_out
+
+log = logging.getLogger("oarlock")
+
+LOST = -1.0
+
+
+@dataclass
+class Kept:
+    """A lease. `valid_until[0]` is a monotonic time, or LOST; it may be memory shared with a child."""
+
+    id: int
+    valid_until: "memoryview[float]"
+    # Set while its process is stopped by a signal, so that its jobs pass to others.
+    neglected: bool = False
+
+
+class Keeper:
+    """Has a connection of its own, so that no other work can delay a renewal."""
+
+    def __init__(self, database: Database, period: float) -> None:
+        self._database = database
+        self._period = period
+        self._kept: dict[int, Kept] = {}
+        self._closing: deque[tuple[int, Sequence[Outcome], Failure | None]] = deque()
+        self._interval = min(leases.MAX_RENEWAL_INTERVAL, period / 5)
+        self._reaper = leases.Reaper(self._interval)
+        self._connection: Connection | None = None
+        self._wake = threading.Event()
+        self._stopping = False
+        # Whether the last renewal reached the database.
+        self.in_touch = False
+
+    @property
+    def has_closed_all(self) -> bool:
+        return not self._closing
+
+    def keep(self, lease: Kept) -> None:
+        self._kept[lease.id] = lease
+
+    def give_up(self, lease: int, unsaved: Sequence[Outcome], death: Failure | None = None) -> None:
+        self._kept.pop(lease, None)
+        self._closing.append((lease, unsaved, death))
+        self._wake.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+
+    def run(self) -> None:
+        while not self._stopping:
+            with riding_out("renewing leases"):
+                self._renew()
+                self._close_given_up()
+                for lease in self._run(self._reaper.reap()):
+                    log.warning("Worker %d stopped renewing its lease; its jobs go back to the queue", lease)
+            self._wake.wait(self._interval)
+            self._wake.clear()
+        if self._connection:
+            self._connection.close()
+
+    def _renew(self) -> None:
+        kept = [lease for lease in list(self._kept.values()) if not lease.neglected]
+        # A lease being closed is renewed too, or a reaper could take it with its outcomes unsaved.
+        ids = [lease.id for lease in kept] + [closing[0] for closing in self._closing.copy()]
+        asked_at = time.monotonic()
+        try:
+            moment, alive = self._run(leases.renew(ids))
+        except Exception as error:
+            self.in_touch = False
+            # If this process cannot write to the file, no reaper can.
+            if isinstance(error, DatabaseUnavailable) and not self._database.remote:
+                for lease in kept:
+                    if lease.valid_until[0] != LOST:
+                        lease.valid_until[0] = time.monotonic() + self._period
+            raise
+        self.in_touch = True
+        self._reaper.saw_writable(moment)
+        for lease in kept:
+            lease.valid_until[0] = asked_at + self._period if lease.id in alive else LOST
+
+    def _close_given_up(self) -> None:
+        while self._closing:
+            self._run(leases.close(*self._closing[0]), timeout=self._period)
+            self._closing.popleft()
+
+    def _run(self, op: Op[T], timeout: float | None = None) -> T:
+        timeout = timeout or self._period / 3
+        self._database.ensure_schema(timeout)
+        if self._connection is None or not self._connection.usable():
+            if self._connection:
+                self._connection.close()
+            self._connection = self._database.connect(timeout)
+        return self._database.run_on(self._connection, op, timeout=timeout)

@@ -1,0 +1,219 @@
+"""A number of slots, the claims that wait for one, and the attempts that fill them.
+
+Jobs start and end on the loop, on task threads and on the intake's thread. The deques and the set
+are the only shared state, and each use of them is one atomic call, so the hot path takes no lock.
+"""
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from time import monotonic, sleep
+from typing import Any, NamedTuple
+
+import msgspec
+
+from oarlock.model.claims import CRASHES_BEFORE_ISOLATION, Claim, Outcome
+from oarlock.store.fetching.maintenance import EXPIRED
+from oarlock.tasks.running_job import Interruption, RunningJob
+from oarlock.tasks.task import Task
+from oarlock.worker import attempt
+from oarlock.worker.isolation import Isolation
+from oarlock.worker.threads import ThreadPool
+
+# Only jobs shorter than this are worth claiming ahead of a free slot.
+QUICK = 0.05
+# After how many quick jobs the loop lets go of the GIL. On SQLite, whoever waits has the write lock.
+YIELD_EVERY = 64
+YIELD_EVERY_ON_SQLITE = 16
+
+
+class _Meta(msgspec.Struct):
+    executor: object = None
+
+
+_read_meta = msgspec.json.Decoder(_Meta).decode
+
+
+class SlowJob(NamedTuple):
+    job: RunningJob
+    ended_at: float
+
+
+class Crew:
+    def __init__(
+        self,
+        tasks: Mapping[str, Task[..., Any, Any]],
+        size: int,
+        isolation: Isolation,
+        report: Callable[[Outcome], None],
+        yield_every: int = YIELD_EVERY,
+    ) -> None:
+        self.size = size
+        self.waiting: deque[Claim] = deque()
+        self.running: set[RunningJob] = set()
+        self.quick_finishes = 0
+        self.last_slow: SlowJob | None = None
+        self.missed_a_start = False
+        # Set when no more than `low_water` claims are waiting and a job has ended.
+        self.has_room = threading.Event()
+        self.low_water = 0
+        self._tasks = dict(tasks)
+        self._process_tasks = {name for name, task in tasks.items() if "executor" in task._settings.values}
+        self._slots: deque[None] = deque([None] * size)
+        self._isolation = isolation
+        self._report = report
+        self._yield_every = yield_every
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
+        # Each attempt gets a copy, so that it sees what start-up hooks set and nothing a neighbour did.
+        self._context = contextvars.copy_context()
+        self._threads = ThreadPool()
+        self._claimed_at = monotonic()
+
+    @property
+    def free_slots(self) -> int:
+        return len(self._slots)
+
+    def accept(self, claims: list[Claim]) -> None:
+        self._claimed_at = monotonic()
+        if urgent := [claim for claim in claims if claim.start_by]:
+            self.waiting.extendleft(reversed(urgent))
+            claims = [claim for claim in claims if not claim.start_by]
+        self.waiting.extend(claims)
+        if any(self._tasks[claim.task]._is_async for claim in (claims or urgent)[:1]):
+            self._loop.call_soon_threadsafe(self._fill_slots)
+        else:
+            self._fill_slots()
+
+    def hand_back(self) -> list[Claim]:
+        """Give up the claims that have not started."""
+        claims = []
+        with suppress(IndexError):
+            while True:
+                claims.append(self.waiting.popleft())
+                self._report(Outcome(claims[-1], "released"))
+        return claims
+
+    def interrupt(self, job: RunningJob, why: Interruption) -> None:
+        if job._interruption is None:
+            job._interrupted_at, job._interruption = monotonic(), why
+            if stop := job._stop:
+                job._noticed = True
+                self._loop.call_soon_threadsafe(stop)
+
+    def job_of(self, handle: object) -> RunningJob | None:
+        return next((job for job in self.running.copy() if handle and job._handle is handle), None)
+
+    def close(self) -> None:
+        self._threads.close()
+
+    def _fill_slots(self) -> None:
+        while self.waiting:
+            try:
+                self._slots.pop()
+            except IndexError:
+                return
+            if job := self._next_job():
+                self._start(job)
+            else:
+                self._slots.append(None)
+
+    def _next_job(self) -> RunningJob | None:
+        while True:
+            try:
+                claim = self.waiting.popleft()
+            except IndexError:
+                return None
+            if claim.expires_at and claim.expires_at <= claim.claimed_at + monotonic() - self._claimed_at:
+                self._report(Outcome(claim, "failed", failure=EXPIRED, reason="expired"))
+            else:
+                job = RunningJob(self._tasks[claim.task], claim)
+                if claim.crashes or claim.meta or claim.task in self._process_tasks:
+                    job._apart = _runs_apart(job)
+                self.running.add(job)
+                return job
+
+    def _start(self, job: RunningJob) -> None:
+        if not (job._task._is_async or job._apart):
+            try:
+                self._threads.submit(partial(self._work_on_thread, job))
+            except RuntimeError as error:  # the system has no thread to spare
+                self._report(Outcome(job._claim, "snoozed", failure=attempt.describe(error), delay=1.0))
+                self.running.discard(job)
+                self._slots.append(None)
+        elif threading.get_ident() == self._loop_thread:
+            self._start_on_loop(job)
+        else:
+            self._loop.call_soon_threadsafe(self._start, job)
+
+    def _start_on_loop(self, job: RunningJob) -> None:
+        job._handle = asyncio.Task(
+            self._work_on_loop(job), loop=self._loop, name=job._task.name, context=self._context.copy()
+        )
+
+    async def _work_on_loop(self, job: RunningJob) -> None:
+        job._stop = job._handle.cancel if job._handle else None
+        outcome = self._begin(job)
+        if outcome is None:
+            timeout = job._claim.timeout
+            timer = timeout and self._loop.call_later(timeout, self.interrupt, job, "timeout")
+            try:
+                outcome = await (self._isolation.run(job) if job._apart else attempt.run_on_loop(job))
+            except (GeneratorExit, Exception) as error:  # the first comes from a task that the job awaited
+                outcome = Outcome(job._claim, "error", failure=attempt.describe(error))
+            if timer:
+                timer.cancel()
+        job._stop = job._handle = None
+        if (self.quick_finishes + 1) % self._yield_every == 0 and self.waiting:
+            # The loop takes the GIL back faster than a waiting thread can wake, which would
+            # leave the database idle until these jobs ran out.
+            sleep(1e-6)
+        if following := self._finish(job, outcome):
+            (self._start_on_loop if following._task._is_async else self._start)(following)
+
+    def _work_on_thread(self, first: RunningJob) -> None:
+        job: RunningJob | None = first
+        while job:
+            outcome = self._begin(job) or self._context.copy().run(attempt.run_on_thread, job, self._loop)
+            job = self._finish(job, outcome)
+            if job and (job._task._is_async or job._apart):
+                return self._start(job)
+        return None
+
+    def _begin(self, job: RunningJob) -> Outcome | None:
+        """Gives an outcome if the attempt is not to start after all."""
+        job._started_at = monotonic()
+        start_by = job._claim.start_by
+        if start_by and job._started_at > start_by:
+            self.missed_a_start = True
+            return Outcome(job._claim, "released")
+        return attempt.interrupted(job) if job._interruption else None
+
+    def _finish(self, job: RunningJob, outcome: Outcome) -> RunningJob | None:
+        """Report the outcome, and give the job that takes over the slot."""
+        outcome.seconds = monotonic() - job._started_at
+        if outcome.seconds < QUICK:
+            self.quick_finishes += 1  # an estimate, so a lost update does no harm
+        else:
+            self.last_slow = SlowJob(job, monotonic())
+        self._report(outcome)
+        self.running.discard(job)
+        following = self._next_job()
+        if following is None:
+            self._slots.append(None)
+            self._fill_slots()  # claims may have arrived while this slot looked taken
+        if len(self.waiting) <= self.low_water and not self.has_room.is_set():
+            self.has_room.set()
+        return following
+
+
+def _runs_apart(job: RunningJob) -> bool:
+    claim, task = job._claim, job._task
+    asked = claim.meta and '"executor"' in claim.meta and _read_meta(claim.meta).executor
+    if asked or claim.crashes >= CRASHES_BEFORE_ISOLATION:
+        return task._importable
+    return "executor" in task._settings.values

@@ -1,1 +1,0 @@
-"""Multi-step work on ordinary jobs: declared graphs, and durable steps inside a task."""

@@ -1,0 +1,259 @@
+"""Cost follows the work done. These count the rows and steps that statements really use; none is timed."""
+
+import re
+import sqlite3
+from contextlib import closing
+
+import psycopg
+import pytest
+
+from oarlock import App, Limit
+from oarlock.model.claims import Failure, Outcome, Scope, Stream, Stretch
+from oarlock.store.database.operation import query
+from oarlock.store.fetching import maintenance
+from oarlock.store.fetching.claimer import Claimer
+from oarlock.store.flow import lane_claim
+from oarlock.store.flow.laps import Lap
+from oarlock.store.jobs import controls, leases, outcomes
+from oarlock.store.reports import reads
+from tests.support.helpers import advance_clock, sql
+
+CROWD = 10_000
+FEW = 10
+ROWS_READ = """
+    select sum(pg_stat_get_xact_tuples_returned(c.oid)) from pg_class c
+    where c.relnamespace = cast('{schema}' as regnamespace) and c.relkind in ('r', 'i')
+"""
+
+
+def effort(app, op):
+    """Run an operation. Gives its result, and the rows it read or, on SQLite, its steps in tens."""
+    database = app._database
+    if database.remote:
+
+        def counted():
+            yield query("select 1 from {queue} {lock}")  # the counters are exact within a transaction
+            [(before,)] = yield query(ROWS_READ)
+            result = yield from op
+            return result, (yield query(ROWS_READ))[0][0] - before
+
+        return database.run(counted())
+    steps = []
+    connection = database.connect(30)
+    connection.execute(database.dialect.statement("now"), {})  # reads the schema
+    connection.raw.set_progress_handler(lambda: steps.append(1), 10)
+    try:
+        return database.run_on(connection, op, timeout=30), len(steps)
+    finally:
+        connection.close()
+
+
+def add_crowd(app):
+    """Rows of every kind that no claim below has any business with."""
+    finished = app.enqueue_many([app.bind("finished")] * CROWD)
+    archive = app._database.dialect.archive
+    app._database.run(
+        archive([(job.id, 0, "null") for job in finished[::2]], "completed", None, plain_only=False)
+    )
+    app._database.run(
+        archive([(job.id, 0, "") for job in finished[1::2]], "failed", "expired", plain_only=False)
+    )
+    for options in ({}, {"delay": 86400, "expires": 10**6}, {"group": "g", "queue": "elsewhere"}):
+        app.enqueue_many([app.bind("another", **options)] * CROWD)
+    app.enqueue_many([app.bind("task", priority=-1)] * CROWD)
+
+
+def every_hot_operation(app):
+    """Takes a few jobs through each path, and gives the effort of each operation."""
+    dialect, efforts = app._database.dialect, {}
+
+    def run(name, op):
+        result, efforts[name] = effort(app, op)
+        return result
+
+    def put(name, count=FEW, **options):
+        call = app.bind("task", **options)
+        return [job_id for job_id, _ in run(name, dialect.put([(call._spec, call._args)] * count))]
+
+    lease = app._database.run(leases.open_lease("remote", 10**6))
+    put("put", 2 * FEW, retention=1)
+    put("put keyed", 2, key="k", on_conflict="replace", delay=100, expires=200)
+    streams = [s for s in run("survey", dialect.survey(0, streams=True)).streams if s.task == "task"]
+    first = run("claim one stream", dialect.claim(lease, streams[:1], FEW))[1]
+    second = run("claim two streams", dialect.claim(lease, [*streams[:1], Stream("x", "y", 0, 0, 0)], FEW))[1]
+    assert len(first) == len(second) == FEW
+    assert (
+        len(run("complete", outcomes.complete_plain([Outcome(claim, "completed") for claim in first]))) == FEW
+    )
+    run("fail", outcomes.settle([Outcome(claim, "error", failure=Failure("E", "")) for claim in second]))
+
+    put("put limited", limits=[Limit("l", concurrency=FEW, rate=FEW)])
+    run("reconcile", maintenance.reconcile(0))
+    where = lane_claim.openness("default", Scope(), []) | {"rank": 0}
+    request = lane_claim.Request(lease, FEW, FEW, 0.1)
+    limited = run("claim from lanes", lane_claim.claim_from_lanes(request, where, lane_claim.Turn()))[0]
+    assert len(limited) == FEW
+    run("complete limited", outcomes.settle([Outcome(claim, "completed") for claim in limited]))
+
+    put("put for a lap", limits=[Limit("lap", concurrency=FEW // 2)])
+    run("announce", maintenance.reconcile(0))
+    first = app._database.run(lane_claim.claim_from_lanes(request, where, lane_claim.Turn()))[0]
+    run("complete in a lane", outcomes.complete_plain([Outcome(claim, "completed") for claim in first]))
+    run("wake", maintenance.reconcile(0))
+    [(lane,)] = sql(app, "select lane from {limit_lane} where limit_id = 'lap'")
+    sql(app, "update {limiter} set lap_concurrency = :n, lap_lane = :lane where id = 'lap'", n=FEW, lane=lane)
+    lapped = run("claim a lap", dialect.claim_lap(lease, where, Stretch(0, "", 1e12, FEW, FEW, 1))).claims
+    assert len(lapped) == FEW // 2
+    run("complete a lap", outcomes.complete_plain([Outcome(claim, "completed") for claim in lapped]))
+
+    advance_clock(app, 300)
+    for chore in (maintenance.expire, maintenance.promote, maintenance.prune, maintenance.reconcile):
+        run(chore.__name__, chore(0))
+    run("read", reads.jobs(reads.Selection({"ids": [second[0].id]}), 1))
+    run("first page", reads.jobs(reads.Selection({}), FEW))
+    run("failed", reads.jobs(reads.Selection({"state": "failed"}), FEW))
+    run("by key", reads.jobs(reads.Selection({"key": "k"}), FEW))
+    run("by tenant", reads.jobs(reads.Selection({"tenant": "t"}), FEW))
+    run("select for a change", reads.ids_after(reads.Selection({"ids": [1], "state": "ready"}), 0, FEW))
+    run("await", reads.endings_of([second[0].id]))
+    assert len(run("cancel", controls.cancel([claim.id for claim in second])).done) == FEW
+    run("close", leases.close(lease))
+    return efforts
+
+
+@pytest.mark.parametrize("statistics", ["none", "stale", "fresh"])
+def test_no_hot_operation_reads_the_crowd(app, statistics):
+    if app._database.remote:
+        for table in ("job", "history"):
+            sql(app, f"alter table {{{table}}} set (autovacuum_enabled = false)")
+    if statistics == "stale":
+        app.enqueue("another")
+        sql(app, "analyze -- as they are now")
+        every_hot_operation(app)  # so that the plans for tiny tables are the ones cached
+    add_crowd(app)
+    if statistics == "fresh":
+        sql(app, "analyze -- as they are now")
+    app._database.tidy()  # as a worker does every second
+    # Steps over the crowd's dead rows once.
+    Claimer(app._database, Scope(tasks=frozenset())).surveyor.look_around()
+    efforts = every_hot_operation(app)
+    assert {name: cost for name, cost in efforts.items() if cost > CROWD / 5} == {}
+    # The measure can tell: a statement that does read the crowd shows as such.
+    assert effort(app, reads.count(reads.Selection({"task": "another"})))[1] > CROWD / 2
+
+
+def test_a_lap_reads_only_its_stretch_of_the_lanes(app):
+    app.enqueue_many(app.bind("task", limits=[Limit(str(n), concurrency=1)]) for n in range(CROWD // 5))
+    database = app._database
+    while database.run(maintenance.reconcile(0)):
+        pass
+    lease = database.run(leases.open_lease("remote", 10**6))
+    where = lane_claim.openness("default", Scope(), []) | {"rank": 0}
+    passed, reading = effort(app, database.dialect.claim_lap(lease, where, Stretch(0, "", 1e12, 2, 1, 1)))
+    turn = lane_claim.Turn(lap=Lap(1, 0, set_aside=passed.set_aside))
+    (claims, _), serving = effort(
+        app, lane_claim.claim_from_lanes(lane_claim.Request(lease, 2, 2, 0.1), where, turn)
+    )
+    assert len(claims) == 2
+    assert max(reading, serving) < CROWD / 20
+
+
+def test_sqlite_searches_its_large_tables_by_index(sqlite_url):
+    app = App(sqlite_url)
+    app.migrate()
+    dialect, connection = app._database.dialect, app._database.connect(30)
+    hot = [
+        "read_stream",
+        "peek_stream",
+        "mark_running",
+        "next_stream",
+        "archivable",
+        "archive",
+        "delete_live",
+    ]
+    for name in [
+        *hot,
+        "take_jobs",
+        "promote_due",
+        "lock_expired",
+        "lock_prunable",
+        "lock_lane_jobs",
+        "lane_heads",
+    ]:
+        text = dialect.statement(name).text["named"]
+        plan = connection.raw.execute(
+            f"explain query plan {text}", dict.fromkeys(re.findall(r":(\w+)", text))
+        )
+        steps = [step for *_, step in plan]
+        assert any(step.startswith("SEARCH") for step in steps), name
+        assert not [
+            step for step in steps if re.match(r"SCAN (oarlock_job|oarlock_history|j)\b|USE TEMP", step)
+        ], name
+    connection.close()
+
+
+def test_sqlites_statistics_on_the_queue_are_forgotten_by_every_connection(sqlite_url):
+    def plan():
+        theirs.execute("select * from oarlock_job").fetchall()  # explaining does not notice a new schema
+        return theirs.execute("explain query plan select * from oarlock_job where id in (1, 2, 3)").fetchall()
+
+    app = App(sqlite_url)
+    app.enqueue("task")
+    with closing(sqlite3.connect(app._database.path, isolation_level=None, cached_statements=0)) as theirs:
+        by_index = plan()
+        theirs.executescript("create table users (id integer); insert into users values (1); analyze")
+        app._database.tidy()
+        assert theirs.execute("select tbl from sqlite_stat1").fetchall() == [("users",)]
+        assert plan() == by_index
+    app.close()
+
+
+def test_a_resumed_claim_does_not_step_over_rows_that_a_snapshot_keeps(postgres_url):
+    app = App(postgres_url)
+    database = app._database
+    app.enqueue_many([app.bind("task")] * (CROWD + 2 * FEW))
+    advance_clock(app, 10)
+    lease = database.run(leases.open_lease("remote", 10**6))
+    with psycopg.connect(postgres_url) as old:
+        old.execute("set transaction isolation level repeatable read")
+        old.execute("select 1")
+        claimer = Claimer(database, Scope())
+        assert len(claimer.claim(lease, CROWD)) == CROWD
+        resumed = effort(app, database.dialect.claim(lease, claimer.surveyor.positions.streams(0), FEW))
+        from_head = effort(app, database.dialect.claim(lease, [Stream("default", "task", 0, 0, 0)], FEW))
+    assert len(resumed[0][1]) == len(from_head[0][1]) == FEW
+    assert resumed[1] < 10 * FEW < CROWD < from_head[1]
+    app.close()
+
+
+def test_claims_recover_when_a_snapshot_ends_though_nothing_vacuums(postgres_url):
+    app = App(postgres_url)
+    sql(app, "alter table {job} set (autovacuum_enabled = false)")
+    database = app._database
+    app.enqueue_many([app.bind("task")] * (CROWD + 3 * FEW))
+    lease = database.run(leases.open_lease("remote", 10**6))
+
+    def rows_read_from_the_head():
+        claimed, cost = effort(app, database.dialect.claim(lease, [Stream("default", "task", 0, 0, 0)], FEW))
+        assert len(claimed[1]) == FEW
+        return cost
+
+    with psycopg.connect(postgres_url) as old:
+        old.execute("set transaction isolation level repeatable read")
+        old.execute("select 1")
+        assert len(Claimer(database, Scope()).claim(lease, CROWD)) == CROWD
+        assert rows_read_from_the_head() > CROWD
+    rows_read_from_the_head()  # finds the entries dead, and marks them so for every later scan
+    assert rows_read_from_the_head() < 10 * FEW
+    app.close()
+
+
+def test_pruning_proceeds_in_batches(app):
+    jobs = app.enqueue_many([app.bind("task", retention=1)] * (3 * maintenance.BATCH + 1))
+    archive = app._database.dialect.archive
+    app._database.run(archive([(job.id, 0, "null") for job in jobs], "completed", None, plain_only=False))
+    advance_clock(app, 2)
+    left = []
+    while app._database.run(maintenance.prune(0)):
+        left.append(app.jobs.count())
+    assert (left, app.jobs.count()) == ([2 * maintenance.BATCH + 1, maintenance.BATCH + 1, 1], 0)

@@ -1,0 +1,249 @@
+"""Large claims over more lanes than one claim looks at."""
+
+import json
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+import pytest
+
+from oarlock import App, Limit
+from oarlock.model.claims import Outcome, Scope, Stretch
+from oarlock.store.fetching.claimer import Claimer
+from oarlock.store.flow import lane_claim
+from oarlock.store.jobs import leases
+from oarlock.store.jobs import outcomes as settling
+from tests.support.helpers import advance_clock, drain, eventually, sql
+
+LANES = 150
+CLAIM = 40
+
+
+def fill(app, names, depth, concurrency=1, task="task", **options):
+    app.enqueue_many(
+        app.bind(task, {"lane": name}, limits=[Limit(name, concurrency=concurrency)], **options)
+        for _ in range(depth)
+        for name in names
+    )
+
+
+def claiming(app, count=CLAIM, **scope):
+    claimer = Claimer(app._database, Scope(**scope))
+    lease = app._database.run(leases.open_lease("remote", 600))
+
+    def claim():
+        claimer.surveyor.look_around()  # which it would otherwise do by the clock
+        return claimer.claim(lease, count)
+
+    return claim
+
+
+def complete(app, claims):
+    outcomes = [Outcome(claim, "completed") for claim in claims]
+    assert len(app._database.run(settling.complete_plain(outcomes), single=True)) == len(claims)
+
+
+def lane_of(claim):
+    return json.loads(claim.args)["lane"]
+
+
+def serve(app, claim, times):
+    """Claim and complete so many times, and give the claims."""
+    served = []
+    for _ in range(times):
+        served += (claims := claim())
+        complete(app, claims)
+    return served
+
+
+@pytest.fixture
+def lapping(app):
+    """Claims from lanes that are all in a lap."""
+    fill(app, [f"old{n}" for n in range(LANES)], depth=12)
+    claim = claiming(app)
+    serve(app, claim, 12)
+    assert sql(app, "select count(lap_lane) from {limiter}") == [(LANES,)]
+    return claim
+
+
+def test_every_lane_is_served_before_any_is_served_again(app):
+    fill(app, [f"old{n}" for n in range(LANES)], depth=6)
+    served = [lane_of(each) for each in serve(app, claiming(app), 16)]
+    # The lanes that a lap sets aside come one claim late.
+    for times in (1, 2, 3):
+        counts = Counter(served[: times * LANES + CLAIM])
+        assert (len(counts), min(counts.values()), max(counts.values())) == (LANES, times, times + 1)
+
+
+def test_lanes_that_stay_full_give_no_more_and_open_again(app):
+    app.task(name="task")(lambda lane: None)
+    fill(app, [f"old{n}" for n in range(LANES)], depth=2)
+    claim = claiming(app)
+    held = [each for _ in range(8) for each in claim()]
+    advance_clock(app, 1)
+    held += [each for _ in range(8) for each in claim()]
+    assert len({each.args for each in held}) == len(held) == LANES
+    assert len(app.jobs.list(state="blocked", limit=1000)) == LANES
+    complete(app, held)
+    drain(app)
+    assert sql(app, "select count(*) from {job}") == sql(app, "select count(*) from {lane}") == [(0,)]
+
+
+def test_new_lanes_do_not_put_off_the_old_ones_for_ever(app):
+    fill(app, [f"old{n}" for n in range(LANES)], depth=2)
+    claim, old = claiming(app), 0
+    for wave in range(20):
+        fill(app, [f"new{wave}-{n}" for n in range(CLAIM)], depth=1)
+        claims = claim()
+        old += sum("old" in each.args for each in claims)
+        complete(app, claims)
+    assert old == 2 * LANES
+
+
+def test_lanes_that_a_claim_had_no_room_for_go_first_in_the_next(app):
+    limits = [Limit(str(n), concurrency=3) for n in range(40)]
+    app.enqueue_many(
+        app.bind("task", {"lane": each.name}, limits=[each]) for _ in range(30) for each in limits
+    )
+    claim, served = claiming(app, count=100), Counter()
+    for _ in range(8):
+        claims = claim()
+        served.update(each.args for each in claims)
+        complete(app, claims)
+    assert len(served) == 40
+    assert min(served.values()) > max(served.values()) / 2
+
+
+def test_a_lap_writes_no_lane_and_leaves_no_hint(app, lapping):
+    before = sorted(sql(app, "select * from {lane}"))
+    claims = lapping()
+    complete(app, claims)
+    assert len(claims) == CLAIM
+    assert (sorted(sql(app, "select * from {lane}")), sql(app, "select id from {hint}")) == (before, [])
+
+
+def test_a_lap_ends_with_nothing_left_behind(app, lapping):
+    app.task(name="task")(lambda lane: None)
+    drain(app)
+    for table in ("job", "lane", "limiter", "limit_lane"):
+        assert sql(app, f"select count(*) from {{{table}}}") == [(0,)]
+
+
+def test_a_lap_obeys_a_limit_that_is_changed(app):
+    fill(app, [f"old{n}" for n in range(LANES)], depth=20, concurrency=2)
+    claim = claiming(app, count=2 * CLAIM)
+    serve(app, claim, 12)
+    app.limits.set("old7", concurrency=1)
+    app.limits.set("old8", rate=1, per=3600)
+    rounds = [Counter(map(lane_of, serve(app, claim, 1))) for _ in range(16)]
+    assert max(each["old7"] for each in rounds) == 1
+    assert sum(each["old7"] for each in rounds) > 1
+    assert sum(each["old8"] for each in rounds) == 1
+    assert max(each["old9"] for each in rounds) == 2
+
+
+def test_a_second_task_gets_its_turn_at_a_limit_in_a_lap(app, lapping):
+    fill(app, ["old7"], depth=1, task="other", run_at=datetime(2000, 1, 1, tzinfo=UTC))
+    rounds = [[each.task for each in serve(app, lapping, 1) if lane_of(each) == "old7"] for _ in range(16)]
+    assert max(map(len, rounds)) == 1
+    assert ["other"] in rounds
+
+
+def test_a_lane_that_waits_for_a_job_of_a_lap_is_woken_by_its_end(app, lapping):
+    held = lapping()
+    fill(app, [lane_of(held[0])], depth=1, queue="other")
+    other = claiming(app, queues=frozenset(["other"]))
+    assert other() == []
+    assert app.jobs.count(queue="other", state="blocked") == 1
+    complete(app, held)
+    assert len(other()) == 1
+
+
+@pytest.mark.parametrize("options", [{"group": "g"}, {"priority": 1}])
+def test_a_group_or_a_higher_priority_interrupts_a_lap(app, lapping, options):
+    job = app.enqueue("task", **options)
+    assert job.id in [each.id for each in lapping()]
+
+
+def test_full_lanes_in_a_lap_do_not_keep_a_lower_priority_waiting(app, lapping, monkeypatch):
+    monkeypatch.setattr("oarlock.store.flow.laps.PATIENCE", 3600)
+    job = app.enqueue("task", priority=-1, labels=["in a lane"])
+    assert job.id in [each.id for _ in range(12) for each in lapping()]
+
+
+def test_a_lap_that_trails_another_takes_no_lower_priority(app, lapping, monkeypatch):
+    monkeypatch.setattr("oarlock.store.flow.laps.PATIENCE", 3600)
+    trailing = claiming(app)
+    serve(app, trailing, 2)
+    app.enqueue("task", priority=-1)
+    for _ in range(4):  # from one place after another
+        held = lapping() + lapping()
+        claims = trailing()
+        assert {each.rank for each in claims} == {0}
+        complete(app, held + claims)
+
+
+def test_lanes_that_empty_in_a_lap_let_no_lower_priority_in(app, lapping):
+    emptied = [job.id for job in app.jobs.list(state="ready", limit=2000) if job.args["lane"].endswith("7")]
+    app.jobs.cancel(ids=emptied)
+    app.enqueue("task", priority=-1)
+    assert {each.rank for each in serve(app, lapping, 8)} == {0}
+
+
+@pytest.mark.unpooled
+def test_ordinary_claims_replace_laps_where_sessions_default_to_repeatable_read(postgres_url):
+    options = quote(r"-c default_transaction_isolation=repeatable\ read")
+    with closing(App(f"{postgres_url}?options={options}")) as app:
+        fill(app, [f"old{n}" for n in range(LANES)], depth=12)
+        assert len(set(map(lane_of, serve(app, claiming(app), 8)))) == LANES
+        where = lane_claim.openness("default", Scope(), []) | {"rank": 0}
+        lap = app._database.dialect.claim_lap(0, where, Stretch(0, "", 1e12, CLAIM, 1, 1))
+        assert app._database.run(lap, single=True).lanes == 0
+
+
+def test_a_lap_passes_over_what_its_worker_may_not_take(app):
+    fill(app, [f"ours{n}" for n in range(LANES)], depth=12, labels=["ours"])
+    others = {
+        "paused": {"tenant": "paused", "labels": ["ours"]},
+        "unknown": {"task": "unknown", "labels": ["ours"]},
+        "unlabelled": {},
+        "excluded": {"labels": ["ours", "theirs"]},
+    }
+    for name, options in others.items():
+        fill(app, [name], depth=12, **options)
+    serve(app, claiming(app), 12)
+    assert sql(app, "select count(lap_lane) from {limiter}") == [(LANES + len(others),)]
+    app.queues.pause("default", tenant="paused")
+    scope = {"tasks": ["task"], "labels": ["ours"], "except_labels": ["theirs"]}
+    claim = claiming(app, **{name: frozenset(values) for name, values in scope.items()})
+    assert set(map(lane_of, serve(app, claim, 12))) == {f"ours{n}" for n in range(LANES)}
+
+
+def test_rival_laps_exceed_no_limit_and_strand_no_job(app):
+    names = [f"old{n}" for n in range(LANES)]
+    fill(app, names, depth=12)
+    fill(app, names[:3], depth=12, task="other")
+    running = {}
+
+    def work(seed):
+        claim, chance, held = claiming(app), random.Random(seed), []
+
+        def step():
+            for each in claim():
+                assert running.setdefault(lane_of(each), each.id) == each.id
+                held.append(each)
+            chance.shuffle(held)
+            ending = [held.pop() for _ in range(chance.randint(len(held) // 2, len(held)))]
+            for each in ending:
+                del running[lane_of(each)]
+            complete(app, ending)
+            return not sql(app, "select 1 from {job} limit 1")
+
+        eventually(step, timeout=90)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(work, range(3)))
+    assert app.jobs.count(state="completed") == 12 * (LANES + 3)

@@ -1,0 +1,61 @@
+"""A transaction that stands still holds up no claim or job that it has not locked."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import psycopg
+import pytest
+
+from oarlock import App, Limit
+from oarlock.model.claims import Scope
+from oarlock.store.database.operation import query
+from oarlock.store.fetching.claimer import Claimer
+from oarlock.store.jobs import leases
+from tests.support.helpers import aeventually, eventually
+
+
+def test_a_lane_that_a_frozen_worker_has_changed_holds_up_no_claim(postgres_url):
+    frozen, thaw = threading.Event(), threading.Event()
+
+    def freeze_while_serving_the_lane():
+        yield query("set local idle_in_transaction_session_timeout = 0; update {lane} set turn_at = 0")
+        frozen.set()
+        thaw.wait(60)
+
+    with closing(App(postgres_url)) as app, ThreadPoolExecutor() as threads:
+        database = app._database
+        lease, claimer = database.run(leases.open_lease("remote", 3600)), Claimer(database, Scope())
+        app.enqueue("task", group="some")
+        claimer.surveyor.look_around()
+        threads.submit(database.run, freeze_while_serving_the_lane())
+        try:
+            assert frozen.wait(30)
+            app.enqueue("task", group="some")  # which has the next claim announce that lane
+            plain = app.enqueue("task")
+            assert [claim.id for claim in eventually(lambda: claimer.claim(lease, 10))] == [plain.id]
+        finally:
+            thaw.set()
+        assert len(eventually(lambda: claimer.claim(lease, 10))) == 2
+
+
+@pytest.mark.parametrize("limits", [None, [Limit("many", concurrency=10)]], ids=["plain", "limited"])
+async def test_an_uncommitted_cancellation_holds_up_no_other_outcome(postgres_url, limits):
+    with closing(App(postgres_url)) as app, psycopg.connect(postgres_url) as caller:
+        finish = asyncio.Event()
+
+        @app.task(limits=limits)
+        async def task():
+            await finish.wait()
+
+        locked, *others = await app.aenqueue_many([task.bind()] * 5)
+        async with app.worker():
+            await aeventually(lambda: app.jobs.count(state="running") == 5)
+            caller.execute("select oarlock.cancel(%s)", [locked.id])
+            finish.set()
+            for job in [*others, await task.aenqueue()]:
+                await job.aresult(30)
+            assert locked.info().state == "running"
+            caller.rollback()
+            await locked.aresult(30)
