@@ -7,7 +7,7 @@ from oarlock.model.claims import Scope
 from oarlock.store.fetching import maintenance
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.jobs import leases
-from oarlock.worker.completer import Ledger
+from oarlock.worker.completer import Completer
 from tests.state_machine.reference import RETRY
 from tests.support.helpers import sql
 
@@ -83,10 +83,10 @@ class Engine:
     def save(self, lease, outcomes):
         """Gives the outcomes' verdicts, by the way that a worker's take."""
         verdicts = {}
-        ledger = Ledger(
+        completer = Completer(
             self.app._database,
             lease,
             lambda *saved: verdicts.update(zip(map(id, saved[0]), saved[1], strict=True)),
         )
-        ledger._save(outcomes)
+        completer._save(outcomes)
         return [verdicts[id(outcome)].state for outcome in outcomes]

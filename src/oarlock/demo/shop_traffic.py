@@ -5,10 +5,10 @@ import math
 import random
 import threading
 
+from oarlock.background import start_thread, suppress_and_log
 from oarlock.demo import shop
 from oarlock.demo.temporary_worker import Stage
 from oarlock.server import Server, running
-from oarlock.worker.threads import riding_out, start_thread
 
 TENANTS = ["acme", "globex", "initech"]
 ITEMS = ["kettle", "lamp", "notebook", "oar", "rope", "teapot"]
@@ -66,7 +66,7 @@ def one_second(second: int) -> None:
 
 def _trade(closing: threading.Event) -> None:
     for second in itertools.count():
-        with riding_out("enqueueing the demo's jobs"):
+        with suppress_and_log("enqueueing the demo's jobs"):
             one_second(second)
         if closing.wait(1):
             return

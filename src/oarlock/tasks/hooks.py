@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
+from oarlock.background import in_thread, suppress_and_log
 from oarlock.model.errors import ConfigurationError
 from oarlock.telemetry import tracing
 from oarlock.telemetry.events import EventKind, Events, JobEvent, about_attempt, check_kinds
-from oarlock.worker.threads import in_thread, riding_out
 
 log = logging.getLogger("oarlock")
 
@@ -71,7 +71,7 @@ async def hooked(hooks: Hooks) -> AsyncIterator[None]:
             await in_thread(hooks.events.flush)
         hooks.events.loop = None
         if otel:
-            with riding_out("sending telemetry"):
+            with suppress_and_log("sending telemetry"):
                 await in_thread(otel.flush)
         for hook in reversed(hooks.shutdown):
             try:

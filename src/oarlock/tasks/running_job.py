@@ -60,7 +60,7 @@ class RunningJob:
         self._stop: Callable[[], object] | None = None
         # Its task on the event loop, if it runs there or in a process apart.
         self._handle: asyncio.Task[None] | None = None
-        self._apart = False
+        self._isolated = False
         self._started_at = 0.0
         self._driver: Driver | None = None
 

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
+from oarlock.background import suppress_and_log
 from oarlock.model.claims import Outcome
 from oarlock.model.errors import DatabaseLocked
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
@@ -13,7 +14,6 @@ from oarlock.store.jobs.outcomes import COMPLETED, Verdict
 from oarlock.store.reports import rollups
 from oarlock.store.reports.rollups import Figures
 from oarlock.worker.attempt import UNCOMMITTED
-from oarlock.worker.threads import riding_out
 
 # The histograms' upper bounds, in seconds. Stored totals are named after them.
 BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, float("inf"))
@@ -87,7 +87,7 @@ class Meter:
         prune_at = time.monotonic() + IDLE_INTERVAL
         while not self._stopping.wait(INTERVAL):
             self._sum_up()
-            with riding_out("saving metrics"):
+            with suppress_and_log("saving metrics"):
                 began = time.monotonic()
                 if began >= (save_at if self._figures else look_at):
                     more = self._save()
@@ -98,7 +98,7 @@ class Meter:
                 if began >= prune_at and not self._database.run(rollups.prune(), timeout=BACKGROUND_TIMEOUT):
                     prune_at = began + PRUNE_INTERVAL
         self._sum_up()
-        with riding_out("saving metrics"):
+        with suppress_and_log("saving metrics"):
             for _ in range(LAST_TRIES):
                 # With nothing to save, a stop does not wait on a database that may be gone.
                 if self._figures:

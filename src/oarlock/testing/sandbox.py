@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any, Protocol, Self, TypeVar, Unpack, overload
 
 from oarlock.app import App
+from oarlock.background import in_thread
 from oarlock.client.job import Job
 from oarlock.client.jobs import MAX_LISTED
 from oarlock.model import checks, codec
@@ -20,7 +21,6 @@ from oarlock.store.database.operation import now
 from oarlock.tasks.task import Task
 from oarlock.testing.relocation import relocated
 from oarlock.testing.stepping import Stepper
-from oarlock.worker.threads import in_thread
 
 R = TypeVar("R")
 

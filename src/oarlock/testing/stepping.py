@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from oarlock.app import App
+from oarlock.background import in_thread, start_thread
 from oarlock.model.claims import Claim, Outcome
 from oarlock.store.database import clock
 from oarlock.store.database.operation import Op, T
@@ -25,13 +26,12 @@ from oarlock.tasks.running_job import RunningJob
 from oarlock.tasks.task import Task
 from oarlock.telemetry.recording import Recorder
 from oarlock.worker import attempt
-from oarlock.worker.attempt_log import Narrator
-from oarlock.worker.batching import BatchCrew
+from oarlock.worker.attempt_log import AttemptLog
+from oarlock.worker.batching import BatchSlots
 from oarlock.worker.isolation import Isolation
 from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import DEFAULT_LEASE, WorkerSettings
-from oarlock.worker.slots import Crew
-from oarlock.worker.threads import in_thread, start_thread
+from oarlock.worker.slots import Slots
 from oarlock.worker.watchdog import Watchdog
 
 # Beyond this many in one call, the jobs are taken to go on for ever.
@@ -62,11 +62,11 @@ class Stepper:
         self._claimer = Claimer(self._database, self._scope)
         self._lease = lease
         self._allow_errors = allow_errors
-        self._narrator = Narrator()
+        self._attempt_log = AttemptLog()
         self._recorder = Recorder(self._database, app._hooks.events)
         self._outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
-        self._crews = self._make_crews(app.tasks)
+        self._all_slots = self._make_slots(app.tasks)
         # The job of each attempt so far.
         self.attempted: list[int] = []
 
@@ -80,15 +80,15 @@ class Stepper:
             about = leases.About("sandbox", 0, None, sorted(app.tasks), 1)
             lease = await in_thread(lambda: database.run(leases.open_lease("worker", DEFAULT_LEASE, about)))
             stepper = cls(app, queues, lease, allow_errors=allow_errors)
-            crews = list(set(stepper._crews.values()))
-            watchdog = Watchdog(crews, lambda: None, lambda _: None, lambda: None)
+            all_slots = list(set(stepper._all_slots.values()))
+            watchdog = Watchdog(all_slots, lambda: None, lambda _: None, lambda: None)
             start_thread("watchdog", watchdog.run)
             try:
                 yield stepper
             finally:
                 watchdog.stop()
-                for crew in crews:
-                    crew.close()
+                for slots in all_slots:
+                    slots.close()
                 await stepper.run(leases.close(lease))
 
     async def run(self, op: Op[T]) -> T:
@@ -104,10 +104,10 @@ class Stepper:
                     f"there is still work after {MAX_ATTEMPTS:,} attempts, such as {claims[0].task}"
                 )
             self.attempted += [claim.id for claim in claims]
-            self._crews[claims[0].task].accept(claims)
+            self._all_slots[claims[0].task].accept(claims)
             outcomes = [await self._outcomes.get() for _ in claims]
             verdicts = await in_thread(partial(self._save, outcomes))
-            self._narrator.tell(outcomes, verdicts)
+            self._attempt_log.write(outcomes, verdicts)
             self._recorder.saved(outcomes, verdicts)
             for outcome, verdict in zip(outcomes, verdicts, strict=True):
                 if outcome.failure and verdict != STALE and not self._allow_errors:
@@ -117,17 +117,17 @@ class Stepper:
                         f"{outcome.failure.traceback or outcome.failure}"
                     )
 
-    def _make_crews(self, tasks: Mapping[str, Task[..., Any, Any]]) -> dict[str, Crew]:
+    def _make_slots(self, tasks: Mapping[str, Task[..., Any, Any]]) -> dict[str, Slots]:
         def report(outcome: Outcome) -> None:
             self._loop.call_soon_threadsafe(self._outcomes.put_nowait, outcome)
 
         isolation = _InThisProcess(self._app, None)
-        crews = dict.fromkeys(tasks, Crew(tasks, 1, isolation, report))
+        all_slots = dict.fromkeys(tasks, Slots(tasks, 1, isolation, report))
         for name, task in tasks.items():
             if isinstance(task, BatchTask):
-                crews[name] = crew = BatchCrew(task, [name], isolation, report)
-                crew.hurry()
-        return crews
+                all_slots[name] = slots = BatchSlots(task, [name], isolation, report)
+                slots.stop_waiting()
+        return all_slots
 
     def _claim(self) -> list[Claim]:
         """The next job, and with a batch task's the others that fit in its batch."""
@@ -159,8 +159,8 @@ class Stepper:
             timers = self._database.run(clock.timers())
             if timers.other > timers.now:
                 break
-            for chore in (maintenance.expire, maintenance.promote, maintenance.reconcile):
-                while self._database.run(chore(0.0)):
+            for task in (maintenance.expire, maintenance.promote, maintenance.reconcile):
+                while self._database.run(task(0.0)):
                     pass
             rounds += 1
         return rounds > 0

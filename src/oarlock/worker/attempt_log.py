@@ -15,29 +15,29 @@ log = logging.getLogger("oarlock")
 COMPLETIONS_LISTED = 100
 
 
-class Narrator:
+class AttemptLog:
     def __init__(self) -> None:
         self._second_began = 0.0
         self._completions = 0
 
-    def tell(self, outcomes: Sequence[Outcome], verdicts: Sequence[Verdict]) -> None:
+    def write(self, outcomes: Sequence[Outcome], verdicts: Sequence[Verdict]) -> None:
         if time.monotonic() - self._second_began > 1:
-            self.sum_up()
+            self.flush()
         verbose = log.isEnabledFor(logging.DEBUG)
         for outcome, verdict in zip(outcomes, verdicts, strict=True):
             if verdict.state == "completed" and not verbose:
                 self._completions += 1
                 if self._completions > COMPLETIONS_LISTED:
                     continue
-            _tell(outcome, verdict)
+            _log_outcome(outcome, verdict)
 
-    def sum_up(self) -> None:
+    def flush(self) -> None:
         if self._completions > COMPLETIONS_LISTED:
             log.info("%d more jobs completed", self._completions - COMPLETIONS_LISTED)
         self._second_began, self._completions = time.monotonic(), 0
 
 
-def _tell(outcome: Outcome, verdict: Verdict) -> None:
+def _log_outcome(outcome: Outcome, verdict: Verdict) -> None:
     failure = outcome.failure
     extra = log_fields(outcome.claim) | {"traceback": failure and failure.traceback}
     if is_completion(outcome, verdict):

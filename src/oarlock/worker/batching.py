@@ -13,13 +13,13 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+from oarlock.background import in_thread
 from oarlock.model.claims import Outcome
 from oarlock.model.redaction import Scrubber
 from oarlock.tasks.batch import BatchTask, outcomes_of, result_of
 from oarlock.tasks.running_job import Interruption, RunningJob, current, running_batch
 from oarlock.worker.isolation import Isolation
-from oarlock.worker.slots import Crew
-from oarlock.worker.threads import in_thread
+from oarlock.worker.slots import Slots
 
 
 class _Member(NamedTuple):
@@ -33,7 +33,7 @@ class _Call(NamedTuple):
     handle: asyncio.Task[Sequence[Any]]
 
 
-class BatchCrew(Crew):
+class BatchSlots(Slots):
     def __init__(
         self, task: BatchTask, names: Sequence[str], isolation: Isolation, report: Callable[[Outcome], None]
     ) -> None:
@@ -42,10 +42,10 @@ class BatchCrew(Crew):
         stand_in._is_async = True
         stand_in._signature = copy(task._signature)
         stand_in._signature.call_by_name = self._gatherer.join
-        slots = task._batching.size * task._batching.concurrency
-        super().__init__(dict.fromkeys(names, stand_in), slots, isolation, report)
+        size = task._batching.size * task._batching.concurrency
+        super().__init__(dict.fromkeys(names, stand_in), size, isolation, report)
 
-    def hurry(self) -> None:
+    def stop_waiting(self) -> None:
         """Wait for no more jobs: the worker is stopping. Call it on the loop."""
         self._gatherer.wait = 0.0
         self._gatherer.dispatch()

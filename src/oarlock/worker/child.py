@@ -13,15 +13,15 @@ from multiprocessing.connection import Connection
 
 import msgspec
 
+from oarlock.background import start_thread
 from oarlock.model.claims import Outcome
 from oarlock.telemetry.events import JobEvent
 from oarlock.worker import attempt, spawning
-from oarlock.worker.heartbeat import Kept
+from oarlock.worker.heartbeat import Lease
 from oarlock.worker.loading import load_app
-from oarlock.worker.run_loop import Overseer
+from oarlock.worker.run_loop import SupervisorLink
 from oarlock.worker.settings import WorkerSettings
 from oarlock.worker.spawning import Inheritance
-from oarlock.worker.threads import start_thread
 from oarlock.worker.worker import Worker
 
 log = logging.getLogger("oarlock")
@@ -59,7 +59,7 @@ Message = Working | Retiring | Parting | Broken
 
 class _Supervised:
     def __init__(self, line: Connection, shared_file: int) -> None:
-        self.supervisor: Overseer | None = self
+        self.supervisor: SupervisorLink | None = self
         self._line = line
         self._sending = threading.Lock()
         # Shared memory is current however long this process has been unable to read messages.
@@ -69,18 +69,18 @@ class _Supervised:
         with self._sending:
             self._line.send_bytes(msgspec.msgpack.encode(message))
 
-    def keep(self, lease: int, valid_until: float) -> Kept:
+    def start_renewing(self, lease: int, valid_until: float) -> Lease:
         self._valid_until[0] = valid_until
         self.send(Working(lease))
-        return Kept(lease, self._valid_until)
+        return Lease(lease, self._valid_until)
 
     async def give_up(self, lease: int, unsaved: Sequence[Outcome], *, drained: bool) -> None:
-        self.part(unsaved, drained=drained)
+        self.announce_exit(unsaved, drained=drained)
 
-    def retire(self) -> None:
+    def request_replacement(self) -> None:
         self.send(Retiring())
 
-    def part(self, unsaved: Sequence[Outcome], *, drained: bool = False) -> None:
+    def announce_exit(self, unsaved: Sequence[Outcome], *, drained: bool = False) -> None:
         self.send(Parting(list(unsaved), drained))
 
 

@@ -1,4 +1,4 @@
-"""The claims that one lease holds, from when they are made until their outcomes are saved."""
+"""The thread that saves outcomes in batches, and tracks each claim until its outcome is saved."""
 
 import threading
 import time
@@ -8,22 +8,21 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from operator import attrgetter
 
+from oarlock.background import log_retried_error
 from oarlock.model.claims import Claim, Failure, Outcome
 from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.jobs import leases
-from oarlock.store.jobs import outcomes as settling
-from oarlock.store.jobs.outcomes import BUSY, COMPLETED, Verdict
-from oarlock.worker.threads import complain
+from oarlock.store.jobs.outcomes import BUSY, COMPLETED, Verdict, complete_plain, settle
 
 MAX_BATCH = 4000
 MAX_BATCH_BYTES = 16 * 1024 * 1024
-# Claiming pauses while this many outcomes are unsaved.
-BACKLOG = 2 * MAX_BATCH
+# The `Fetcher` pauses while more outcomes than this are unsaved.
+MAX_PENDING = 2 * MAX_BATCH
 BUSY_PAUSE = 0.05
 ERROR_PAUSE = 0.5
-# A claim whose answer was lost may still commit for this long.
-DOUBT = 60.0
+# A claim statement whose reply was lost may still commit for this long.
+LATE_COMMIT_SECONDS = 60.0
 
 _TICK = 0.005
 _CLAIM = attrgetter("claim")
@@ -31,8 +30,8 @@ _RESULT = attrgetter("result")
 Saved = Callable[[Sequence[Outcome], Sequence[Verdict]], None]
 
 
-class Ledger:
-    """Sends whatever is pending as soon as the last batch returns, and never drops an outcome."""
+class Completer:
+    """Sends all pending outcomes as soon as the previous batch is saved, and retries through an outage."""
 
     def __init__(self, database: Database, lease: int, on_saved: Saved) -> None:
         self._database = database
@@ -40,7 +39,7 @@ class Ledger:
         self._on_saved = on_saved
         self._held: set[Claim] = set()
         self._claiming = threading.Lock()
-        self._doubt_until = 0.0
+        self._unconfirmed_until = 0.0
         self._pending: deque[Outcome] = deque()
         self._sending: list[Outcome] = []
         self._busy: list[Outcome] = []
@@ -49,7 +48,7 @@ class Ledger:
 
     @property
     def backed_up(self) -> bool:
-        return len(self._pending) > BACKLOG
+        return len(self._pending) > MAX_PENDING
 
     @property
     def holds_nothing(self) -> bool:
@@ -61,7 +60,7 @@ class Ledger:
 
     @contextmanager
     def claiming(self) -> Iterator[int]:
-        """Between a claim's commit and `hold`, an audit would take its jobs for strays."""
+        """Hold this from a claim until `hold`, or `release_orphans` could hand the new jobs back."""
         with self._claiming:
             yield self._lease
 
@@ -82,23 +81,23 @@ class Ledger:
         while not (self._stopping or self._held.isdisjoint(claims)) and time.monotonic() < deadline:
             time.sleep(_TICK)
 
-    def doubt(self) -> None:
-        """A claim failed in a way that leaves open whether it committed."""
-        self._doubt_until = time.monotonic() + DOUBT
+    def note_unconfirmed_claim(self) -> None:
+        """A claim statement raised but may have committed, so `release_orphans` must look for its jobs."""
+        self._unconfirmed_until = time.monotonic() + LATE_COMMIT_SECONDS
 
-    def audit(self) -> None:
+    def release_orphans(self) -> None:
         """Hand back the jobs that the database has under this lease and this process never received."""
-        if doubted_until := self._doubt_until:
+        if unconfirmed_until := self._unconfirmed_until:
             began = time.monotonic()
             with self._claiming:
                 known = {(claim.id, claim.number) for claim in self._held.copy()}
                 held = self._database.run(leases.held_by(self._lease), timeout=BACKGROUND_TIMEOUT)
-            strays = [claim for claim in held if (claim.id, claim.number) not in known]
-            self.hold(strays)
-            self.release(strays)
-            # Only an audit ends the doubt, however long an outage has kept audits from running.
-            if began > doubted_until == self._doubt_until:
-                self._doubt_until = 0.0
+            orphans = [claim for claim in held if (claim.id, claim.number) not in known]
+            self.hold(orphans)
+            self.release(orphans)
+            # Cleared only by a check that began after the deadline, as an outage can delay every check.
+            if began > unconfirmed_until == self._unconfirmed_until:
+                self._unconfirmed_until = 0.0
 
     def stop(self) -> list[Outcome]:
         """Gives the outcomes that may not have been saved."""
@@ -116,7 +115,7 @@ class Ledger:
                 self._save(self._sending)
                 self._sending = []
             except Exception as error:
-                complain("saving outcomes", error)
+                log_retried_error("saving outcomes", error)
                 if not isinstance(error, DatabaseUnavailable):
                     self._save_singly()
                 time.sleep(ERROR_PAUSE)
@@ -127,7 +126,7 @@ class Ledger:
         batch = list(islice(self._pending.copy(), MAX_BATCH))
         while sum(map(len, map(_RESULT, batch))) > MAX_BATCH_BYTES and len(batch) > 1:
             del batch[len(batch) // 2 :]
-        # They are here before they leave the deque, so that `stop` cannot miss them.
+        # Fill `_sending` before emptying `_pending`, or a concurrent `stop` would miss these outcomes.
         self._sending, self._busy = self._busy + batch, []
         for _ in batch:
             self._pending.popleft()
@@ -137,9 +136,7 @@ class Ledger:
         if plain := [o for o in batch if o.kind == "completed" and not o.claim.linked]:
             ids = []
             with suppress(DatabaseLocked):
-                ids = self._database.run(
-                    settling.complete_plain(plain), single=True, timeout=BACKGROUND_TIMEOUT
-                )
+                ids = self._database.run(complete_plain(plain), single=True, timeout=BACKGROUND_TIMEOUT)
             if len(ids) == len(batch):
                 rest = []
             else:
@@ -148,7 +145,7 @@ class Ledger:
                 rest = self._sending = [o for o in batch if o.claim.id not in done or o.kind != "completed"]
             self._saved(plain, [COMPLETED] * len(plain))
         if rest:
-            verdicts = self._database.run(settling.settle(rest), timeout=BACKGROUND_TIMEOUT)
+            verdicts = self._database.run(settle(rest), timeout=BACKGROUND_TIMEOUT)
             pairs = list(zip(rest, verdicts, strict=True))
             self._busy += [outcome for outcome, verdict in pairs if verdict is BUSY]
             self._saved(
@@ -156,7 +153,7 @@ class Ledger:
             )
 
     def _save_singly(self) -> None:
-        """The database refused the batch itself, and one job's content must not hold up the others."""
+        """After the database refused a batch, keep one job's bad content from blocking the others."""
         batch, self._sending = self._sending, []
         for outcome in batch:
             try:
@@ -167,7 +164,7 @@ class Ledger:
                 failure = Failure(
                     "InvalidResult", f"the database refused the outcome: {type(error).__name__}"
                 )
-                # These two classes are about content; anything else may pass, and the outcome is kept.
+                # SQLSTATE class 22 and UnicodeError blame the content. Other errors may be transient.
                 refused = str(getattr(error, "sqlstate", "")).startswith("22") or isinstance(
                     error, UnicodeError
                 )

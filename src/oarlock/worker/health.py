@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import TYPE_CHECKING
 
+from oarlock.background import start_thread
 from oarlock.model.errors import ConfigurationError
 from oarlock.store.database.database import Database
-from oarlock.worker.threads import start_thread
 
 if TYPE_CHECKING:
     from oarlock.telemetry.prometheus import Exporter

@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from oarlock.background import suppress_and_log
 from oarlock.model.claims import Failure, Outcome
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database.database import Connection, Database
 from oarlock.store.database.operation import Op, T
 from oarlock.store.jobs import leases
-from oarlock.worker.threads import riding_out
 
 log = logging.getLogger("oarlock")
 
@@ -20,22 +20,22 @@ LOST = -1.0
 
 
 @dataclass
-class Kept:
+class Lease:
     """A lease. `valid_until[0]` is a monotonic time, or LOST; it may be memory shared with a child."""
 
     id: int
     valid_until: "memoryview[float]"
     # Set while its process is stopped by a signal, so that its jobs pass to others.
-    neglected: bool = False
+    suspended: bool = False
 
 
-class Keeper:
+class Heartbeat:
     """Has a connection of its own, so that no other work can delay a renewal."""
 
     def __init__(self, database: Database, period: float) -> None:
         self._database = database
         self._period = period
-        self._kept: dict[int, Kept] = {}
+        self._leases: dict[int, Lease] = {}
         self._closing: deque[tuple[int, Sequence[Outcome], Failure | None]] = deque()
         self._interval = min(leases.MAX_RENEWAL_INTERVAL, period / 5)
         self._reaper = leases.Reaper(self._interval)
@@ -43,17 +43,17 @@ class Keeper:
         self._wake = threading.Event()
         self._stopping = False
         # Whether the last renewal reached the database.
-        self.in_touch = False
+        self.connected = False
 
     @property
     def has_closed_all(self) -> bool:
         return not self._closing
 
-    def keep(self, lease: Kept) -> None:
-        self._kept[lease.id] = lease
+    def start_renewing(self, lease: Lease) -> None:
+        self._leases[lease.id] = lease
 
     def give_up(self, lease: int, unsaved: Sequence[Outcome], death: Failure | None = None) -> None:
-        self._kept.pop(lease, None)
+        self._leases.pop(lease, None)
         self._closing.append((lease, unsaved, death))
         self._wake.set()
 
@@ -63,7 +63,7 @@ class Keeper:
 
     def run(self) -> None:
         while not self._stopping:
-            with riding_out("renewing leases"):
+            with suppress_and_log("renewing leases"):
                 self._renew()
                 self._close_given_up()
                 for lease in self._run(self._reaper.reap()):
@@ -74,23 +74,23 @@ class Keeper:
             self._connection.close()
 
     def _renew(self) -> None:
-        kept = [lease for lease in list(self._kept.values()) if not lease.neglected]
+        renewed = [lease for lease in list(self._leases.values()) if not lease.suspended]
         # A lease being closed is renewed too, or a reaper could take it with its outcomes unsaved.
-        ids = [lease.id for lease in kept] + [closing[0] for closing in self._closing.copy()]
+        ids = [lease.id for lease in renewed] + [closing[0] for closing in self._closing.copy()]
         asked_at = time.monotonic()
         try:
             moment, alive = self._run(leases.renew(ids))
         except Exception as error:
-            self.in_touch = False
+            self.connected = False
             # If this process cannot write to the file, no reaper can.
             if isinstance(error, DatabaseUnavailable) and not self._database.remote:
-                for lease in kept:
+                for lease in renewed:
                     if lease.valid_until[0] != LOST:
                         lease.valid_until[0] = time.monotonic() + self._period
             raise
-        self.in_touch = True
+        self.connected = True
         self._reaper.saw_writable(moment)
-        for lease in kept:
+        for lease in renewed:
             lease.valid_until[0] = asked_at + self._period if lease.id in alive else LOST
 
     def _close_given_up(self) -> None:

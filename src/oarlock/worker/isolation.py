@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from oarlock.app import App
+from oarlock.background import in_thread, start_thread
 from oarlock.model.claims import Claim, Outcome
 from oarlock.model.errors import ConfigurationError
 from oarlock.tasks.hooks import hooked
@@ -22,7 +23,6 @@ from oarlock.tasks.task import Task, importable_name
 from oarlock.worker import attempt, spawning
 from oarlock.worker.loading import load_app
 from oarlock.worker.spawning import Inheritance
-from oarlock.worker.threads import in_thread, start_thread
 
 # Starting a process is slow, so one is kept for this long after its last attempt.
 IDLE_SECONDS = 30.0

@@ -1,4 +1,4 @@
-"""A worker's life under one lease: claim and run until told to stop, then wind down."""
+"""A worker's run under one lease: start its threads, run jobs until `stop`, then shut down gracefully."""
 
 import asyncio
 import logging
@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Protocol
 
+from oarlock.background import start_thread, suppress_and_log
 from oarlock.model.claims import Outcome, Scope
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
 from oarlock.store.database.operation import column
@@ -17,17 +18,16 @@ from oarlock.tasks.batch import BatchTask
 from oarlock.tasks.running_job import RunningJob, log_fields
 from oarlock.telemetry.recording import Recorder
 from oarlock.worker import attempt
-from oarlock.worker.attempt_log import Narrator
-from oarlock.worker.batching import BatchCrew
-from oarlock.worker.completer import Ledger
-from oarlock.worker.fetcher import Intake
-from oarlock.worker.heartbeat import LOST, Kept
+from oarlock.worker.attempt_log import AttemptLog
+from oarlock.worker.batching import BatchSlots
+from oarlock.worker.completer import Completer
+from oarlock.worker.fetcher import Fetcher
+from oarlock.worker.heartbeat import LOST, Lease
 from oarlock.worker.isolation import Isolation
-from oarlock.worker.maintenance_loop import Upkeep
+from oarlock.worker.maintenance_loop import MaintenanceLoop
 from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import WorkerSettings
-from oarlock.worker.slots import YIELD_EVERY, YIELD_EVERY_ON_SQLITE, Crew
-from oarlock.worker.threads import riding_out, start_thread
+from oarlock.worker.slots import YIELD_EVERY, YIELD_EVERY_ON_SQLITE, Slots
 from oarlock.worker.watchdog import Watchdog, interrupt_all, running
 
 if TYPE_CHECKING:
@@ -35,32 +35,32 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("oarlock")
 
-# After the grace period: how long interrupted jobs get to stop, and outcomes to be saved.
-UNWIND = 1.0
-FLUSH = 2.0
+# After the grace period, interrupted jobs get UNWIND_SECONDS to stop, and the completer FLUSH_SECONDS.
+UNWIND_SECONDS = 1.0
+FLUSH_SECONDS = 2.0
 CHECK_INTERVAL = 1.0
 DRAIN_CHECK_INTERVAL = 0.05
 _TICK = 0.01
 
 
-class Overseer(Protocol):
-    """What a supervisor can be asked, from any thread."""
+class SupervisorLink(Protocol):
+    """Requests from a child process to its supervisor. Any thread may make them."""
 
-    def retire(self) -> None:
+    def request_replacement(self) -> None:
         """Start a process to take over from this one."""
 
-    def part(self, unsaved: Sequence[Outcome], *, drained: bool = False) -> None:
-        """End this process if it does not exit, and then save these."""
+    def announce_exit(self, unsaved: Sequence[Outcome], *, drained: bool = False) -> None:
+        """Have the supervisor save `unsaved` once this process is gone, and kill it if it lingers."""
 
 
-class Shift:
+class RunLoop:
     def __init__(
         self,
         app: "App",
         settings: WorkerSettings,
-        lease: Kept,
+        lease: Lease,
         isolation: Isolation,
-        supervisor: Overseer | None,
+        supervisor: SupervisorLink | None,
         recorder: Recorder,
     ) -> None:
         self._database = app._database
@@ -71,96 +71,96 @@ class Shift:
         self._supervisor = supervisor
         self._abandoned = False
         self._loop = asyncio.get_running_loop()
-        self._narrator = Narrator()
+        self._attempt_log = AttemptLog()
         self._recorder = recorder
-        self._ledger = Ledger(self._database, lease.id, self._saved)
-        report = self._ledger.report
+        self._completer = Completer(self._database, lease.id, self._saved)
+        report = self._completer.report
         yield_every = YIELD_EVERY if self._database.remote else YIELD_EVERY_ON_SQLITE
-        crews = [
-            (scope, Crew(app.tasks, size, isolation, report, yield_every))
+        all_slots = [
+            (scope, Slots(app.tasks, size, isolation, report, yield_every))
             for scope, size in _scopes(app, settings)
         ]
-        crews += [
-            (settings.scope(names), BatchCrew(task, names, isolation, report))
+        all_slots += [
+            (settings.scope(names), BatchSlots(task, names, isolation, report))
             for task, names in _batch_tasks(app).items()
         ]
-        self._intakes = [
-            Intake(Claimer(self._database, scope), crew, self._ledger, self._lease_is_valid)
-            for scope, crew in crews
+        self._fetchers = [
+            Fetcher(Claimer(self._database, scope), slots, self._completer, self._lease_is_valid)
+            for scope, slots in all_slots
         ]
-        self._crews = [intake.crew for intake in self._intakes]
+        self._all_slots = [fetcher.slots for fetcher in self._fetchers]
         self._check_now = threading.Event()
-        self._over = False
+        self._closed = False
         self._ending = asyncio.Event()
         self._deadline = float("inf")
         self._stuck: set[RunningJob] = set()
         self.drained = False
 
     def stop(self, grace: float) -> None:
-        """Stop claiming, and give running jobs this long. Any thread may call it, and again to hurry."""
+        """Stop claiming, and give running jobs `grace` seconds. Thread-safe; a second call can shorten it."""
         self._deadline = min(self._deadline, time.monotonic() + grace)
-        if not self._over:
-            for intake in self._intakes:
-                intake.stop()
+        if not self._closed:
+            for fetcher in self._fetchers:
+                fetcher.stop()
             self._loop.call_soon_threadsafe(self._ending.set)
 
     async def run(self) -> list[Outcome]:
-        """Gives the outcomes that are unsaved, and those of attempts that would not stop."""
-        upkeep = Upkeep(self._database, self._scheduler)
-        watchdog = Watchdog(self._crews, self._check_lease, self._give_up_on, self._abandon)
+        """Return the outcomes that are still unsaved, including those of attempts that would not stop."""
+        maintenance_loop = MaintenanceLoop(self._database, self._scheduler)
+        watchdog = Watchdog(self._all_slots, self._check_lease, self._give_up_on, self._abandon)
         with ExitStack() as stack:
             stack.callback(self._close)
             stack.enter_context(self._database.listener.subscribed("work", self._wake))
             stack.enter_context(self._database.listener.subscribed("cancel", self._check_now.set))
-            parts: list[Upkeep | Watchdog | Intake] = [upkeep, watchdog, *self._intakes]
+            parts: list[MaintenanceLoop | Watchdog | Fetcher] = [maintenance_loop, watchdog, *self._fetchers]
             for part in parts:
                 stack.callback(part.stop)
                 start_thread(type(part).__name__.lower(), part.run)
-            start_thread("ledger", self._ledger.run)
+            start_thread("completer", self._completer.run)
             start_thread("checks", self._run_checks)
             await self._ending.wait()
             await self._wind_down()
             return self._unsaved()
 
     def _unsaved(self) -> list[Outcome]:
-        unstopped = [attempt.interrupted(job) for _, job in running(self._crews)]
-        return unstopped + self._ledger.stop()
+        unstopped = [attempt.interrupted(job) for _, job in running(self._all_slots)]
+        return unstopped + self._completer.stop()
 
     def _abandon(self) -> None:
-        """A task that will not stop holds the loop, so nothing here can wind down."""
+        """A stuck task blocks the event loop, so `_wind_down` cannot run and the supervisor must kill us."""
         if self._supervisor and not self._abandoned:
             self._abandoned = True
-            self._supervisor.part(self._unsaved())
+            self._supervisor.announce_exit(self._unsaved())
 
     async def _wind_down(self) -> None:
         def only_stuck_jobs_remain() -> bool:
-            return all(job in self._stuck for _, job in running(self._crews))
+            return all(job in self._stuck for _, job in running(self._all_slots))
 
-        for crew in self._crews:
-            if isinstance(crew, BatchCrew):
-                crew.hurry()
+        for slots in self._all_slots:
+            if isinstance(slots, BatchSlots):
+                slots.stop_waiting()
         await _until(lambda: only_stuck_jobs_remain() or time.monotonic() > self._deadline)
-        interrupt_all(self._crews, "release")
-        await _until(only_stuck_jobs_remain, UNWIND)
-        await _until(lambda: self._ledger.all_saved, FLUSH)
+        interrupt_all(self._all_slots, "release")
+        await _until(only_stuck_jobs_remain, UNWIND_SECONDS)
+        await _until(lambda: self._completer.all_saved, FLUSH_SECONDS)
 
     def _close(self) -> None:
-        self._over = True
+        self._closed = True
         self._check_now.set()
-        self._ledger.stop()
-        self._narrator.sum_up()
-        for crew in self._crews:
-            crew.close()
+        self._completer.stop()
+        self._attempt_log.flush()
+        for slots in self._all_slots:
+            slots.close()
 
     def _wake(self) -> None:
-        for intake in self._intakes:
-            intake.wake.set()
+        for fetcher in self._fetchers:
+            fetcher.wake.set()
 
     def _saved(self, outcomes: Sequence[Outcome], verdicts: Sequence[Verdict]) -> None:
-        self._narrator.tell(outcomes, verdicts)
+        self._attempt_log.write(outcomes, verdicts)
         self._recorder.saved(outcomes, verdicts)
         if any(o.claim.in_lane or o.claim.linked or o.kind != "completed" for o in outcomes):
-            self._wake()  # there may be a hint to act on, and the notification may be throttled
+            self._wake()  # these outcomes can make jobs claimable, and NOTIFY may be throttled
 
     def _lease_is_valid(self) -> bool:
         return time.monotonic() < self._lease.valid_until[0]
@@ -171,45 +171,45 @@ class Shift:
                 log.warning("This worker's lease was taken away; its jobs belong to others now")
                 self.stop(0)
         elif not self._lease_is_valid():
-            if any(job._interruption is None for _, job in running(self._crews)):
+            if any(job._interruption is None for _, job in running(self._all_slots)):
                 log.warning("The lease could not be renewed, so this worker stops its jobs")
-            interrupt_all(self._crews, "release")
+            interrupt_all(self._all_slots, "release")
 
     def _give_up_on(self, job: RunningJob) -> None:
         remedy = "its process will be replaced" if self._supervisor else "it keeps its slot until it returns"
         log.warning("The task does not stop when told to; %s", remedy, extra=log_fields(job._claim))
         if self._supervisor:
             if not self._stuck and self._deadline == float("inf"):
-                self._supervisor.retire()
+                self._supervisor.request_replacement()
             self._stuck.add(job)
-            self.stop(float("inf"))  # its neighbours did nothing wrong, and may finish
+            self.stop(float("inf"))  # no deadline, so the other running jobs can finish
 
     def _run_checks(self) -> None:
-        while not self._over:
+        while not self._closed:
             self._check_now.wait(DRAIN_CHECK_INTERVAL if self._settings.drain else CHECK_INTERVAL)
             self._check_now.clear()
-            with riding_out("checking on jobs"):
-                self._ledger.audit()
+            with suppress_and_log("checking on jobs"):
+                self._completer.release_orphans()
                 self._stop_cancelled()
                 if self._settings.drain and not self._ending.is_set() and self._is_drained():
                     self.drained = True
                     self.stop(self._settings.grace)
-            time.sleep(_TICK)  # on SQLite, every commit looks like a cancellation
+            time.sleep(_TICK)  # SQLite's listener sets `_check_now` on every commit, which would spin
 
     def _stop_cancelled(self) -> None:
-        if not self._ledger.holds_nothing:
+        if not self._completer.holds_nothing:
             op = column("cancelling_under_lease", lease=self._lease.id)
             if ids := set(self._database.run(op, timeout=BACKGROUND_TIMEOUT)):
-                for crew in self._crews:
-                    crew.hand_back()
-                for crew, job in running(self._crews):
+                for slots in self._all_slots:
+                    slots.hand_back()
+                for slots, job in running(self._all_slots):
                     if job.id in ids:
-                        crew.interrupt(job, "cancel")
+                        slots.interrupt(job, "cancel")
 
     def _is_drained(self) -> bool:
-        if not self._ledger.holds_nothing or not all(intake.starved_since for intake in self._intakes):
+        if not self._completer.holds_nothing or not all(fetcher.empty_since for fetcher in self._fetchers):
             return False
-        return not any(intake.claimer.has_pending_work() for intake in self._intakes)
+        return not any(fetcher.claimer.has_pending_work() for fetcher in self._fetchers)
 
 
 def _batch_tasks(app: "App") -> dict[BatchTask, list[str]]:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from oarlock.background import suppress_and_log
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.model.recurrence.definition import Definition
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
@@ -14,7 +15,6 @@ from oarlock.store.database.operation import Op, T, now, query
 from oarlock.store.jobs.positions import Sweep
 from oarlock.store.schedules import declarations, firing
 from oarlock.worker.settings import WorkerSettings
-from oarlock.worker.threads import riding_out
 
 if TYPE_CHECKING:
     from oarlock.app import App
@@ -62,7 +62,7 @@ class Scheduler:
         pause = 0.0
         while not stopping.wait(pause):
             pause = POLL_INTERVAL
-            with riding_out("firing schedules"):
+            with suppress_and_log("firing schedules"):
                 pause = self.turn()
 
     def turn(self) -> float:

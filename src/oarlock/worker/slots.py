@@ -1,7 +1,7 @@
-"""A number of slots, the claims that wait for one, and the attempts that fill them.
+"""A worker's concurrency slots: the claims that wait for one, and the attempts running in them.
 
-Jobs start and end on the loop, on task threads and on the intake's thread. The deques and the set
-are the only shared state, and each use of them is one atomic call, so the hot path takes no lock.
+Jobs start and end on the event loop, on task threads and on the fetcher's thread. `waiting`, `_free` and
+`running` are the only shared state, and each use of them is one atomic call, so the hot path takes no lock.
 """
 
 import asyncio
@@ -25,8 +25,9 @@ from oarlock.worker.isolation import Isolation
 from oarlock.worker.threads import ThreadPool
 
 # Only jobs shorter than this are worth claiming ahead of a free slot.
-QUICK = 0.05
-# After how many quick jobs the loop lets go of the GIL. On SQLite, whoever waits has the write lock.
+QUICK_JOB_SECONDS = 0.05
+# The event loop releases the GIL after this many quick jobs. It does so more often on SQLite, where
+# the thread that waits for the GIL may hold the database's write lock.
 YIELD_EVERY = 64
 YIELD_EVERY_ON_SQLITE = 16
 
@@ -43,7 +44,7 @@ class SlowJob(NamedTuple):
     ended_at: float
 
 
-class Crew:
+class Slots:
     def __init__(
         self,
         tasks: Mapping[str, Task[..., Any, Any]],
@@ -63,20 +64,20 @@ class Crew:
         self.low_water = 0
         self._tasks = dict(tasks)
         self._process_tasks = {name for name, task in tasks.items() if "executor" in task._settings.values}
-        self._slots: deque[None] = deque([None] * size)
+        self._free: deque[None] = deque([None] * size)
         self._isolation = isolation
         self._report = report
         self._yield_every = yield_every
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
-        # Each attempt gets a copy, so that it sees what start-up hooks set and nothing a neighbour did.
+        # Each attempt runs in a copy, so it sees the start-up hooks' context variables but no other job's.
         self._context = contextvars.copy_context()
         self._threads = ThreadPool()
         self._claimed_at = monotonic()
 
     @property
     def free_slots(self) -> int:
-        return len(self._slots)
+        return len(self._free)
 
     def accept(self, claims: list[Claim]) -> None:
         self._claimed_at = monotonic()
@@ -90,7 +91,7 @@ class Crew:
             self._fill_slots()
 
     def hand_back(self) -> list[Claim]:
-        """Give up the claims that have not started."""
+        """Release the claims that have not started."""
         claims = []
         with suppress(IndexError):
             while True:
@@ -114,13 +115,13 @@ class Crew:
     def _fill_slots(self) -> None:
         while self.waiting:
             try:
-                self._slots.pop()
+                self._free.pop()
             except IndexError:
                 return
             if job := self._next_job():
                 self._start(job)
             else:
-                self._slots.append(None)
+                self._free.append(None)
 
     def _next_job(self) -> RunningJob | None:
         while True:
@@ -133,18 +134,18 @@ class Crew:
             else:
                 job = RunningJob(self._tasks[claim.task], claim)
                 if claim.crashes or claim.meta or claim.task in self._process_tasks:
-                    job._apart = _runs_apart(job)
+                    job._isolated = _needs_isolation(job)
                 self.running.add(job)
                 return job
 
     def _start(self, job: RunningJob) -> None:
-        if not (job._task._is_async or job._apart):
+        if not (job._task._is_async or job._isolated):
             try:
                 self._threads.submit(partial(self._work_on_thread, job))
             except RuntimeError as error:  # the system has no thread to spare
                 self._report(Outcome(job._claim, "snoozed", failure=attempt.describe(error), delay=1.0))
                 self.running.discard(job)
-                self._slots.append(None)
+                self._free.append(None)
         elif threading.get_ident() == self._loop_thread:
             self._start_on_loop(job)
         else:
@@ -162,15 +163,15 @@ class Crew:
             timeout = job._claim.timeout
             timer = timeout and self._loop.call_later(timeout, self.interrupt, job, "timeout")
             try:
-                outcome = await (self._isolation.run(job) if job._apart else attempt.run_on_loop(job))
-            except (GeneratorExit, Exception) as error:  # the first comes from a task that the job awaited
+                outcome = await (self._isolation.run(job) if job._isolated else attempt.run_on_loop(job))
+            except (GeneratorExit, Exception) as error:  # an awaited task can raise GeneratorExit
                 outcome = Outcome(job._claim, "error", failure=attempt.describe(error))
             if timer:
                 timer.cancel()
         job._stop = job._handle = None
         if (self.quick_finishes + 1) % self._yield_every == 0 and self.waiting:
-            # The loop takes the GIL back faster than a waiting thread can wake, which would
-            # leave the database idle until these jobs ran out.
+            # Without a real sleep the loop retakes the GIL before the fetcher or completer can wake,
+            # and the database sits idle until `waiting` is empty.
             sleep(1e-6)
         if following := self._finish(job, outcome):
             (self._start_on_loop if following._task._is_async else self._start)(following)
@@ -180,12 +181,12 @@ class Crew:
         while job:
             outcome = self._begin(job) or self._context.copy().run(attempt.run_on_thread, job, self._loop)
             job = self._finish(job, outcome)
-            if job and (job._task._is_async or job._apart):
+            if job and (job._task._is_async or job._isolated):
                 return self._start(job)
         return None
 
     def _begin(self, job: RunningJob) -> Outcome | None:
-        """Gives an outcome if the attempt is not to start after all."""
+        """Return an outcome if the job must not start: it missed `start_by` or was interrupted."""
         job._started_at = monotonic()
         start_by = job._claim.start_by
         if start_by and job._started_at > start_by:
@@ -194,24 +195,24 @@ class Crew:
         return attempt.interrupted(job) if job._interruption else None
 
     def _finish(self, job: RunningJob, outcome: Outcome) -> RunningJob | None:
-        """Report the outcome, and give the job that takes over the slot."""
+        """Report the outcome, and return the job that takes over the slot."""
         outcome.seconds = monotonic() - job._started_at
-        if outcome.seconds < QUICK:
-            self.quick_finishes += 1  # an estimate, so a lost update does no harm
+        if outcome.seconds < QUICK_JOB_SECONDS:
+            self.quick_finishes += 1  # only sizes the prefetch, so a lost update is harmless
         else:
             self.last_slow = SlowJob(job, monotonic())
         self._report(outcome)
         self.running.discard(job)
         following = self._next_job()
         if following is None:
-            self._slots.append(None)
+            self._free.append(None)
             self._fill_slots()  # claims may have arrived while this slot looked taken
         if len(self.waiting) <= self.low_water and not self.has_room.is_set():
             self.has_room.set()
         return following
 
 
-def _runs_apart(job: RunningJob) -> bool:
+def _needs_isolation(job: RunningJob) -> bool:
     claim, task = job._claim, job._task
     asked = claim.meta and '"executor"' in claim.meta and _read_meta(claim.meta).executor
     if asked or claim.crashes >= CRASHES_BEFORE_ISOLATION:

@@ -16,18 +16,18 @@ from multiprocessing.connection import wait
 import msgspec
 
 from oarlock.app import App
+from oarlock.background import start_thread
 from oarlock.model.errors import ConfigurationError
 from oarlock.telemetry.events import JobEvent, from_news
 from oarlock.worker import child, spawning
-from oarlock.worker.heartbeat import Keeper, Kept
-from oarlock.worker.run_loop import FLUSH, UNWIND
+from oarlock.worker.heartbeat import Heartbeat, Lease
+from oarlock.worker.run_loop import FLUSH_SECONDS, UNWIND_SECONDS
 from oarlock.worker.settings import WorkerSettings
-from oarlock.worker.threads import start_thread
 
 log = logging.getLogger("oarlock")
 
 # How long past the grace period a child may take to unwind, save and run its hooks.
-LAST_CALL = UNWIND + FLUSH + 2.0
+LAST_CALL = UNWIND_SECONDS + FLUSH_SECONDS + 2.0
 MAX_RESTART_DELAY = 10.0
 MAX_EVENTS = 10_000
 
@@ -38,7 +38,7 @@ class _Child:
             shared.truncate(8)
             self.valid_until = memoryview(mmap.mmap(shared.fileno(), 8)).cast("d")
             self.process, self.line = spawning.spawn(child.__name__, [shared.fileno()])
-        self.lease: Kept | None = None
+        self.lease: Lease | None = None
         self.retiring = False
         self.parting: child.Parting | None = None
         self.broken: str | None = None
@@ -47,7 +47,7 @@ class _Child:
 
     @property
     def working(self) -> bool:
-        return self.lease is not None and not (self.retiring or self.parting or self.lease.neglected)
+        return self.lease is not None and not (self.retiring or self.parting or self.lease.suspended)
 
     def send(self, message: object) -> None:
         with suppress(OSError):  # it has died, which the supervisor is about to notice
@@ -73,13 +73,13 @@ class _Child:
         if self.lease and hasattr(os, "waitid"):
             with suppress(ChildProcessError):
                 if change := os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG):
-                    self.lease.neglected = change.si_code == os.CLD_STOPPED
+                    self.lease.suspended = change.si_code == os.CLD_STOPPED
 
 
 class Supervisor:
     def __init__(self, app: App, target: str, settings: WorkerSettings, processes: int) -> None:
         self._orders = child.Orders(spawning.inheritance(app), target, settings)
-        self._keeper = Keeper(app._database, settings.lease)
+        self._heartbeat = Heartbeat(app._database, settings.lease)
         self._wanted = processes
         self._children: list[_Child] = []
         self._signals = self._signals_handled = 0
@@ -94,7 +94,7 @@ class Supervisor:
     @property
     def ready(self) -> bool:
         working = any(each.working for each in self._children)
-        return working and self._keeper.in_touch and not self._signals
+        return working and self._heartbeat.connected and not self._signals
 
     def run(self) -> None:
         """Call on the main thread. Returns once the children have drained or a signal has stopped them."""
@@ -104,7 +104,7 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._count_signal)
-        start_thread("keeper", self._keeper.run)
+        start_thread("heartbeat", self._heartbeat.run)
         while self._wanted or self._children:
             self._start_children()
             lines = [each.line for each in self._children if not each.line.closed]
@@ -114,12 +114,12 @@ class Supervisor:
             for each in list(self._children):
                 self._attend(each)
             self._relay_events()
-        deadline = time.monotonic() + FLUSH
-        while not self._keeper.has_closed_all and time.monotonic() < deadline:
+        deadline = time.monotonic() + FLUSH_SECONDS
+        while not self._heartbeat.has_closed_all and time.monotonic() < deadline:
             time.sleep(0.005)
-        if not self._keeper.has_closed_all:
+        if not self._heartbeat.has_closed_all:
             log.warning("The database did not answer; this worker's jobs return when its lease runs out")
-        self._keeper.stop()
+        self._heartbeat.stop()
         signal.set_wakeup_fd(-1)
         if self._fatal:
             raise ConfigurationError(self._fatal)
@@ -157,8 +157,8 @@ class Supervisor:
         for message in each.receive():
             match message:
                 case child.Working(lease):
-                    each.lease = Kept(lease, each.valid_until)
-                    self._keeper.keep(each.lease)
+                    each.lease = Lease(lease, each.valid_until)
+                    self._heartbeat.start_renewing(each.lease)
                     self._has_worked, self._restart_delay = True, 0.0
                     log.info("Worker %d is ready (pid %d)", lease, each.process.pid)
                 case child.Retiring():
@@ -185,7 +185,7 @@ class Supervisor:
         if each.lease:
             if death:
                 log.warning("Worker %d died: %s", each.lease.id, death.message)
-            self._keeper.give_up(each.lease.id, each.parting.unsaved if each.parting else [], death)
+            self._heartbeat.give_up(each.lease.id, each.parting.unsaved if each.parting else [], death)
             if each.parting and each.parting.drained:
                 self._wanted = max(0, self._wanted - 1)
         elif self._wanted:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from oarlock.tasks.running_job import Interruption, RunningJob, log_fields
-from oarlock.worker.slots import Crew
+from oarlock.worker.slots import Slots
 
 log = logging.getLogger("oarlock")
 
@@ -19,26 +19,26 @@ STALL = 1.0
 PATIENCE = 5.0
 
 
-def running(crews: list[Crew]) -> Iterator[tuple[Crew, RunningJob]]:
-    for crew in crews:
-        for job in crew.running.copy():
-            yield crew, job
+def running(all_slots: list[Slots]) -> Iterator[tuple[Slots, RunningJob]]:
+    for slots in all_slots:
+        for job in slots.running.copy():
+            yield slots, job
 
 
-def interrupt_all(crews: list[Crew], why: Interruption) -> None:
-    for crew, job in running(crews):
-        crew.interrupt(job, why)
+def interrupt_all(all_slots: list[Slots], why: Interruption) -> None:
+    for slots, job in running(all_slots):
+        slots.interrupt(job, why)
 
 
 class Watchdog:
     def __init__(
         self,
-        crews: list[Crew],
+        all_slots: list[Slots],
         check_lease: Callable[[], None],
         on_stuck: Callable[[RunningJob], None],
         on_loop_stuck: Callable[[], None],
     ) -> None:
-        self._crews = crews
+        self._all_slots = all_slots
         self._check_lease = check_lease
         self._on_stuck = on_stuck
         self._on_loop_stuck = on_loop_stuck
@@ -53,7 +53,9 @@ class Watchdog:
 
     def run(self) -> None:
         last = time.monotonic()
-        while not self._stopping.wait(BUSY_TICK if any(crew.running for crew in self._crews) else IDLE_TICK):
+        while not self._stopping.wait(
+            BUSY_TICK if any(slots.running for slots in self._all_slots) else IDLE_TICK
+        ):
             now = time.monotonic()
             if now - last > STALL + IDLE_TICK:
                 # The lease's keeper may have stood still too, and gets a moment to catch up.
@@ -67,12 +69,12 @@ class Watchdog:
             last = time.monotonic()
 
     def _check_jobs(self, now: float) -> None:
-        self._stuck &= {job for _, job in running(self._crews)}
-        for crew, job in running(self._crews):
+        self._stuck &= {job for _, job in running(self._all_slots)}
+        for slots, job in running(self._all_slots):
             timeout = job._claim.timeout
             if job._interruption is None:
                 if timeout and job._started_at and now - job._started_at > timeout:
-                    crew.interrupt(job, "timeout")
+                    slots.interrupt(job, "timeout")
             elif now - job._interrupted_at > PATIENCE and job not in self._stuck:
                 self._stuck.add(job)
                 self._on_stuck(job)
@@ -80,12 +82,12 @@ class Watchdog:
     def _check_loop(self, now: float) -> None:
         pinged_at = self._pinged_at
         if pinged_at is None:
-            if any(crew.running for crew in self._crews):
+            if any(slots.running for slots in self._all_slots):
                 self._pinged_at = now
                 self._loop.call_soon_threadsafe(self._pong)
         elif now - pinged_at > STALL:
             handle = asyncio.current_task(self._loop)
-            job = next(filter(None, (crew.job_of(handle) for crew in self._crews)), None)
+            job = next(filter(None, (slots.job_of(handle) for slots in self._all_slots)), None)
             if job in self._stuck:
                 self._on_loop_stuck()
             elif job and self._reported_ping != pinged_at:
@@ -100,8 +102,8 @@ class Watchdog:
         self._pinged_at = None
 
     def _report_standstill(self, began: float, now: float) -> None:
-        jobs = {job for _, job in running(self._crews)}
-        jobs |= {slow.job for crew in self._crews if (slow := crew.last_slow) and slow.ended_at > began}
+        jobs = {job for _, job in running(self._all_slots)}
+        jobs |= {slow.job for slots in self._all_slots if (slow := slots.last_slow) and slow.ended_at > began}
         suspects = {job.task for job in jobs if job._started_at and job._started_at < now - STALL}
         if suspects:
             log.warning(

@@ -8,29 +8,29 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Protocol, Self
 
+from oarlock.background import in_thread, log_retried_error, start_thread
 from oarlock.model.claims import Outcome
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
 from oarlock.store.jobs import leases, secret_arguments
 from oarlock.tasks.hooks import hooked
 from oarlock.telemetry.recording import Recorder
-from oarlock.worker.heartbeat import Keeper, Kept
+from oarlock.worker.heartbeat import Heartbeat, Lease
 from oarlock.worker.isolation import Isolation
-from oarlock.worker.run_loop import FLUSH, Overseer, Shift
+from oarlock.worker.run_loop import FLUSH_SECONDS, RunLoop, SupervisorLink
 from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import WorkerSettings
-from oarlock.worker.threads import complain, in_thread, start_thread
 
 if TYPE_CHECKING:
     from oarlock.app import App
 
 
-class Custodian(Protocol):
+class LeaseRenewer(Protocol):
     """Whoever renews a worker's lease: a supervisor, or a thread beside it."""
 
-    supervisor: Overseer | None
+    supervisor: SupervisorLink | None
 
-    def keep(self, lease: int, valid_until: float) -> Kept: ...
+    def start_renewing(self, lease: int, valid_until: float) -> Lease: ...
 
     async def give_up(self, lease: int, unsaved: Sequence[Outcome], *, drained: bool) -> None: ...
 
@@ -42,13 +42,13 @@ class Worker:
         self._app = app
         self._settings = settings
         self._target = target
-        self._shift: Shift | None = None
+        self._run_loop: RunLoop | None = None
         self._grace: float | None = None
         self._working = asyncio.Event()
 
     async def run(self) -> None:
         """Work until `stop` is called or, with `drain`, nothing is left. Cancelling it stops it too."""
-        work = asyncio.create_task(self._run_with_own_keeper())
+        work = asyncio.create_task(self._run_with_own_heartbeat())
         try:
             await asyncio.shield(work)
         except asyncio.CancelledError:
@@ -63,8 +63,8 @@ class Worker:
     def stop(self, grace: float | None = None) -> None:
         """Stop claiming, wait for running jobs, and hand back the rest. Safe from any thread."""
         self._grace = self._settings.grace if grace is None else grace
-        if self._shift:
-            self._shift.stop(self._grace)
+        if self._run_loop:
+            self._run_loop.stop(self._grace)
 
     async def __aenter__(self) -> Self:
         self._running = asyncio.create_task(self.run())
@@ -84,27 +84,27 @@ class Worker:
         self.stop()
         await self._running
 
-    async def _run_with_own_keeper(self) -> None:
+    async def _run_with_own_heartbeat(self) -> None:
         await in_thread(self._app._database.ensure_schema)
-        with _own_keeper(self._app, self._settings) as custodian:
-            await self._work(custodian)
+        with _own_heartbeat(self._app, self._settings) as renewer:
+            await self._work(renewer)
 
-    async def _work(self, custodian: Custodian) -> None:
+    async def _work(self, renewer: LeaseRenewer) -> None:
         app = self._app
         async with hooked(app._hooks), Isolation(app, self._target) as isolation, _recording(app) as recorder:
-            while lease := await self._open_lease(custodian):
-                shift = self._shift = Shift(
-                    app, self._settings, lease, isolation, custodian.supervisor, recorder
+            while lease := await self._open_lease(renewer):
+                run_loop = self._run_loop = RunLoop(
+                    app, self._settings, lease, isolation, renewer.supervisor, recorder
                 )
                 if self._grace is not None:
-                    shift.stop(self._grace)
+                    run_loop.stop(self._grace)
                 self._working.set()
-                unsaved = await shift.run()
-                await custodian.give_up(lease.id, unsaved, drained=shift.drained)
-                if shift.drained or custodian.supervisor:  # which gives a new lease a new process
+                unsaved = await run_loop.run()
+                await renewer.give_up(lease.id, unsaved, drained=run_loop.drained)
+                if run_loop.drained or renewer.supervisor:  # which gives a new lease a new process
                     break
 
-    async def _open_lease(self, custodian: Custodian) -> Kept | None:
+    async def _open_lease(self, renewer: LeaseRenewer) -> Lease | None:
         settings, database = self._settings, self._app._database
         queues = None if settings.queues is None else sorted(settings.queues)
         about = leases.About(
@@ -130,9 +130,9 @@ class Worker:
             if opening.cancel():
                 break
             try:
-                return custodian.keep(*opening.result())
+                return renewer.start_renewing(*opening.result())
             except DatabaseUnavailable as error:
-                complain("starting", error)
+                log_retried_error("starting", error)
                 await asyncio.sleep(0.5)
         return None
 
@@ -145,40 +145,40 @@ async def _recording(app: "App") -> AsyncIterator[Recorder]:
         yield recorder
     finally:
         recorder.meter.stop()
-        await asyncio.wait([metering], timeout=FLUSH)
+        await asyncio.wait([metering], timeout=FLUSH_SECONDS)
 
 
-class _ThreadCustodian:
-    supervisor: Overseer | None = None
+class _ThreadRenewer:
+    supervisor: SupervisorLink | None = None
 
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
 
-    def keep(self, lease: int, valid_until: float) -> Kept:
-        kept = Kept(lease, memoryview(bytearray(8)).cast("d"))
-        kept.valid_until[0] = valid_until
-        self._keeper.keep(kept)
-        return kept
+    def start_renewing(self, lease: int, valid_until: float) -> Lease:
+        renewed = Lease(lease, memoryview(bytearray(8)).cast("d"))
+        renewed.valid_until[0] = valid_until
+        self._heartbeat.start_renewing(renewed)
+        return renewed
 
     async def give_up(self, lease: int, unsaved: Sequence[Outcome], *, drained: bool) -> None:
-        self._keeper.give_up(lease, unsaved)
+        self._heartbeat.give_up(lease, unsaved)
         with suppress(TimeoutError):
-            async with asyncio.timeout(FLUSH):
-                while not self._keeper.has_closed_all:
+            async with asyncio.timeout(FLUSH_SECONDS):
+                while not self._heartbeat.has_closed_all:
                     await asyncio.sleep(0.005)
 
 
 @contextmanager
-def _own_keeper(app: "App", settings: WorkerSettings) -> Iterator[Custodian]:
+def _own_heartbeat(app: "App", settings: WorkerSettings) -> Iterator[LeaseRenewer]:
     database = app._database
-    keeper = Keeper(database, settings.lease)
+    heartbeat = Heartbeat(database, settings.lease)
 
     def run() -> None:
         with database.pool.one_fewer():  # the keeper's connection counts against the pool's size
-            keeper.run()
+            heartbeat.run()
 
-    start_thread("keeper", run)
+    start_thread("heartbeat", run)
     try:
-        yield _ThreadCustodian(keeper)
+        yield _ThreadRenewer(heartbeat)
     finally:
-        keeper.stop()
+        heartbeat.stop()

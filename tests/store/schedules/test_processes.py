@@ -6,8 +6,8 @@ from datetime import datetime
 import psycopg
 import pytest
 
-from oarlock.worker.maintenance_loop import Upkeep
-from oarlock.worker.threads import start_thread
+from oarlock.background import start_thread
+from oarlock.worker.maintenance_loop import MaintenanceLoop
 from tests.store.schedules.support import filed
 from tests.support.helpers import advance_clock, eventually
 
@@ -87,12 +87,12 @@ async def test_an_in_process_worker_has_stored_its_schedules_once_it_is_entered(
 
 def test_upkeep_fires_with_only_a_database(app):
     app.schedules.create("often", 1, app.bind("tick"))
-    upkeep = Upkeep(app._database)
-    thread = start_thread("upkeep", upkeep.run)
+    maintenance_loop = MaintenanceLoop(app._database)
+    thread = start_thread("upkeep", maintenance_loop.run)
     try:
         assert eventually(lambda: app.jobs.list(task="tick"))[0].state == "ready"
     finally:
-        upkeep.stop()
+        maintenance_loop.stop()
         thread.join()
 
 

@@ -18,7 +18,7 @@ from oarlock.store.jobs.outcomes import complete_plain, settle
 from tests.support.helpers import advance_clock, eventually
 
 LEASE = 2
-# For a lease that must not lapse, even if a busy machine stalls its keeper for two seconds.
+# For a lease that must not lapse, even if a busy machine stalls its heartbeat for two seconds.
 KEPT_LEASE = 5
 
 
@@ -61,8 +61,8 @@ def test_jobs_that_run_long_block_the_loop_or_hold_the_gil_run_once(project):
 
 
 LATE = """
-import oarlock.worker.shift
-oarlock.worker.shift.UNWIND = 30  # or the process might end before its late writes are tried
+import oarlock.worker.run_loop
+oarlock.worker.run_loop.UNWIND_SECONDS = 30  # or the process might end before its late writes are tried
 
 @app.task(name="late")
 def late(ending: str):

@@ -14,7 +14,7 @@ from oarlock import App, JobFailed, Retry
 from oarlock.model.claims import Scope
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.jobs import leases
-from oarlock.worker.completer import Ledger
+from oarlock.worker.completer import Completer
 from tests.support.helpers import advance_clock, aeventually, drain, sql
 
 
@@ -105,15 +105,15 @@ async def test_a_cancelled_call_leaves_no_transaction_on_an_autocommit_connectio
 
 
 def test_a_claim_in_doubt_is_audited_however_long_the_outage_was(app, monkeypatch):
-    monkeypatch.setattr("oarlock.worker.completer.DOUBT", 0.01)
+    monkeypatch.setattr("oarlock.worker.completer.LATE_COMMIT_SECONDS", 0.01)
     job = app.enqueue("task")
     claimer, lease = claimer_and_lease(app)
-    ledger = Ledger(app._database, lease, lambda *_: None)
-    claimer.claim(lease, 1)  # and its answer never reaches the ledger
-    ledger.doubt()
+    completer = Completer(app._database, lease, lambda *_: None)
+    claimer.claim(lease, 1)  # and its answer never reaches the completer
+    completer.note_unconfirmed_claim()
     time.sleep(0.05)
-    ledger.audit()
-    assert [(outcome.claim.id, outcome.kind) for outcome in ledger.stop()] == [(job.id, "released")]
+    completer.release_orphans()
+    assert [(outcome.claim.id, outcome.kind) for outcome in completer.stop()] == [(job.id, "released")]
     assert sql(app, "select state from {job}") == [("running",)]
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from oarlock.background import log_retried_error, suppress_and_log
 from oarlock.model.claims import Claim, Outcome, Scope
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
@@ -17,7 +18,6 @@ from oarlock.store.fetching.rescanner import Surveyor
 from oarlock.store.jobs import leases, remote_leases
 from oarlock.store.jobs.outcomes import settle
 from oarlock.store.jobs.remote_leases import Details
-from oarlock.worker.threads import complain, riding_out
 
 MAX_CLAIM = 1000
 # Jobs leased within this long of each other, for the same time, share a lease row.
@@ -126,7 +126,7 @@ class Dispatcher:
 
     def run(self) -> None:
         backoff, fruitless = Backoff(), 0
-        with riding_out("starting"):  # a SQLite file must exist before it can be watched
+        with suppress_and_log("starting"):  # a SQLite file must exist before it can be watched
             self._database.ensure_schema(BACKGROUND_TIMEOUT)
         with self._database.listener.subscribed("work", self._wake.set):
             while not self._stopping:
@@ -227,7 +227,7 @@ class Dispatcher:
 
     def _fail(self, error: Exception, began: float) -> None:
         """A poll that came during the round is spared: the database may be back by now."""
-        complain("leasing", error)
+        log_retried_error("leasing", error)
         self._deadlines.forget()
         with self._lock:
             waiting = [poll for polls in self._polls.values() for poll in polls if poll.arrived_at <= began]

@@ -9,10 +9,10 @@ import msgspec
 from litestar import Request, Response
 from litestar.exceptions import HTTPException
 
+from oarlock.background import log_retried_error
 from oarlock.model.errors import DatabaseUnavailable, InvalidJob, JobNotFound, SchemaError
 from oarlock.store.schedules.schedules import ScheduleExists, ScheduleNotFound
 from oarlock.telemetry.logs import printable
-from oarlock.worker.threads import complain
 
 log = logging.getLogger("oarlock")
 
@@ -50,7 +50,9 @@ def as_refusal(error: Exception, method: str, path: str) -> Refusal:
         case ScheduleExists():
             return Refusal(409, str(error))
         case DatabaseUnavailable() | SchemaError():
-            complain("answering a request", error)  # the cause names hosts and files, so it stays in the log
+            log_retried_error(
+                "answering a request", error
+            )  # the cause names hosts and files, so it stays in the log
             return Refusal(503, "the database is unavailable", retry_after=1)
         case HTTPException(extra=[*causes]) if causes:
             return Refusal(400, "; ".join(f"{cause.get('key')}: {cause['message']}" for cause in causes))

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from oarlock.background import suppress_and_log
 from oarlock.model.claims import MAX_MESSAGE, MAX_TRACEBACK, Failure, Outcome
 from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable
 from oarlock.model.records import FINAL_STATES
@@ -18,7 +19,6 @@ from oarlock.store.jobs.remote_leases import Standing
 from oarlock.store.workflows import graphs
 from oarlock.telemetry.recording import Recorder
 from oarlock.worker.attempt import storable
-from oarlock.worker.threads import riding_out
 
 BUSY_PAUSE = 0.02
 # While another process has a workflow locked.
@@ -114,7 +114,7 @@ def _advance(database: Database, standings: list[Standing]) -> None:
     """Clients expect a workflow to have moved on by the time they are answered. A hint sees to it anyway."""
     parents = {str(each.parent_id) for each in standings if each.parent_id and each.state in FINAL_STATES}
     deadline = time.monotonic() + ADVANCE_PATIENCE
-    with riding_out("advancing a workflow"):
+    with suppress_and_log("advancing a workflow"):
         while parents and time.monotonic() < deadline:
             if parents := database.run(graphs.follow_endings(parents), timeout=BACKGROUND_TIMEOUT):
                 time.sleep(ADVANCE_PAUSE)

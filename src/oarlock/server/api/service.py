@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from oarlock.app import App
+from oarlock.background import start_thread
 from oarlock.client.job import Job
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.server.access import Credentials
@@ -32,10 +33,9 @@ from oarlock.telemetry import tracing
 from oarlock.telemetry.meter import Meter
 from oarlock.telemetry.prometheus import Exporter
 from oarlock.telemetry.recording import Recorder
-from oarlock.worker.heartbeat import Keeper
-from oarlock.worker.maintenance_loop import Upkeep
+from oarlock.worker.heartbeat import Heartbeat
+from oarlock.worker.maintenance_loop import MaintenanceLoop
 from oarlock.worker.settings import DEFAULT_LEASE
-from oarlock.worker.threads import start_thread
 
 # How long a request waits for the database in all, its turn for a connection included.
 PATIENCE = 1.5 * BACKGROUND_TIMEOUT
@@ -64,7 +64,7 @@ class Service:
         self.exporter = Exporter(database)
         self.stopping = False
         self._recorder = Recorder(database, app._hooks.events)
-        self._chores: list[Dispatcher | Keeper | Upkeep | Meter] = []
+        self._chores: list[Dispatcher | Heartbeat | MaintenanceLoop | Meter] = []
         self._threads: list[threading.Thread] = []
         self._executor = ThreadPoolExecutor(database.settings.pool_size, thread_name_prefix="oarlock-server")
         self._puts = Batcher(self._put)
@@ -77,7 +77,11 @@ class Service:
 
     def start(self) -> None:
         if not self._threads and not self.stopping:
-            self._chores = [self.dispatcher, Keeper(self.database, DEFAULT_LEASE), Upkeep(self.database)]
+            self._chores = [
+                self.dispatcher,
+                Heartbeat(self.database, DEFAULT_LEASE),
+                MaintenanceLoop(self.database),
+            ]
             self._chores.append(self._recorder.meter)
             self._threads = [start_thread(type(chore).__name__.lower(), chore.run) for chore in self._chores]
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
 
-from oarlock.worker.threads import riding_out
+from oarlock.background import suppress_and_log
 
 INTERVAL = 0.1
 
@@ -27,7 +27,7 @@ class Watcher:
 
     async def _poll(self) -> None:
         while waiting := dict(self._waiting):
-            with riding_out("watching jobs"):
+            with suppress_and_log("watching jobs"):
                 values = await self._read({subject for subject, _ in waiting.values()})
                 for future, (subject, seen) in waiting.items():
                     if values.get(subject) != seen and not future.done():
