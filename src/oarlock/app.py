@@ -26,8 +26,9 @@ from oarlock.model.signature import dump_arguments
 from oarlock.store.database import migrations
 from oarlock.store.database.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
 from oarlock.store.database.operation import Op
+from oarlock.store.jobs.selection import Selection
 from oarlock.store.location import configured_url, open_database
-from oarlock.store.reports import reads
+from oarlock.store.reports import job_search
 from oarlock.tasks.batch import Batching, BatchTask, DeclareBatch
 from oarlock.tasks.hooks import Hooks, Subscriber
 from oarlock.tasks.task import Call, RetryRule, Task
@@ -364,6 +365,6 @@ def _in_pieces(calls: Iterable[Call[R]]) -> tuple[list[list[Call[R]]], bool]:
 
 
 def _one_job(job_id: int) -> Op[JobInfo]:
-    for info in (yield from reads.jobs(reads.Selection({"ids": [job_id]}), 1)):
+    for info in (yield from job_search.newest(Selection({"ids": [job_id]}), 1)):
         return info
     raise JobNotFound(job_id)

@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from oarlock.model.errors import DatabaseLocked
+from oarlock.store.jobs import event_feed
 from oarlock.store.reports import rollups
 from oarlock.store.reports.rollups import Figures
 from tests.support.helpers import advance_clock, sql
@@ -18,7 +19,7 @@ def test_figures_add_up_by_tenant_queue_and_period(app):
     timed = Figures(completed=2, timed=2, delay_sum=3.0, delay_max=2.0, duration_sum=1.0, duration_max=0.75)
     run(rollups.save({("acme", "a"): timed, ("", "b"): Figures(completed=1)}, {}))
     advance_clock(app, 2 * 3600)
-    run(rollups.leave_tally({("acme", "a", "failed"): 1, ("other", "a", "retried"): 4}))
+    run(event_feed.leave_tally({("acme", "a", "failed"): 1, ("other", "a", "retried"): 4}))
     run(rollups.save({("acme", "a"): timed}, {}))
 
     assert [len(run(rollups.series(period))) for period in ("hour", "day", "week")] == [60, 96, 84]
@@ -54,7 +55,7 @@ def test_totals_name_a_bounded_and_stable_set_of_queues(app):
 def test_processes_that_save_at_once_lose_nothing(app):
     def save(n):
         queues = ["a", "b", "c"][:: 1 if n % 2 else -1]
-        app._database.run(rollups.leave_tally({("t", "a", "failed"): 1}))
+        app._database.run(event_feed.leave_tally({("t", "a", "failed"): 1}))
         while True:
             try:
                 return app._database.run(rollups.save({("t", q): Figures(completed=1) for q in queues}, {}))

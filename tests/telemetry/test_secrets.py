@@ -11,7 +11,7 @@ import oarlock
 from oarlock import App, InvalidJob, Retry, Workflow
 from oarlock.model.claims import MAX_MESSAGE
 from oarlock.model.redaction import Scrubber, hide, hide_arguments
-from oarlock.store.jobs import secret_arguments
+from oarlock.store.reports import secret_arguments
 from tests.support.helpers import drain
 
 SECRET = "hunter2'\"\\é\nxyzzy"

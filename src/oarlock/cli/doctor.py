@@ -8,7 +8,7 @@ from rich.text import Text
 
 from oarlock.app import App
 from oarlock.cli.common import DatabaseOption, JsonOption, cell, console, print_json
-from oarlock.store.reports.findings import examine_workers
+from oarlock.store.reports.doctor import examine_workers
 
 
 def doctor(

@@ -22,7 +22,7 @@ from oarlock.cli.enqueue import parse_arguments
 from oarlock.cli.job_options import taking
 from oarlock.model.errors import InvalidJob, OarlockError
 from oarlock.model.records import JobInfo
-from oarlock.store.jobs import secret_arguments
+from oarlock.store.reports import secret_arguments
 from oarlock.telemetry.logs import printable
 
 cli = command_group("Find, inspect and change jobs.")

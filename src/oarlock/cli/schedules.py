@@ -26,7 +26,7 @@ from oarlock.model.errors import InvalidJob
 from oarlock.model.recurrence.definition import Overlap
 from oarlock.model.recurrence.interval import parse_period
 from oarlock.model.redaction import hide_arguments
-from oarlock.store.jobs import secret_arguments
+from oarlock.store.reports import secret_arguments
 from oarlock.store.schedules.schedules import ScheduleInfo
 from oarlock.telemetry.logs import printable
 

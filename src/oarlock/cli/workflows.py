@@ -17,7 +17,7 @@ from oarlock.cli.common import (
     print_table,
 )
 from oarlock.model.errors import JobNotFound, OarlockError
-from oarlock.store.jobs import secret_arguments
+from oarlock.store.reports import secret_arguments
 from oarlock.store.workflows.graph_reads import StepInfo, WorkflowInfo
 
 cli = command_group("Find, inspect, cancel and retry workflows.")

@@ -8,8 +8,9 @@ from oarlock.model import checks, codec
 from oarlock.model.errors import JobCancelled, JobFailed, JobNotFound
 from oarlock.model.records import JobInfo
 from oarlock.store.database.operation import Op
-from oarlock.store.reports import reads
-from oarlock.store.reports.reads import Ended
+from oarlock.store.jobs import results
+from oarlock.store.jobs.result_waiters import Waiters
+from oarlock.store.jobs.results import Ended
 
 if TYPE_CHECKING:
     from oarlock.app import App
@@ -43,7 +44,7 @@ class Job(Generic[R]):
         """Wait for the job to end. Raises JobFailed, JobCancelled, JobNotFound or TimeoutError."""
         database, seconds = self._app._database, _seconds(timeout)
         if (ended := database.run(self._ending())) is None:
-            with database.waiters.watching(self.id) as future:
+            with database.per_process(Waiters).watching(self.id) as future:
                 try:
                     ended = future.result(seconds)
                 except TimeoutError:
@@ -53,7 +54,7 @@ class Job(Generic[R]):
     async def aresult(self, timeout: checks.Duration | None = None) -> R:
         database, seconds = self._app._database, _seconds(timeout)
         if (ended := await database.arun(self._ending())) is None:
-            with database.waiters.watching(self.id) as future:
+            with database.per_process(Waiters).watching(self.id) as future:
                 try:
                     ended = await asyncio.wait_for(asyncio.wrap_future(future), seconds)
                 except TimeoutError:
@@ -80,7 +81,7 @@ class Job(Generic[R]):
         return bool(count)
 
     def _ending(self) -> Op[Ended | None]:
-        found = yield from reads.endings_of([self.id])
+        found = yield from results.endings_of([self.id])
         if self.id not in found:
             raise JobNotFound(self.id)
         return found[self.id]

@@ -17,8 +17,8 @@ from oarlock.store.database.database import DEFAULT_TIMEOUT
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import controls, dead_letters
 from oarlock.store.jobs.controls import Change
-from oarlock.store.reports import reads
-from oarlock.store.reports.reads import MAX_ID, Selection
+from oarlock.store.jobs.selection import MAX_ID, Selection
+from oarlock.store.reports import job_reads, job_search
 
 if TYPE_CHECKING:
     from oarlock.app import App
@@ -59,10 +59,10 @@ class Jobs:
         return await self._app._database.arun(_page(filters, limit, before))
 
     def count(self, **filters: Unpack[JobFilter]) -> int:
-        return self._app._database.run(reads.count(Selection(filters)))
+        return self._app._database.run(job_search.count(Selection(filters)))
 
     async def acount(self, **filters: Unpack[JobFilter]) -> int:
-        return await self._app._database.arun(reads.count(Selection(filters)))
+        return await self._app._database.arun(job_search.count(Selection(filters)))
 
     def cancel(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
         return self._change(controls.cancel, _select(filters, [*WAITING_STATES, "running"]), dry_run)
@@ -76,7 +76,7 @@ class Jobs:
         selection = _select(filters, ["failed", "cancelled", "scheduled"] if named else ["failed"])
         selection.add("replayed", False)
         if dry_run:
-            return self._app._database.run(reads.count(selection))
+            return self._app._database.run(job_search.count(selection))
         # It takes keys before it locks jobs, as producers do, so the jobs cannot be locked for it.
         return self._in_batches(partial(controls.retry_selected, selection), selection)
 
@@ -172,20 +172,22 @@ class Jobs:
         return await asyncio.to_thread(self.fail_unknown, dry_run=dry_run, **filters)
 
     def _holder(self, key: str, tenant: str | None) -> Op[Job[Any] | None]:
-        job_id = yield from reads.holder_of(checks.key("key", key), tenant and checks.name("tenant", tenant))
+        job_id = yield from job_reads.holder_of(
+            checks.key("key", key), tenant and checks.name("tenant", tenant)
+        )
         return None if job_id is None else self.handle(job_id)
 
     def _change(self, change: Change, selection: Selection, dry_run: bool) -> int:
         if dry_run:
-            return self._app._database.run(reads.count(selection))
+            return self._app._database.run(job_search.count(selection))
         return self._in_batches(partial(controls.if_selected, change, selection), selection)
 
     def _in_batches(self, change: Change, selection: Selection) -> int:
         database = self._app._database
         # Jobs enqueued from now on are not meant, or a busy queue would never let this end.
-        newest = database.run(reads.newest_id())
+        newest = database.run(job_reads.newest_id())
         changed, after = 0, -MAX_ID
-        while ids := [i for i in database.run(reads.ids_after(selection, after, BATCH)) if i <= newest]:
+        while ids := [i for i in database.run(job_search.ids_after(selection, after, BATCH)) if i <= newest]:
             after, deadline = ids[-1], time.monotonic() + DEFAULT_TIMEOUT
             while ids:
                 done, ids = database.run(change(ids))
@@ -211,4 +213,4 @@ def _destination(queue: str | None) -> str | None:
 
 def _page(filters: Mapping[str, Any], limit: int, before: int | None) -> Op[list[JobInfo]]:
     before = MAX_ID if before is None else checks.integer("before", before, 0, MAX_ID)
-    return reads.jobs(Selection(filters), checks.integer("limit", limit, 1, MAX_LISTED), before)
+    return job_search.newest(Selection(filters), checks.integer("limit", limit, 1, MAX_LISTED), before)

@@ -9,7 +9,7 @@ from oarlock.model.options import check_option
 from oarlock.model.records import QueueDefaults, QueueInfo
 from oarlock.store.database.operation import Op
 from oarlock.store.flow import queues
-from oarlock.store.reports import reads
+from oarlock.store.reports import queue_reads
 
 if TYPE_CHECKING:
     from oarlock.app import App
@@ -21,10 +21,10 @@ class Queues:
 
     def list(self, *, tenant: str | None = None) -> list[QueueInfo]:
         """Every queue that has unfinished or failed jobs, stored defaults or a pause."""
-        return self._app._database.run(reads.queues(tenant and checks.name("tenant", tenant)))
+        return self._app._database.run(queue_reads.queues(tenant and checks.name("tenant", tenant)))
 
     async def alist(self, *, tenant: str | None = None) -> builtins.list[QueueInfo]:
-        return await self._app._database.arun(reads.queues(tenant and checks.name("tenant", tenant)))
+        return await self._app._database.arun(queue_reads.queues(tenant and checks.name("tenant", tenant)))
 
     def pause(self, name: str, tenant: str | None = None) -> bool:
         """Have workers claim no more of the queue's jobs, or of one tenant's. False if already paused."""

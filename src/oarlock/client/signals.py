@@ -3,7 +3,7 @@
 from oarlock.model import checks, codec
 from oarlock.model.errors import InvalidJob
 from oarlock.store.database.operation import Op
-from oarlock.store.reports.reads import MAX_ID
+from oarlock.store.jobs.selection import MAX_ID
 from oarlock.store.workflows import suspensions
 
 

@@ -4,7 +4,7 @@ import builtins
 from typing import TYPE_CHECKING
 
 from oarlock.model.records import WorkerInfo
-from oarlock.store.reports import reads
+from oarlock.store.reports import worker_reads
 
 if TYPE_CHECKING:
     from oarlock.app import App
@@ -16,7 +16,7 @@ class Workers:
 
     def list(self) -> list[WorkerInfo]:
         """Every worker process that holds a lease."""
-        return self._app._database.run(reads.workers())
+        return self._app._database.run(worker_reads.workers())
 
     async def alist(self) -> builtins.list[WorkerInfo]:
-        return await self._app._database.arun(reads.workers())
+        return await self._app._database.arun(worker_reads.workers())

@@ -11,8 +11,8 @@ from oarlock.model import checks
 from oarlock.model.errors import JobNotFound
 from oarlock.store.database.operation import Op, dialect
 from oarlock.store.jobs import cascade
-from oarlock.store.reports import reads
-from oarlock.store.reports.reads import MAX_ID
+from oarlock.store.jobs.selection import MAX_ID
+from oarlock.store.reports import job_search
 from oarlock.store.workflows import graph_reads, graphs
 from oarlock.store.workflows.graph_reads import WorkflowFilter, WorkflowInfo
 from oarlock.tasks.task import Call
@@ -60,10 +60,10 @@ class Workflows:
         return await self._app._database.arun(_page(filters, limit, after, offset, oldest_first))
 
     def count(self, **filters: Unpack[WorkflowFilter]) -> int:
-        return self._app._database.run(reads.count(graph_reads.selecting(filters)))
+        return self._app._database.run(job_search.count(graph_reads.selecting(filters)))
 
     async def acount(self, **filters: Unpack[WorkflowFilter]) -> int:
-        return await self._app._database.arun(reads.count(graph_reads.selecting(filters)))
+        return await self._app._database.arun(job_search.count(graph_reads.selecting(filters)))
 
     def cancel(self, workflow_id: int) -> bool:
         """Cancel a workflow and its unfinished steps. False if it had already ended."""
@@ -94,7 +94,7 @@ class Workflows:
         return mermaid(await self.aget(workflow_id), states=states)
 
     def _handle(self, workflow_id: int) -> Job[Any]:
-        if not self._app._database.run(reads.count(graph_reads.selecting({}, workflow_id))):
+        if not self._app._database.run(job_search.count(graph_reads.selecting({}, workflow_id))):
             raise JobNotFound(workflow_id)
         return Job(self._app, workflow_id, created=False)
 

@@ -16,8 +16,7 @@ from oarlock.model.claims import Claim
 from oarlock.model.errors import InvalidJob, OarlockError
 from oarlock.model.recurrence.definition import ScheduleRun, schedule_run
 from oarlock.store.database.operation import Op
-from oarlock.store.jobs import outcomes
-from oarlock.store.workflows import graphs
+from oarlock.store.jobs import outcomes, shared_context
 from oarlock.tasks.durable_calls import Driver
 
 if TYPE_CHECKING:
@@ -236,7 +235,7 @@ class RunningJob:
         return context if isinstance(context, dict) else {}
 
     def _shared_context(self) -> Op[dict[str, Any]]:
-        return dict(codec.peek((yield from graphs.shared_context(self._claim.parent_id, self._claim.meta))))
+        return dict(codec.peek((yield from shared_context.read(self._claim.parent_id, self._claim.meta))))
 
     def _progress(self, value: Any, fields: dict[str, Any]) -> Op[None]:
         if value is not None and fields:

@@ -15,8 +15,8 @@ from oarlock.model.errors import DatabaseUnavailable
 from oarlock.model.records import QueueInfo
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.operation import rows
-from oarlock.store.reports import depths, reads, rollups
-from oarlock.store.reports.queue_stats import Census
+from oarlock.store.reports import depths, rollups, worker_reads
+from oarlock.store.reports.queue_stats import QueueStats
 from oarlock.store.reports.rollups import MAX_TOTALLED_QUEUES, OTHER_QUEUES
 from oarlock.telemetry.meter import BOUNDS, bucket
 
@@ -38,7 +38,7 @@ class Exporter:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._census = Census(database, depths.THOROUGH)
+        self._census = QueueStats(database, depths.THOROUGH)
         self._rendering = threading.Lock()
 
     def render(self) -> bytes:
@@ -60,7 +60,7 @@ class Exporter:
             totals = {queue.name: {} for queue in queues} | totals
         yield from _counters(totals)
         alive = sum(
-            worker.alive for worker in self._database.run(reads.workers(), timeout=BACKGROUND_TIMEOUT)
+            worker.alive for worker in self._database.run(worker_reads.workers(), timeout=BACKGROUND_TIMEOUT)
         )
         yield GaugeMetricFamily("oarlock_workers", "Live worker processes.", alive)
         for seconds, transactions in self._database.run(rows("horizon_age"), timeout=BACKGROUND_TIMEOUT):

@@ -12,7 +12,8 @@ from oarlock.background import in_thread, log_retried_error, start_thread
 from oarlock.model.claims import Outcome
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
-from oarlock.store.jobs import leases, secret_arguments
+from oarlock.store.jobs import leases
+from oarlock.store.reports import secret_arguments
 from oarlock.tasks.hooks import hooked
 from oarlock.telemetry.recording import Recorder
 from oarlock.worker.heartbeat import Heartbeat, Lease

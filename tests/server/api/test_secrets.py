@@ -1,5 +1,5 @@
 from oarlock.model.claims import MAX_MESSAGE
-from oarlock.store.jobs import secret_arguments
+from oarlock.store.reports import secret_arguments
 
 SECRET = "hunter2-xyzzy"
 

@@ -14,8 +14,9 @@ from oarlock.store.fetching import maintenance
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.flow import lane_claim
 from oarlock.store.flow.laps import Lap
-from oarlock.store.jobs import controls, leases, outcomes
-from oarlock.store.reports import reads
+from oarlock.store.jobs import controls, leases, outcomes, results
+from oarlock.store.jobs.selection import Selection
+from oarlock.store.reports import job_search
 from tests.support.helpers import advance_clock, sql
 
 CROWD = 10_000
@@ -109,13 +110,13 @@ def every_hot_operation(app):
     advance_clock(app, 300)
     for chore in (maintenance.expire, maintenance.promote, maintenance.prune, maintenance.reconcile):
         run(chore.__name__, chore(0))
-    run("read", reads.jobs(reads.Selection({"ids": [second[0].id]}), 1))
-    run("first page", reads.jobs(reads.Selection({}), FEW))
-    run("failed", reads.jobs(reads.Selection({"state": "failed"}), FEW))
-    run("by key", reads.jobs(reads.Selection({"key": "k"}), FEW))
-    run("by tenant", reads.jobs(reads.Selection({"tenant": "t"}), FEW))
-    run("select for a change", reads.ids_after(reads.Selection({"ids": [1], "state": "ready"}), 0, FEW))
-    run("await", reads.endings_of([second[0].id]))
+    run("read", job_search.newest(Selection({"ids": [second[0].id]}), 1))
+    run("first page", job_search.newest(Selection({}), FEW))
+    run("failed", job_search.newest(Selection({"state": "failed"}), FEW))
+    run("by key", job_search.newest(Selection({"key": "k"}), FEW))
+    run("by tenant", job_search.newest(Selection({"tenant": "t"}), FEW))
+    run("select for a change", job_search.ids_after(Selection({"ids": [1], "state": "ready"}), 0, FEW))
+    run("await", results.endings_of([second[0].id]))
     assert len(run("cancel", controls.cancel([claim.id for claim in second])).done) == FEW
     run("close", leases.close(lease))
     return efforts
@@ -139,7 +140,7 @@ def test_no_hot_operation_reads_the_crowd(app, statistics):
     efforts = every_hot_operation(app)
     assert {name: cost for name, cost in efforts.items() if cost > CROWD / 5} == {}
     # The measure can tell: a statement that does read the crowd shows as such.
-    assert effort(app, reads.count(reads.Selection({"task": "another"})))[1] > CROWD / 2
+    assert effort(app, job_search.count(Selection({"task": "another"})))[1] > CROWD / 2
 
 
 def test_a_lap_reads_only_its_stretch_of_the_lanes(app):

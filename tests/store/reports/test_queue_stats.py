@@ -6,7 +6,7 @@ from oarlock import Limit
 from oarlock.model.claims import Outcome, Scope
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.jobs import leases, outcomes
-from oarlock.store.reports import depths, queue_stats, reads
+from oarlock.store.reports import depths, queue_reads, queue_stats
 from tests.store.fetching.test_plans import effort
 from tests.support.helpers import advance_clock, sql
 
@@ -26,7 +26,7 @@ def fail(app, count, **options):
 
 
 def counted(app, tenant=None, budget=depths.QUICK):
-    return {queue.name: queue for queue in app._database.run(reads.queues(tenant, budget))}
+    return {queue.name: queue for queue in app._database.run(queue_reads.queues(tenant, budget))}
 
 
 @pytest.mark.parametrize("tenant", [None, "", "acme"])
@@ -107,7 +107,7 @@ def test_the_cost_follows_the_budget_and_not_the_jobs(app, tenant):
 
 
 def test_a_dear_count_is_reused_but_a_pause_shows_at_once(app, monkeypatch):
-    counter = queue_stats.Census(app._database)
+    counter = queue_stats.QueueStats(app._database)
     put(app, 1)
     monkeypatch.setattr(queue_stats, "CHEAP", float("inf"))
     assert counter.queues()[0].ready == 1

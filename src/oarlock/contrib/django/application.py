@@ -18,7 +18,7 @@ from oarlock.contrib.django.configuration import is_in_memory, read_configuratio
 from oarlock.contrib.django.connections import ConnectionCare
 from oarlock.model.errors import ConfigurationError
 from oarlock.store.database.database import Database, DatabaseSettings
-from oarlock.store.database.django_connection import Borrowed
+from oarlock.store.django_connection import DjangoDatabase
 from oarlock.tasks.batch import BatchTask
 from oarlock.tasks.running_job import running_job
 from oarlock.tasks.task import Task
@@ -52,7 +52,7 @@ class _Handles(NamedTuple):
     # The database's NAME when these were made. The test runner changes it.
     name: object
     own: Database
-    borrowed: Borrowed
+    borrowed: DjangoDatabase
     in_memory: bool
 
 
@@ -72,7 +72,7 @@ class DjangoApp(App):
         self._real_name = settings.DATABASES.get(self._alias, {}).get("NAME", "")
         self._real_settings = self._settings
         self._handles: _Handles | None = None
-        self._sandboxed: Borrowed | None = None
+        self._sandboxed: DjangoDatabase | None = None
         self._care = ConnectionCare()
         self.on_startup(self._care.start_worker)
         self._hooks.middleware.append(self._care.around_job)
@@ -147,7 +147,7 @@ class DjangoApp(App):
                         wanted = wanted._replace(listen_url=None)
                     own = self._open_alias(url_of(connection), wanted)
                     in_memory = is_in_memory(connection)
-                    borrowed = Borrowed(
+                    borrowed = DjangoDatabase(
                         own, ConnectionProxy(connections, self._alias), reachable=not in_memory
                     )
                     handles = self._handles = _Handles(name, own, borrowed, in_memory)
@@ -173,7 +173,7 @@ class DjangoApp(App):
         with ExitStack() as stack:
             stack.enter_context(self._care.sharing())
             stack.callback(setattr, self, "_sandboxed", before)
-            self._sandboxed = borrowed = Borrowed(own, connection, reachable=False)
+            self._sandboxed = borrowed = DjangoDatabase(own, connection, reachable=False)
             self.migrate()
             try:
                 yield

@@ -20,7 +20,7 @@ from oarlock.server.api.configs import (
 )
 from oarlock.server.api.ids import to_uuid
 from oarlock.server.api.views import REMOTE_ERROR, Object, error_text
-from oarlock.store.reports.browsing import WorkflowRow
+from oarlock.store.reports.workflow_reads import WorkflowRow
 from oarlock.store.workflows import graph_reads
 from oarlock.store.workflows.graph_reads import FanOutInfo, StepInfo, StepStatus
 from oarlock.tasks import workflow as declaring

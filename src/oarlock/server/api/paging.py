@@ -10,7 +10,7 @@ from litestar.params import FromQuery, QueryParameter
 from oarlock.model import checks
 from oarlock.model.errors import InvalidJob
 from oarlock.server.api.ids import parse_id, to_uuid
-from oarlock.store.reports.browsing import Window
+from oarlock.store.reports.pagination import Window
 
 MAX_PAGE = 100
 

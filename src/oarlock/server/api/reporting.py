@@ -13,9 +13,10 @@ from oarlock.model.records import FINAL_STATES
 from oarlock.model.redaction import Scrubber
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.operation import rows
-from oarlock.store.jobs import remote_leases, secret_arguments
+from oarlock.store.jobs import remote_leases
 from oarlock.store.jobs.outcomes import BUSY, COMPLETED, STALE, complete_plain, settle
 from oarlock.store.jobs.remote_leases import Standing
+from oarlock.store.reports import secret_arguments
 from oarlock.store.workflows import graphs
 from oarlock.telemetry.recording import Recorder
 from oarlock.worker.attempt import storable

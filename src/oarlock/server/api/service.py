@@ -26,8 +26,8 @@ from oarlock.store.database.database import BACKGROUND_TIMEOUT
 from oarlock.store.database.operation import Op, T
 from oarlock.store.jobs import remote_leases
 from oarlock.store.jobs.remote_leases import QueuePolicy
-from oarlock.store.reports import browsing
-from oarlock.store.reports.queue_stats import Census
+from oarlock.store.reports import job_reads, workflow_reads
+from oarlock.store.reports.queue_stats import QueueStats
 from oarlock.tasks.task import Call
 from oarlock.telemetry import tracing
 from oarlock.telemetry.meter import Meter
@@ -58,9 +58,9 @@ class Service:
         )
         self.deadlines = Deadlines(database)
         self.dispatcher = Dispatcher(database, self.deadlines)
-        self.job_watcher = Watcher(lambda ids: self.run(browsing.job_marks(ids)))
-        self.workflow_watcher = Watcher(lambda ids: self.run(browsing.workflow_marks(ids)))
-        self.census = Census(database)
+        self.job_watcher = Watcher(lambda ids: self.run(job_reads.versions(ids)))
+        self.workflow_watcher = Watcher(lambda ids: self.run(workflow_reads.versions(ids)))
+        self.census = QueueStats(database)
         self.exporter = Exporter(database)
         self.stopping = False
         self._recorder = Recorder(database, app._hooks.events)

@@ -13,7 +13,7 @@ from oarlock.model.records import WAITING_STATES, State, moment
 from oarlock.server.api.configs import Config, describe_config
 from oarlock.server.api.ids import to_uuid
 from oarlock.store.jobs.remote_leases import Details
-from oarlock.store.reports.browsing import JobRow
+from oarlock.store.reports.job_reads import JobRow
 
 Status = Literal["pending", "running", "retrying", "completed", "failed", "cancelled"]
 Object = dict[str, Any]

@@ -8,7 +8,7 @@ import msgspec
 
 from oarlock.model import checks
 from oarlock.model.errors import InvalidJob
-from oarlock.store.reports.reads import MAX_ID
+from oarlock.store.jobs.selection import MAX_ID
 
 
 class Fields:

@@ -10,10 +10,9 @@ from oarlock.model.records import JobInfo, State
 from oarlock.server.api.problems import Refusal
 from oarlock.server.dashboard.fields import Fields
 from oarlock.server.dashboard.request_context import Visit
-from oarlock.store.jobs import secret_arguments
-from oarlock.store.reports import inspecting
+from oarlock.store.jobs.selection import MAX_ID
+from oarlock.store.reports import job_reads, secret_arguments
 from oarlock.store.reports.job_search import Search, Standing
-from oarlock.store.reports.reads import MAX_ID
 from oarlock.store.workflows import graph_reads
 
 PAGE = 50
@@ -65,7 +64,7 @@ def search_in(visit: Visit, fields: Fields) -> Search:
 
 def shown(visit: Visit, ids: list[int]) -> list[JobInfo]:
     """Those that exist and that the viewer may see, with their secrets hidden."""
-    jobs = visit.run(inspecting.jobs(ids)) if ids else []
+    jobs = visit.run(job_reads.by_id(ids)) if ids else []
     return visit.run(
         secret_arguments.hidden(job for job in jobs if visit.viewer.tenant in (None, job.tenant))
     )
@@ -77,7 +76,7 @@ def rows(visit: Visit, ids: list[int]) -> list[Row]:
 
 def own_job(visit: Visit, job_id: int) -> JobInfo:
     """With its secrets still in it."""
-    for job in visit.run(inspecting.jobs([job_id])):
+    for job in visit.run(job_reads.by_id([job_id])):
         visit.check_owner(job.tenant, "job")
         return job
     raise Refusal(404, "no such job")

@@ -9,7 +9,7 @@ from oarlock.server.dashboard.reasons import NO_WORKER_REMEDY, UNKNOWN_TASK_REME
 from oarlock.server.dashboard.request_context import Visit
 from oarlock.server.dashboard.web import local_url
 from oarlock.server.dashboard.wording import clip, plural, span
-from oarlock.store.reports import inspecting, job_search, reads, rollups
+from oarlock.store.reports import job_search, queue_reads, rollups, worker_reads
 from oarlock.store.reports.depths import STATES
 from oarlock.store.reports.job_search import Grouped, Search, Standing
 from oarlock.store.reports.rollups import Figures
@@ -41,9 +41,11 @@ def queues(visit: Visit, tenant: str | None, *also: str) -> list[Queue]:
     """Those that have jobs, settings or workers of their own, or that had jobs in the last day."""
     hour = visit.run(rollups.by_queue("hour", tenant))
     day = visit.site.remember(("queues", tenant), 30, lambda: visit.run(rollups.by_queue("day", tenant)))
-    named = {name for worker in visit.run(reads.workers()) if worker.alive for name in worker.queues or ()}
+    named = {
+        name for worker in visit.run(worker_reads.workers()) if worker.alive for name in worker.queues or ()
+    }
     used = {*also, *hour, *day, *(named if tenant is None else ())}
-    remote = visit.run(inspecting.queues_leased_remotely())
+    remote = visit.run(worker_reads.queues_leased_remotely())
     # A worker takes the copies in a dead-letter queue only if it names the queue.
     dead_letters = {group.shared for group in troubled(visit, "dead_letter", tenant).groups} - named
     listed = [
@@ -88,7 +90,7 @@ def concerns(visit: Visit, queue: Queue, tenant: str | None) -> Iterator[Reason]
     link = "Jobs", local_url("/jobs", queue=info.name, state="ready" if info.ready else None, tenant=tenant)
     match queue.status:
         case "paused":
-            paused_for = visit.run(inspecting.pauses(info.name))
+            paused_for = visit.run(queue_reads.paused_tenants(info.name))
             whose = tenant if tenant in paused_for else None
             resume = (info.name, whose) if whose or visit.is_operator else None
             yield Reason("warn", f"The queue {name} is paused, with {jobs}.", resume=resume)

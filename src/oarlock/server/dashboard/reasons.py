@@ -11,7 +11,7 @@ from oarlock.server.dashboard.request_context import Visit
 from oarlock.server.dashboard.web import local_url
 from oarlock.server.dashboard.wording import bounds, plural, relative
 from oarlock.store.jobs.finalize import DEAD_LETTER_LABEL
-from oarlock.store.reports import inspecting, reads
+from oarlock.store.reports import job_reads, limit_reads, queue_reads, worker_reads
 from oarlock.store.workflows.suspensions import CHILDREN, SIGNAL
 
 NO_WORKER_REMEDY = "Start `oarlock worker`, with this queue in any `--queues`."
@@ -37,7 +37,7 @@ def explain(visit: Visit, job: JobInfo) -> list[Reason]:
     """Everything that is in its way, and not only the first thing."""
     if job.state in FINAL_STATES:
         return []
-    workers = visit.run(reads.workers())
+    workers = visit.run(worker_reads.workers())
     if job.state == "running":
         return list(_running(visit, job, workers))
     found = [*_waits(visit, job)]
@@ -66,16 +66,16 @@ def _waits(visit: Visit, job: JobInfo) -> Iterator[Reason]:
             yield Reason(
                 "warn", f"Attempt {job.attempts} of {job.retry.attempts} failed. The next is due {due}."
             )
-        elif visit.run(inspecting.is_suspended(job.id)):
+        elif visit.run(job_reads.is_suspended(job.id)):
             yield Reason("info", f"It is asleep, and is due to wake {due}.")
         else:
             yield Reason("info", f"It is due {due}.")
     elif blocked_on == "key" and job.key:
-        holders = visit.run(inspecting.key_holders(job.key, job.tenant))
+        holders = visit.run(job_reads.key_holders(job.key, job.tenant))
         text = "Another job has the same key, and must end first."
         yield Reason("warn", text, link=_job_link(holders[0]) if holders else None)
     elif blocked_on == CHILDREN:
-        awaited = visit.run(inspecting.awaited(job.id, 101))
+        awaited = visit.run(job_reads.awaited(job.id, 101))
         jobs = "more than 100 jobs" if len(awaited) > 100 else plural(len(awaited), "job")
         yield Reason("info", f"It waits for {jobs} to end.", link=_job_link(awaited[0]) if awaited else None)
     elif blocked_on.startswith(SIGNAL):
@@ -89,7 +89,7 @@ def _waits(visit: Visit, job: JobInfo) -> Iterator[Reason]:
 
 def _limit(visit: Visit, job: JobInfo, declared: Limit) -> Iterator[Reason]:
     owner = None if declared.shared else job.tenant
-    limit = visit.run(inspecting.limit(limit_identity(declared.name, owner or "")))
+    limit = visit.run(limit_reads.limit(limit_identity(declared.name, owner or "")))
     holds_it = job.blocked_on == f"limit:{declared.name}"
     if limit is None:
         if holds_it:
@@ -112,7 +112,7 @@ def _limit(visit: Visit, job: JobInfo, declared: Limit) -> Iterator[Reason]:
 
 
 def _pauses(visit: Visit, job: JobInfo) -> Iterator[Reason]:
-    paused_for = visit.run(inspecting.pauses(job.queue))
+    paused_for = visit.run(queue_reads.paused_tenants(job.queue))
     if "" in paused_for:
         resume = (job.queue, None) if visit.is_operator else None
         yield Reason("warn", f"The queue “{job.queue}” is paused.", resume=resume)
@@ -126,7 +126,7 @@ def _workers(visit: Visit, job: JobInfo, alive: list[WorkerInfo], is_free: bool)
     serving = [each for each in alive if (not is_copy if each.queues is None else job.queue in each.queues)]
     able = [worker for worker in serving if job.task in worker.tasks]
     link = ("Workers", "/workers") if visit.is_operator else None
-    if not able and job.queue in visit.run(inspecting.queues_leased_remotely()):
+    if not able and job.queue in visit.run(worker_reads.queues_leased_remotely()):
         if is_free:
             yield Reason("info", "It waits for one of the workers that lease from its queue over HTTP.")
     elif not serving and is_copy:

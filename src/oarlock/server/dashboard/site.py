@@ -21,7 +21,7 @@ from oarlock.server.dashboard.web import Request, Response, Viewer, local_url, r
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
 from oarlock.store.database.operation import T
 from oarlock.store.jobs import remote_leases
-from oarlock.store.reports.queue_stats import Census
+from oarlock.store.reports.queue_stats import QueueStats
 from oarlock.telemetry.logs import printable
 
 log = logging.getLogger("oarlock")
@@ -59,8 +59,8 @@ class Site:
         self._remembering = threading.Lock()
 
     @cached_property
-    def census(self) -> Census:
-        return Census(self.app._database)
+    def census(self) -> QueueStats:
+        return QueueStats(self.app._database)
 
     def read_secret(self) -> str:
         return self.app._database.run(remote_leases.secret("dashboard"), timeout=BACKGROUND_TIMEOUT)

@@ -8,10 +8,11 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable, InvalidJob
-from oarlock.store.database import callers, migrations
+from oarlock.model.findings import Finding
+from oarlock.store.database import callers
 from oarlock.store.database.callers import Caller
 from oarlock.store.database.dialect import Dialect
 from oarlock.store.database.listener import Listener
@@ -20,8 +21,6 @@ from oarlock.store.database.operation import Op, Rows, T, query
 from oarlock.store.database.pool import Pool, Pooled
 from oarlock.store.database.runner import BEGIN, Steps, Transacting, adrive, drive, steps
 from oarlock.store.database.statements import Statement
-from oarlock.store.jobs.result_waiters import Waiters
-from oarlock.store.reports.findings import Finding
 
 # How long a call waits for a connection, a lock or an answer.
 DEFAULT_TIMEOUT = 30.0
@@ -70,7 +69,7 @@ class Database(ABC):
     def _start_afresh(self) -> None:
         self.pool = Pool(self.connect, self.settings.pool_size)
         self.listener = self.make_listener()
-        self.waiters = Waiters(self)
+        self._per_process: dict[object, Any] = {}
         self._schema_lock = threading.Lock()
         self._threads = Offload(self.settings.pool_size)
         weakref.finalize(self, _close_in, os.getpid(), self.pool)
@@ -82,6 +81,10 @@ class Database(ABC):
     def make_listener(self) -> Listener: ...
 
     @abstractmethod
+    def check_schema(self, timeout: float, *, caller_may_block: bool) -> None:
+        """Migrate, or raise `SchemaError` if the schema is old and `settings.migrate` is off."""
+
+    @abstractmethod
     def examine(self, old_after: float) -> Op[list[Finding]]:
         """Check its health. A transaction that has been open for `old_after` seconds is a problem."""
 
@@ -91,6 +94,12 @@ class Database(ABC):
     def check_caller(self) -> Steps[None]:
         """Refuse a caller's connection that leads to some other database."""
         yield from ()
+
+    def per_process(self, make: Callable[["Database"], T]) -> T:
+        """The one `make(self)` of this process. A forked child, which inherits no threads, gets a new one."""
+        if make not in self._per_process:
+            self._per_process.setdefault(make, make(self))
+        return cast(T, self._per_process[make])
 
     def close(self) -> None:
         """Close the idle connections. The handle stays usable, and connects again when needed."""
@@ -178,7 +187,7 @@ class Database(ABC):
         if not self._schema_checked:
             with self._schema_lock:
                 if not self._schema_checked:
-                    migrations.ensure(self, timeout, caller_may_block=caller_may_block)
+                    self.check_schema(timeout, caller_may_block=caller_may_block)
                     self._schema_checked = True
 
     def _adapt(self, tx: Any) -> Caller:

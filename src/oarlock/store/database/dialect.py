@@ -12,7 +12,7 @@ import msgspec
 from oarlock.model.claims import Claim, Passed, Stream, Stretch, Survey
 from oarlock.model.errors import InvalidJob
 from oarlock.model.records import Spec
-from oarlock.store.database.operation import Op, Topic
+from oarlock.store.database.query import Op, Topic
 from oarlock.store.database.statements import Statement, read_statements, writes
 
 # Separates the arguments of a batch, which travel unparsed so that one job's cannot spoil the rest.

@@ -1,26 +1,14 @@
 """Operations: generators that yield queries and receive rows, so one body serves every connection."""
 
-from collections.abc import Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, cast
 
-if TYPE_CHECKING:
-    from oarlock.store.database.dialect import Dialect
-
-T = TypeVar("T")
-Rows = list[Any]
-
-# Jobs can be claimed; a job has ended; a running job is to be cancelled.
-Topic = Literal["work", "ended", "cancel"]
-
-
-class Query(NamedTuple):
-    """A statement's name, or its text if it is built at run time. A list of parameters runs it for each."""
-
-    statement: str
-    parameters: Mapping[str, Any] | list[dict[str, Any]]
-
-
-Op = Generator[Query, Rows, T]
+from oarlock.store.database.dialect import Dialect
+from oarlock.store.database.query import Op as Op
+from oarlock.store.database.query import Query as Query
+from oarlock.store.database.query import Rows as Rows
+from oarlock.store.database.query import T as T
+from oarlock.store.database.query import Topic as Topic
 
 DIALECT = Query("dialect", {})
 # Names no statement: its parameters go to the dialect's `on_news` once Oarlock's own transaction commits.
@@ -49,8 +37,8 @@ def now() -> Op[float]:
     return float((yield query("now"))[0][0])
 
 
-def dialect() -> Op["Dialect"]:
-    return cast("Dialect", (yield DIALECT))
+def dialect() -> Op[Dialect]:
+    return cast(Dialect, (yield DIALECT))
 
 
 def ring(topic: Topic) -> Op[None]:

@@ -7,7 +7,7 @@ from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, now, query, ring
 from oarlock.store.jobs import finalize, keys
 from oarlock.store.jobs.finalize import Ending
-from oarlock.store.reports.reads import Selection
+from oarlock.store.jobs.selection import Selection
 
 
 class Changed(NamedTuple):

@@ -10,10 +10,10 @@ from oarlock.model.limits import load_flow
 from oarlock.model.records import Spec
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, dialect, for_each, now, query, ring
-from oarlock.store.jobs import finalize, remote_leases
+from oarlock.store.jobs import finalize, remote_leases, shared_context
 from oarlock.store.jobs.controls import Changed
 from oarlock.store.jobs.finalize import Ending, Locked
-from oarlock.store.reports.reads import Selection
+from oarlock.store.jobs.selection import Selection
 
 _UNKNOWN_TASK = Failure("UnknownTask", "no worker declares this task")
 # What a job's meta says about its own past, which a new job does not share.
@@ -77,7 +77,7 @@ def _replay(letters: list[Any], to: str | None) -> Op[None]:
     jobs, places = [], []
     standings, contexts = (
         (yield from remote_leases.standings([letter[0] for letter in letters])),
-        remote_leases.SharedContexts(),
+        shared_context.SharedContexts(),
     )
     for job_id, task, queue, tenant, rank, timeout, retention, retry, dead_letter, *rest in letters:
         flow, meta, args = rest
@@ -118,7 +118,7 @@ def _enqueue_again(copies: list[Locked], to: str | None) -> Op[None]:
     """The failed job was deleted, so its queue's defaults must stand in for its options."""
     if copies:
         arguments = dict((yield query("arguments_of", ids=[job.id for job in copies])))
-        jobs, contexts = [], remote_leases.SharedContexts()
+        jobs, contexts = [], shared_context.SharedContexts()
         for job in sorted(copies):
             marks = _fields(job.meta)
             kept = {name: marks[name] for name in finalize.LASTING_MARKS if name in marks}

@@ -5,12 +5,11 @@ Completed attempts are far more common, and are counted in memory by whoever sav
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from oarlock.model.claims import Failure
-from oarlock.store.database.operation import NEWS, Op, Query
-from oarlock.store.reports import rollups
+from oarlock.store.database.operation import NEWS, Op, Query, query
 
 if TYPE_CHECKING:
     from oarlock.store.jobs.finalize import Ending, Locked
@@ -37,7 +36,11 @@ def of_endings(endings: Collection["Ending"]) -> Op[None]:
 
 def tell(news: list[News]) -> Op[None]:
     if news:
-        yield from rollups.leave_tally(
-            Counter((each.job.tenant, each.job.queue, each.outcome) for each in news)
-        )
+        yield from leave_tally(Counter((each.job.tenant, each.job.queue, each.outcome) for each in news))
         yield Query(NEWS, {"news": news})
+
+
+def leave_tally(counts: Mapping[tuple[str, str, str], int]) -> Op[None]:
+    """Count outcomes, by tenant, queue and outcome, if and when this transaction commits."""
+    if counts:
+        yield query("leave_tally", counts=[(*key, count) for key, count in counts.items()])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from oarlock.model.claims import Claim
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database.operation import Op, column, query
-from oarlock.store.workflows import graphs
+from oarlock.store.jobs.shared_context import SharedContexts
 
 
 class Standing(NamedTuple):
@@ -32,21 +32,6 @@ class QueuePolicy(NamedTuple):
     retry: str | None = None
     timeout: float | None = None
     retention: float | None = None
-
-
-class SharedContexts:
-    """The jobs of a wide fan-out share one copy of their `_context`. A remote worker is sent it with each."""
-
-    def __init__(self) -> None:
-        self._read: dict[tuple[int | None, str], str] = {}
-
-    def add_to(self, args: str, parent_id: int | None, meta: str | None) -> Op[str]:
-        if meta is None:
-            return args
-        if (parent_id, meta) not in self._read:
-            self._read[parent_id, meta] = yield from graphs.shared_context(parent_id, meta)
-        context = self._read[parent_id, meta]
-        return args if context == "{}" else f'{{"_context":{context},{args[1:]}'
 
 
 def secret(name: str) -> Op[str]:

@@ -26,11 +26,5 @@ select count(*) from (
 -- name: queue_policies
 select name, retry, timeout, retention from {queue}
 
--- name: step_marks
-select workflow_id, name, state, first_job from {workflow_step} where workflow_id in bigint[:ids]
-
--- name: ended_children
-select parent_id, count(*) from {history} where parent_id in bigint[:ids] group by parent_id
-
 -- name: has_idempotency_key
 select 1 from {job_key} where key = :key and kind = 'idempotency' and tenant = :tenant

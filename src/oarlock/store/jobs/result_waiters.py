@@ -6,22 +6,19 @@ import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from oarlock.model.errors import DatabaseUnavailable, JobNotFound
+from oarlock.store.database.database import Database
 from oarlock.store.database.listener import Backoff
-from oarlock.store.reports import reads
-from oarlock.store.reports.reads import Ended
-
-if TYPE_CHECKING:
-    from oarlock.store.database.database import Database
+from oarlock.store.jobs import results
+from oarlock.store.jobs.results import Ended
 
 # On a busy queue jobs end all the time, and most are of no interest.
 SHORTEST_GAP = 0.005
 
 
 class Waiters:
-    def __init__(self, database: "Database") -> None:
+    def __init__(self, database: Database) -> None:
         self._database = weakref.proxy(database)
         self._futures: dict[Future[Ended], int] = {}
         self._lock = threading.Lock()
@@ -58,7 +55,7 @@ class Waiters:
     def _resolve(self, futures: dict[Future[Ended], int]) -> None:
         answers: dict[Future[Ended], Ended | Exception | None]
         try:
-            found = self._database.run(reads.endings_of(set(futures.values())))
+            found = self._database.run(results.endings_of(set(futures.values())))
             answers = {future: found.get(job_id, JobNotFound(job_id)) for future, job_id in futures.items()}
         except DatabaseUnavailable:
             return  # waiters outlast an outage, up to their own timeouts

@@ -7,6 +7,8 @@ from typing import Any
 
 import psycopg
 
+from oarlock.model.findings import Finding
+from oarlock.store.database import migrations
 from oarlock.store.database.database import Database, DatabaseSettings
 from oarlock.store.database.listener import RECONNECT_DELAY, Listener
 from oarlock.store.database.operation import Op
@@ -14,7 +16,6 @@ from oarlock.store.database.statements import Statement
 from oarlock.store.postgres import health
 from oarlock.store.postgres.connection import PostgresConnection, parse_conninfo
 from oarlock.store.postgres.dialect import PostgresDialect
-from oarlock.store.reports.findings import Finding
 
 log = logging.getLogger("oarlock")
 
@@ -36,6 +37,9 @@ class Postgres(Database):
 
     def examine(self, old_after: float) -> Op[list[Finding]]:
         return health.examine(self.settings.schema, old_after)
+
+    def check_schema(self, timeout: float, *, caller_may_block: bool) -> None:
+        migrations.ensure(self, timeout, caller_may_block=caller_may_block)
 
     def make_listener(self) -> Listener:
         settings = self._connection_settings

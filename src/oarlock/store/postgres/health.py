@@ -1,8 +1,8 @@
 """What `oarlock doctor` looks for on PostgreSQL."""
 
+from oarlock.model.findings import Finding, fine, megabytes, problem
 from oarlock.store.database.operation import Op, Rows, query
-from oarlock.store.reports import reads
-from oarlock.store.reports.findings import Finding, fine, megabytes, problem
+from oarlock.store.reports import worker_reads
 
 # Where a holder's age in seconds is unknown, it is old once this many transactions have passed it.
 OLD_IN_TRANSACTIONS = 100_000
@@ -15,7 +15,7 @@ def examine(schema: str, old_after: float) -> Op[list[Finding]]:
     settings = dict((yield query("server_settings")))
     tables = yield query("table_health")
     [(connected, listening, hidden)] = yield query("sessions")
-    workers = sum(worker.alive for worker in (yield from reads.workers()))
+    workers = sum(worker.alive for worker in (yield from worker_reads.workers()))
     return [
         *(yield from _horizon(old_after)),
         *_dead_tuples(schema, tables),

@@ -6,13 +6,16 @@ index that applies, tests the other filters row by row, and says where it stoppe
 
 import time
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Unpack
 
 import msgspec
 
-from oarlock.model.records import State
+from oarlock.model.records import JobFilter, JobInfo, State
 from oarlock.store.database.operation import Op, Rows, column, query
-from oarlock.store.reports.reads import MAX_ID
+from oarlock.store.jobs.selection import MAX_ID, Selection
+from oarlock.store.reports import job_reads
+from oarlock.store.reports.job_reads import JobRow
+from oarlock.store.reports.pagination import ALL_JOBS, Window, page
 
 SECONDS = 0.08
 FIRST_STRIDE = 250
@@ -99,6 +102,53 @@ class Grouped(NamedTuple):
     before: int | None
 
 
+def count(selection: Selection) -> Op[int]:
+    return int((yield from selection.select("count(*)"))[0][0])
+
+
+def ids_after(selection: Selection, after: int, limit: int) -> Op[list[int]]:
+    found = yield from selection.select(
+        "id", "and id > :after order by id limit :limit", after=after, limit=limit
+    )
+    return [row[0] for row in found]
+
+
+def newest(selection: Selection, limit: int, before: int = MAX_ID) -> Op[list[JobInfo]]:
+    """The newest first."""
+    # A key has few jobs. Sorting them beats looking for them down the index of all ids.
+    job_id = "id + 0" if "key" in selection.parameters else "id"
+    tail = f"and {job_id} < :before order by {job_id} desc limit :limit"
+    return (
+        yield from job_reads.describe(
+            (yield from selection.select("{@info_columns}", tail, before=before, limit=limit))
+        )
+    )
+
+
+def without_workflows(*, tried: bool | None = None, **filters: Unpack[JobFilter]) -> Selection:
+    """Leaves out the jobs that stand for workflows. `tried` is whether a job has spent an attempt."""
+    selection = Selection(filters)
+    selection.conditions.append("not coalesce({@is_workflow}, false)")
+    if tried is not None:
+        selection.conditions.append("attempts > 0" if tried else "attempts = 0")
+    return selection
+
+
+def page_of_rows(selection: Selection, window: Window) -> Op[tuple[list[JobRow], int | None]]:
+    """A page of the matches and, if `window.with_total`, how many there are in all."""
+    found, total = yield from page(ALL_JOBS, job_reads.ROW_COLUMNS, selection, window)
+    return (yield from job_reads.as_rows(found)), total
+
+
+def rows_by_id(ids: list[int]) -> Op[list[JobRow]]:
+    return (yield from page_of_rows(without_workflows(ids=ids), Window(len(ids))))[0]
+
+
+def page_of_ids(selection: Selection, window: Window) -> Op[list[int]]:
+    found, _ = yield from page(ALL_JOBS, "id", selection, window)
+    return [row[0] for row in found[: window.limit]]
+
+
 def find(search: Search, limit: int, seconds: float | None = None) -> Op[Found]:
     deadline = time.monotonic() + (SECONDS if seconds is None else seconds)
     walks = yield from _begin(search)
@@ -108,8 +158,8 @@ def find(search: Search, limit: int, seconds: float | None = None) -> Op[Found]:
         floor = max((walk.floor for walk in walks), default=0)
         sure = [each for each in ids if each >= floor]
         if len(sure) > limit:
-            page = sorted(sure, reverse=True)[:limit]
-            return Found(page, page[-1], cut_short=False)
+            shown = sorted(sure, reverse=True)[:limit]
+            return Found(shown, shown[-1], cut_short=False)
         if not floor or (time.monotonic() > deadline and all(walk.has_moved for walk in walks)):
             return Found(sorted(sure, reverse=True), floor or None, cut_short=bool(floor))
         walk = max(walks, key=lambda walk: (not walk.has_moved, walk.floor))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.model.records import QueueInfo
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
-from oarlock.store.reports import depths, reads
+from oarlock.store.reports import depths, queue_reads
 from oarlock.store.reports.depths import Depths
 
 # A count that takes less than this is made afresh each time.
@@ -32,7 +32,7 @@ class _Memory:
     last_cost: float = 0.0
 
 
-class Census:
+class QueueStats:
     """Reuses counts that were dear, so that no number of readers takes much of the database's time.
 
     Pauses and workers are always current. Safe to share between threads.
@@ -47,7 +47,7 @@ class Census:
     def queues(self, tenant: str | None = None, also: Collection[str] = ()) -> list[QueueInfo]:
         """Blocks. A count means "at least" if its state is in `capped`. `also` is listed even if empty."""
         return self._database.run(
-            reads.describe_queues(self._depths(tenant), tenant, also), timeout=BACKGROUND_TIMEOUT
+            queue_reads.describe_queues(self._depths(tenant), tenant, also), timeout=BACKGROUND_TIMEOUT
         )
 
     def _depths(self, tenant: str | None) -> Depths:

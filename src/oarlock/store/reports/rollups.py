@@ -104,12 +104,6 @@ def totals() -> Op[dict[str, dict[str, float]]]:
     return dict(found)
 
 
-def leave_tally(counts: Mapping[tuple[str, str, str], int]) -> Op[None]:
-    """Count outcomes, by tenant, queue and outcome, if and when this transaction commits."""
-    if counts:
-        yield query("leave_tally", counts=[(*key, count) for key, count in counts.items()])
-
-
 def has_tallies() -> Op[bool]:
     return bool((yield query("any_tally")))
 

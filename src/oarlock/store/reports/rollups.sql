@@ -1,6 +1,3 @@
--- name: leave_tally
-insert into {tally} (at, counts) values ({now}, :counts)
-
 -- name: any_tally
 select id from {tally} order by id limit 1
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from oarlock.model.graphs import WORKFLOW_SPEC
 from oarlock.model.records import QueueInfo
 from oarlock.store.database.operation import Op, query
-from oarlock.store.reports import browsing, rollups
-from oarlock.store.reports.reads import Selection
+from oarlock.store.jobs.selection import Selection
+from oarlock.store.reports import job_search, rollups
 from oarlock.store.workflows import graph_reads
 
 # A tenant with more records than this is given estimates.
@@ -26,8 +26,8 @@ def exact(tenant: str | None) -> Op[Totals | None]:
     """Of the jobs on record, unless there are too many."""
     if not (yield from _has_few_records(tenant)):
         return None
-    jobs, retries = yield from browsing.totals(browsing.select_jobs(tenant=tenant))
-    workflows, _ = yield from browsing.totals(graph_reads.selecting({"tenant": tenant}))
+    jobs, retries = yield from _count_by_state(job_search.without_workflows(tenant=tenant))
+    workflows, _ = yield from _count_by_state(graph_reads.selecting({"tenant": tenant}))
     return Totals(jobs, retries, workflows)
 
 
@@ -57,3 +57,11 @@ def _has_few_records(tenant: str | None) -> Op[bool]:
     yield query("pin_plans")
     found = yield from Selection({"tenant": tenant}).select("1", "limit 1 offset :most", most=EXACT_UP_TO)
     return not found
+
+
+def _count_by_state(selection: Selection) -> Op[tuple[Counter[str], int]]:
+    """How many jobs there are in each state, and how many retries they have had or are waiting for."""
+    waits = "finished_at is null and lease is null"
+    retries = f"case when ({waits}) or attempts = 0 then attempts else attempts - 1 end"
+    found = yield from selection.select(f"stored_state, count(*), sum({retries})", "group by stored_state")
+    return Counter({state: count for state, count, _ in found}), sum(int(row[2]) for row in found)

@@ -8,12 +8,13 @@ from pathlib import Path
 from urllib.parse import quote
 
 from oarlock.model.errors import DatabaseUnavailable, InvalidJob
+from oarlock.model.findings import Finding
+from oarlock.store.database import migrations
 from oarlock.store.database.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
 from oarlock.store.database.listener import Listener
 from oarlock.store.database.operation import Op
 from oarlock.store.database.runner import Step, Steps
 from oarlock.store.database.statements import Statement
-from oarlock.store.reports.findings import Finding
 from oarlock.store.sqlite import health, statistics
 from oarlock.store.sqlite.connection import WAL_SIZE_LIMIT, SQLiteConnection
 from oarlock.store.sqlite.dialect import SQLiteDialect
@@ -52,6 +53,9 @@ class SQLite(Database):
         if health.wal_size(self.path) > 2 * WAL_SIZE_LIMIT:
             with closing(self.connect(DEFAULT_TIMEOUT)) as connection, self._writer:
                 health.force_checkpoint(connection)
+
+    def check_schema(self, timeout: float, *, caller_may_block: bool) -> None:
+        migrations.ensure(self, timeout, caller_may_block=caller_may_block)
 
     def make_listener(self) -> Listener:
         return _Watch(self.path)

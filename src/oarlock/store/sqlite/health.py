@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from oarlock.model.findings import Finding, fine, megabytes, problem
 from oarlock.store.database.operation import Op, query
-from oarlock.store.reports.findings import Finding, fine, megabytes, problem
 from oarlock.store.sqlite.connection import WAL_SIZE_LIMIT, SQLiteConnection
 
 # A forced checkpoint holds up writers while it waits for readers, so it does not wait long.

@@ -8,9 +8,8 @@ from oarlock.model import graphs
 from oarlock.model.claims import Claim
 from oarlock.model.records import Spec
 from oarlock.store.database.operation import Op, dialect, now, query
-from oarlock.store.jobs import outcomes
-from oarlock.store.reports import reads
-from oarlock.store.reports.reads import Ended
+from oarlock.store.jobs import outcomes, results
+from oarlock.store.jobs.results import Ended
 
 Kind = Literal["step", "spawn", "sleep", "waiting", "signalled", "timed_out"]
 
@@ -79,7 +78,7 @@ def take_signal(claim: Claim, name: str, signal: str, timeout: float | None) -> 
 def gather(claim: Claim, ids: list[int]) -> Op[Gathering]:
     live = yield query("live_with_parents", ids=ids)
     if not live:
-        endings = yield from reads.endings_of(ids)
+        endings = yield from results.endings_of(ids)
         # One of them may have been retried between the two reads.
         return Gathering(endings) if all(endings.values()) else (yield from gather(claim, ids))
     yield from outcomes.lock_claimed(claim)

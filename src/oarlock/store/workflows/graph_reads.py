@@ -11,7 +11,7 @@ from oarlock.model import checks, codec, graphs
 from oarlock.model.graphs import Node, OnFailure
 from oarlock.model.records import moment
 from oarlock.store.database.operation import Op, query
-from oarlock.store.reports.reads import Selection
+from oarlock.store.jobs.selection import Selection
 
 Status = Literal["created", "running", "completed", "failed", "partially_failed", "cancelled"]
 StepStatus = Literal["pending", "running", "completed", "failed", "cancelled", "skipped"]

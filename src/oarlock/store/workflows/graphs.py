@@ -8,16 +8,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from oarlock.model import codec
 from oarlock.model import graphs as graph
 from oarlock.model.claims import Failure
 from oarlock.model.graphs import Conclusion, Graph, Run, Standing
 from oarlock.model.trace_meta import trace_of, with_trace
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, dialect, query, rows
-from oarlock.store.jobs import cascade, controls, finalize
+from oarlock.store.jobs import cascade, controls, finalize, results
 from oarlock.store.jobs.finalize import Ending, Locked
-from oarlock.store.reports import reads
 
 START_BATCH = 200
 # What a workflow is blocked on from its start to its end.
@@ -139,7 +137,7 @@ def _runs(jobs: Collection[Locked]) -> Op[dict[int, Run]]:
 
 def _take_in(steps: list[_RunningStep], runs: dict[int, Run]) -> Op[None]:
     telling = [step.unsuccessful_job or step.first_job for step in steps]
-    ended = (yield from reads.endings_of(telling)) if steps else {}
+    ended = (yield from results.endings_of(telling)) if steps else {}
     for step, job_id in zip(steps, telling, strict=True):
         run, ending = runs[step.workflow_id], ended.get(job_id)
         if ending is None:
@@ -198,13 +196,3 @@ def _conclude(concluded: list[Ending]) -> Op[None]:
     stopped = [ending.job.id for ending in concluded if ending.state == "failed"]
     if stopped and not (yield from cascade.cancel_descendants(stopped)):
         yield from hints.leave(*(("cancel_children", str(job_id)) for job_id in stopped))
-
-
-def shared_context(parent_id: int | None, meta: str | None) -> Op[str]:
-    """The `_context` of a job whose arguments have none: those of a wide fan-out share one copy."""
-    marks = codec.peek(meta) or {}
-    if not marks.get("shared_context"):
-        return "{}"
-    workflow_id = parent_id or marks.get("workflow_id")  # a dead letter's copy has no parent
-    found = yield from column("shared_context", id=workflow_id, name=marks["workflow_step"])
-    return str(found[0]) if found and found[0] else "{}"

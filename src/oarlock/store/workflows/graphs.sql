@@ -68,9 +68,6 @@ where true
 on conflict (workflow_id, name) do update set
     state = excluded.state, result = excluded.result, error = excluded.error, finished_at = excluded.finished_at
 
--- name: shared_context
-select shared_context from {workflow_step} where workflow_id = :id and name = :name
-
 -- name: children_left_behind
 -- One statement, so that the new children of a parent that was retried meanwhile are not among them.
 select child.id from {job} child

@@ -9,9 +9,8 @@ from collections.abc import Collection
 from oarlock.model.errors import JobNotFound
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, for_each, query, ring
-from oarlock.store.jobs import finalize
+from oarlock.store.jobs import finalize, results
 from oarlock.store.jobs.finalize import Locked
-from oarlock.store.reports import reads
 
 # What a suspended job is blocked on. The second is followed by the signal's name.
 CHILDREN = "children"
@@ -20,7 +19,7 @@ SIGNAL = "signal:"
 
 def send_signal(job_id: int, name: str, value: str) -> Op[bool]:
     """Takes no lock on the job, so a sender's open transaction holds nothing up."""
-    found = yield from reads.endings_of([job_id])
+    found = yield from results.endings_of([job_id])
     if job_id not in found:
         raise JobNotFound(job_id)
     if found[job_id] is not None:

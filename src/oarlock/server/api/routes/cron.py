@@ -18,7 +18,7 @@ from oarlock.server.api.requests import ApiRequest, tenants_only
 from oarlock.server.api.routes.jobs import JobCreated
 from oarlock.server.api.views import Object, as_object
 from oarlock.store.database.operation import now
-from oarlock.store.reports import browsing
+from oarlock.store.reports import schedule_reads
 from oarlock.store.schedules import schedules
 from oarlock.store.schedules.schedules import UNREADABLE, ScheduleState, Stored
 
@@ -85,7 +85,7 @@ async def create_cron(request: ApiRequest, data: JSONBody[NewCron]) -> CronCreat
 @get("/cron")
 async def list_crons(request: ApiRequest, paging: NamedDependency[Paging]) -> CronPage:
     """List schedules."""
-    found, total = await request.service.run(browsing.schedules(request.user.view, paging.window))
+    found, total = await request.service.run(schedule_reads.schedules(request.user.view, paging.window))
     shown = await _show_all(request, found[: paging.window.limit])
     return CronPage(crons=shown, **paging.page([stored.id for stored in found], total))
 

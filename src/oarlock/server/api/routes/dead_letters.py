@@ -15,9 +15,9 @@ from oarlock.server.api.problems import Refusal
 from oarlock.server.api.requests import ApiRequest, tenants_only
 from oarlock.server.api.views import error_text
 from oarlock.store.jobs import dead_letters
-from oarlock.store.reports import browsing
-from oarlock.store.reports.browsing import JobRow
-from oarlock.store.reports.reads import Selection
+from oarlock.store.jobs.selection import Selection
+from oarlock.store.reports import job_search
+from oarlock.store.reports.job_reads import JobRow
 
 _REASONS = {
     "exhausted": "max_attempts_exceeded",
@@ -69,7 +69,7 @@ async def list_dead_letters(
     """List dead letters."""
     window = paging.window._replace(time_column="finished_at")
     rows, total = await request.service.run(
-        browsing.jobs(_select(request, queue, task_name, replayed), window)
+        job_search.page_of_rows(_select(request, queue, task_name, replayed), window)
     )
     shown = [_show(row) for row in rows[: window.limit]]
     return DeadLetterPage(dead_letters=shown, **paging.page([row.id for row in rows], total))
@@ -95,7 +95,9 @@ async def replay_dead_letters(request: ApiRequest, data: JSONBody[Bulk | None] =
     """Replay the oldest dead letters that match and have had no replay."""
     service, data = request.service, data or Bulk()
     window = data.window(service.settings.max_batch)._replace(time_column="finished_at")
-    ids = await service.run(browsing.job_ids(_select(request, data.queue, data.task_name, False), window))
+    ids = await service.run(
+        job_search.page_of_ids(_select(request, data.queue, data.task_name, False), window)
+    )
     results = await _replay(request, ids) if ids else []
     return Replays(sum(result.job_id is not None for result in results), results)
 
@@ -104,7 +106,7 @@ async def _replay(request: ApiRequest, ids: list[int]) -> list[ReplayOutcome]:
     service = request.service
     async with service.waiting_jobs.room_for(request.user.tenant, len(ids)):
         done, _ = await service.run(dead_letters.replay(ids, None))
-    rows = await service.run(browsing.jobs_by_id(done))
+    rows = await service.run(job_search.rows_by_id(done))
     replays = {row.id: _show(row).replay_job_id for row in rows}
     return [
         ReplayOutcome(i, replays[i])
@@ -115,7 +117,7 @@ async def _replay(request: ApiRequest, ids: list[int]) -> list[ReplayOutcome]:
 
 
 async def _own_letter(request: ApiRequest, text: str) -> JobRow:
-    for row in await request.service.run(browsing.jobs_by_id([id_in_path(text, "dead letter")])):
+    for row in await request.service.run(job_search.rows_by_id([id_in_path(text, "dead letter")])):
         if row.state == "failed":
             request.check_owner(row.tenant, "dead letter")
             return row
@@ -123,7 +125,7 @@ async def _own_letter(request: ApiRequest, text: str) -> JobRow:
 
 
 def _select(request: ApiRequest, queue: str | None, task: str | None, replayed: bool | None) -> Selection:
-    return browsing.select_jobs(
+    return job_search.without_workflows(
         tenant=request.user.view, state="failed", queue=queue, task=task, replayed=replayed
     )
 

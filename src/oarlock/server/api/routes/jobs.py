@@ -20,9 +20,10 @@ from oarlock.server.api.paging import Bulk, Page, Paging, clamp
 from oarlock.server.api.problems import Refusal
 from oarlock.server.api.requests import ApiRequest, tenants_only
 from oarlock.server.api.views import Job, Object, Status, show_job
-from oarlock.store.reports import browsing
-from oarlock.store.reports.browsing import JobRow
-from oarlock.store.reports.reads import Selection
+from oarlock.store.jobs.result_waiters import Waiters
+from oarlock.store.jobs.selection import Selection
+from oarlock.store.reports import job_search
+from oarlock.store.reports.job_reads import JobRow
 
 MAX_RESULT_WAIT = 60
 _UNFINISHED = ("pending", "retrying", "running")
@@ -111,7 +112,7 @@ async def list_jobs(
 ) -> JobPage:
     """List jobs."""
     selection = _select(request, status, queue=queue, task=task_name, key=key, label=label)
-    rows, total = await request.service.run(browsing.jobs(selection, paging.window))
+    rows, total = await request.service.run(job_search.page_of_rows(selection, paging.window))
     shown = [show_job(row) for row in rows[: paging.window.limit]]
     return JobPage(jobs=shown, **paging.page([row.id for row in rows], total))
 
@@ -132,7 +133,7 @@ async def wait_for_job(
     row, service = await _own_job(request, id), request.service
     if row.state in FINAL_STATES:
         return show_job(row)
-    with service.database.waiters.watching(row.id) as ending:
+    with service.database.per_process(Waiters).watching(row.id) as ending:
         await request.wait_for(asyncio.wrap_future(ending), clamp(wait_secs, 0, 0, MAX_RESULT_WAIT))
     return show_job(await _own_job(request, id))
 
@@ -171,7 +172,7 @@ async def cancel_jobs(request: ApiRequest, data: JSONBody[CancelJobs | None] = N
         checks.choice("status", data.status, _UNFINISHED)
     selection = _select(request, data.status, queue=data.queue, task=data.task_name)
     selection.add("state", [*WAITING_STATES, "running"])
-    ids = await service.run(browsing.job_ids(selection, data.window(service.settings.max_batch)))
+    ids = await service.run(job_search.page_of_ids(selection, data.window(service.settings.max_batch)))
     return JobsCancelled(await service.call(service.app.jobs.cancel, ids=ids) if ids else 0)
 
 
@@ -184,7 +185,7 @@ async def signal_job(request: ApiRequest, id: FromPath[str], data: JSONBody[Sign
 
 
 async def _own_job(request: ApiRequest, text: str) -> JobRow:
-    for row in await request.service.run(browsing.jobs_by_id([id_in_path(text)])):
+    for row in await request.service.run(job_search.rows_by_id([id_in_path(text)])):
         request.check_owner(row.tenant, "job")
         return row
     raise Refusal(404, "no such job")
@@ -195,7 +196,7 @@ def _select(request: ApiRequest, status: str | None, **filters: Any) -> Selectio
         filters |= {"state": WAITING_STATES, "tried": status == "retrying"}
     elif status:
         filters["state"] = status
-    return browsing.select_jobs(tenant=request.user.view, **filters)
+    return job_search.without_workflows(tenant=request.user.view, **filters)
 
 
 router = Router(

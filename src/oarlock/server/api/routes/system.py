@@ -12,7 +12,7 @@ from oarlock.model.graphs import WORKFLOW_SPEC
 from oarlock.model.records import QueueInfo
 from oarlock.server.api.configs import strict_queue_name
 from oarlock.server.api.requests import ApiRequest, tenants_only
-from oarlock.store.reports import reads, totals
+from oarlock.store.reports import totals, worker_reads
 
 
 class Queue(msgspec.Struct):
@@ -100,7 +100,7 @@ async def get_stats(request: ApiRequest) -> Stats:
 @get("/tasks")
 async def list_tasks(request: ApiRequest) -> Tasks:
     """The tasks that live Python workers declare."""
-    workers = await request.service.run(reads.workers())
+    workers = await request.service.run(worker_reads.workers())
     return Tasks(sorted({task for worker in workers if worker.alive for task in worker.tasks}))
 
 

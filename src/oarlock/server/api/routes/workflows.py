@@ -18,8 +18,9 @@ from oarlock.server.api.ids import id_in_path, to_uuid
 from oarlock.server.api.paging import Page, Paging
 from oarlock.server.api.problems import Refusal
 from oarlock.server.api.requests import ApiRequest, tenants_only
-from oarlock.store.reports import browsing
-from oarlock.store.reports.browsing import Window, WorkflowRow
+from oarlock.store.reports import workflow_reads
+from oarlock.store.reports.pagination import Window
+from oarlock.store.reports.workflow_reads import WorkflowRow
 from oarlock.store.workflows import graph_reads
 
 
@@ -86,7 +87,7 @@ async def list_workflows(
 ) -> WorkflowPage:
     """List workflows, inner ones included."""
     selection = graph_reads.selecting({"tenant": request.user.view, "status": status})
-    rows, total = await request.service.run(browsing.workflows(selection, paging.window))
+    rows, total = await request.service.run(workflow_reads.workflows(selection, paging.window))
     shown = [show_workflow(row) for row in rows[: paging.window.limit]]
     return WorkflowPage(workflows=shown, **paging.page([row.info.id for row in rows], total))
 
@@ -144,7 +145,7 @@ async def retry_workflow(request: ApiRequest, id: FromPath[str]) -> None:
 
 async def _own_workflow(request: ApiRequest, text: str) -> WorkflowRow:
     selection = graph_reads.selecting({}, id_in_path(text, "workflow"))
-    for row in (await request.service.run(browsing.workflows(selection, Window(1))))[0]:
+    for row in (await request.service.run(workflow_reads.workflows(selection, Window(1))))[0]:
         request.check_owner(row.info.tenant, "workflow")
         return row
     raise Refusal(404, "no such workflow")

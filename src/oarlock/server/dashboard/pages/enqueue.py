@@ -7,7 +7,7 @@ from oarlock.model.errors import InvalidJob
 from oarlock.model.retry import Retry
 from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.store.reports import reads
+from oarlock.store.reports import worker_reads
 from oarlock.tasks.task import Call
 
 routes = Routes()
@@ -57,5 +57,5 @@ def call_in_form(visit: Visit, **options: Any) -> Call[Any]:
 
 def known_tasks(visit: Visit) -> list[str]:
     return sorted(
-        {*visit.app.tasks, *(task for worker in visit.run(reads.workers()) for task in worker.tasks)}
+        {*visit.app.tasks, *(task for worker in visit.run(worker_reads.workers()) for task in worker.tasks)}
     )

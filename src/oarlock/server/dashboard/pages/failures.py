@@ -4,9 +4,9 @@ from oarlock.model.records import moment
 from oarlock.server.dashboard import listing
 from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
+from oarlock.store.jobs.selection import MAX_ID
 from oarlock.store.reports import job_search
 from oarlock.store.reports.job_search import Grouped, Search, Standing
-from oarlock.store.reports.reads import MAX_ID
 
 MOST_GROUPS = 50
 # The page makes three searches.

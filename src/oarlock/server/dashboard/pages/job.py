@@ -7,8 +7,7 @@ from oarlock.model.records import moment
 from oarlock.server.dashboard import listing, reasons
 from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.store.jobs import secret_arguments
-from oarlock.store.reports import inspecting, job_search
+from oarlock.store.reports import job_reads, job_search, secret_arguments, worker_reads
 
 MOST_ERRORS = 100
 MOST_STEPS = 200
@@ -26,7 +25,7 @@ def show_job(visit: Visit, job_id: int) -> Response:
         and listing.is_workflow(visit, stored)
     ):
         return visit.go(f"/workflows/{job_id}")
-    steps = visit.run(inspecting.saved_steps(job_id, MOST_STEPS + 1))
+    steps = visit.run(job_reads.saved_steps(job_id, MOST_STEPS + 1))
     marks = visit.run(secret_arguments.stored())
     job, scrub = redaction.hide(stored, marks), redaction.scrubber_of(stored, marks).within
     children = visit.run(
@@ -38,7 +37,7 @@ def show_job(visit: Visit, job_id: int) -> Response:
         meta={name: scrub(value) for name, value in stored.meta.items()},
         reasons=reasons.explain(visit, stored),
         share=_share_done(job.progress),
-        is_remote=job.worker_id is not None and visit.run(inspecting.is_remote(job.worker_id)),
+        is_remote=job.worker_id is not None and visit.run(worker_reads.is_remote(job.worker_id)),
         steps=[step._replace(value=scrub(step.value)) for step in steps],
         children=listing.rows(visit, children.ids),
         has_more_children=children.before is not None,

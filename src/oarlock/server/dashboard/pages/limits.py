@@ -5,7 +5,7 @@ from oarlock.model.limits import limit_identity
 from oarlock.server.dashboard.fields import Fields
 from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.store.reports import inspecting
+from oarlock.store.reports import limit_reads
 
 PAGE = 50
 
@@ -16,16 +16,16 @@ routes = Routes()
 def list_limits(visit: Visit) -> Response:
     prefix = limit_identity(visit.query.name("prefix") or "", visit.tenant_in(visit.query) or "")
     start = limit_identity(visit.query.name("from") or "", visit.query.name("from_tenant") or "")
-    found = visit.run(inspecting.limits(prefix, start, PAGE + 1))
+    found = visit.run(limit_reads.limits(prefix, start, PAGE + 1))
     following = found[PAGE] if found[PAGE:] else None
-    return visit.show("limits.html", limits=found[:PAGE], following=following, most=inspecting.MOST_BLOCKED)
+    return visit.show("limits.html", limits=found[:PAGE], following=following, most=limit_reads.MOST_BLOCKED)
 
 
 @routes.get("/limit")
 def show_limit(visit: Visit, error: str | None = None) -> Response:
     visit.check_operator()
     given = visit.form if error else visit.query
-    limit = None if error else visit.run(inspecting.limit(_identity(given)))
+    limit = None if error else visit.run(limit_reads.limit(_identity(given)))
     values = dict(given.given)
     if limit:
         bounds = {"concurrency": limit.concurrency, "rate": limit.rate, "per": limit.per}

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any, cast
 
+from oarlock.model.findings import Finding
 from oarlock.model.limits import limit_identity
 from oarlock.server.dashboard import charts, queue_health
 from oarlock.server.dashboard.reasons import Reason
 from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response, local_url
 from oarlock.server.dashboard.wording import plural, sentence
-from oarlock.store.reports import inspecting, reads, rollups
-from oarlock.store.reports.findings import Finding
+from oarlock.store.reports import limit_reads, rollups, worker_reads
 from oarlock.store.reports.job_search import Standing
 from oarlock.store.reports.rollups import Period
 
@@ -28,7 +28,7 @@ def show_overview(visit: Visit) -> Response:
     tenant = visit.tenant_in(visit.query)
     queues = queue_health.queues(visit, tenant)
     checks = _examine(visit) if visit.is_operator else []
-    workers = visit.run(reads.workers())
+    workers = visit.run(worker_reads.workers())
     alive = sum(worker.alive for worker in workers)
     pressing = sorted(queues, key=lambda queue: _TONES.index(queue.tone))[:MOST_QUEUES]
     concerns = [
@@ -77,7 +77,7 @@ def _missing_workers(
 
 
 def _failures(visit: Visit, tenant: str | None) -> Iterator[Reason]:
-    for job_id, name in visit.run(inspecting.failed_line_heads(limit_identity("", tenant or ""))).items():
+    for job_id, name in visit.run(limit_reads.failed_line_heads(limit_identity("", tenant or ""))).items():
         text, remedy = f"A failed job holds up the ordered limit “{name}”.", "Retry, replay or delete it."
         yield Reason("bad", text, remedy, (f"Job #{job_id}", f"/jobs/{job_id}"))
     counts, causes = [], []

@@ -9,7 +9,7 @@ from oarlock.server.dashboard import listing
 from oarlock.server.dashboard.pages.enqueue import call_in_form, known_tasks
 from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.store.jobs import secret_arguments
+from oarlock.store.reports import secret_arguments
 from oarlock.store.schedules.schedules import ScheduleExists, ScheduleInfo, find
 
 PAGE = 50

@@ -8,9 +8,8 @@ from oarlock.server.api.problems import Refusal
 from oarlock.server.dashboard import layout, listing
 from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
-from oarlock.store.jobs import secret_arguments
-from oarlock.store.reports import inspecting, job_search
-from oarlock.store.reports.reads import MAX_ID
+from oarlock.store.jobs.selection import MAX_ID
+from oarlock.store.reports import job_search, secret_arguments, workflow_reads
 
 PAGE = 25
 MOST_STEPS_LISTED = 500
@@ -35,7 +34,7 @@ def list_workflows(visit: Visit) -> Response:
         before=visit.query.integer("before", 1) or MAX_ID,
     )
     found = visit.run(job_search.find(chosen, PAGE))
-    states = visit.run(inspecting.step_states(found.ids))
+    states = visit.run(workflow_reads.step_states(found.ids))
     rows = [Row(job, _status(job), states[job.id]) for job in listing.shown(visit, found.ids)]
     return visit.show("workflows.html", rows=rows, found=found, tabs=TABS)
 

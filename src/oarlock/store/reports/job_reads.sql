@@ -10,17 +10,16 @@ where job_id in bigint[:ids] order by job_id, claim
 -- name: progress_of
 select job_id, value from {job_progress} where job_id in bigint[:ids]
 
--- name: endings_of
-select id, cast(null as text), cast(null as text), cast(null as text), cast(null as text)
-from {job} where id in bigint[:ids]
-union all
-select id, state, result, reason, last_error from {history} where id in bigint[:ids]
-
--- name: workers
-select
-    id, about, started_at, renewed_at, renewed_at + period > {now},
-    (select count(*) from {job} where state = 'running' and lease = l.id)
-from {lease} l where kind = 'worker' order by id
-
 -- name: newest_ids
 select (select max(id) from {job}), (select max(id) from {history})
+
+-- name: checkpoints_shown
+select name, kind, case when length(value) <= :longest then value end
+from {checkpoint} where job_id = :id order by name limit :count
+
+-- name: awaited_shown
+select awaited_id from {awaited}
+where job_id = :id and (select 1 from {job} where id = awaited_id) is not null order by awaited_id limit :count
+
+-- name: is_suspended
+select 1 from {job} where id = :id and suspended

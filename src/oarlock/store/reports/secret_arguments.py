@@ -11,7 +11,7 @@ import msgspec
 from oarlock.model import redaction
 from oarlock.model.records import JobInfo
 from oarlock.store.database.operation import Op, query
-from oarlock.store.reports import inspecting
+from oarlock.store.reports import job_reads
 from oarlock.store.workflows.graph_reads import WorkflowInfo
 
 
@@ -36,7 +36,7 @@ def hidden(jobs: Iterable[JobInfo]) -> Op[list[JobInfo]]:
 def hidden_workflows(flows: list[WorkflowInfo]) -> Op[list[WorkflowInfo]]:
     """Leaves out any that has been deleted since it was read, as its secrets can no longer be known."""
     marks = yield from stored()
-    jobs = {job.id: job for job in (yield from inspecting.jobs([flow.id for flow in flows]))} if flows else {}
+    jobs = {job.id: job for job in (yield from job_reads.by_id([flow.id for flow in flows]))} if flows else {}
     return [_scrubbed(flow, redaction.scrubber_of(jobs[flow.id], marks)) for flow in flows if flow.id in jobs]
 
 

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from oarlock.model.errors import OarlockError, SchemaError
+from oarlock.model.findings import Finding
 from oarlock.store.database import callers, migrations
 from oarlock.store.database.callers import Caller
 from oarlock.store.database.database import DEFAULT_TIMEOUT, Connection, Database
 from oarlock.store.database.listener import Listener
 from oarlock.store.database.operation import NEWS, Op, T, rows
 from oarlock.store.database.runner import Steps, drive
-from oarlock.store.reports.findings import Finding
 from oarlock.store.sqlite.connection import _statements
 
 
-class Borrowed(Database):
+class DjangoDatabase(Database):
     """`own` lends its dialect. If it is `reachable`, it also serves what needs a connection to itself."""
 
     # Keeps claims from starting work on other threads, where the connection is not theirs to use.
@@ -28,7 +28,7 @@ class Borrowed(Database):
         self.serves_a_worker = self._schema_checked = False
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._shared() if name in ("pool", "listener", "waiters") else self._own, name)
+        return getattr(self._shared() if name in ("pool", "listener") else self._own, name)
 
     def connect(self, timeout: float) -> Connection:
         return self._shared().connect(timeout)
@@ -38,6 +38,9 @@ class Borrowed(Database):
 
     def examine(self, old_after: float) -> Op[list[Finding]]:
         return self._own.examine(old_after)
+
+    def per_process(self, make: Callable[[Database], T]) -> T:
+        return self._shared().per_process(make)
 
     def close(self) -> None:
         self._own.close()
@@ -62,9 +65,12 @@ class Borrowed(Database):
 
     def ensure_schema(self, timeout: float = DEFAULT_TIMEOUT, *, caller_may_block: bool = False) -> None:
         if not self._schema_checked:
-            if self._pending(None):
-                raise SchemaError(f"the schema in {self.label} is missing or old: run `manage.py migrate`")
+            self.check_schema(timeout, caller_may_block=caller_may_block)
             self._schema_checked = True
+
+    def check_schema(self, timeout: float, *, caller_may_block: bool) -> None:
+        if self._pending(None):
+            raise SchemaError(f"the schema in {self.label} is missing or old: run `manage.py migrate`")
 
     def migrate(self, up_to: int | None = None) -> list[int]:
         """Call it inside a transaction."""

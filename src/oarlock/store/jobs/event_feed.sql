@@ -1,0 +1,2 @@
+-- name: leave_tally
+insert into {tally} (at, counts) values ({now}, :counts)

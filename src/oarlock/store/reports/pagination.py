@@ -1,0 +1,38 @@
+"""Pages in order of id, for the HTTP API's lists of jobs, workflows and schedules."""
+
+from typing import Any, Literal, NamedTuple
+
+from oarlock.store.database.operation import Op, query
+from oarlock.store.jobs.selection import Selection
+
+ALL_JOBS = "{any_job} listed"
+
+
+class Window(NamedTuple):
+    """A page of records in order of id. It finds one record too many if there are more."""
+
+    limit: int
+    offset: int = 0
+    # The last id of the page before.
+    past: int | None = None
+    oldest_first: bool = False
+    # Whether to count the matches on all pages.
+    with_total: bool = False
+    since: float | None = None
+    until: float | None = None
+    time_column: Literal["created_at", "finished_at"] = "created_at"
+
+
+def page(source: str, columns: str, selection: Selection, window: Window) -> Op[tuple[list[Any], int | None]]:
+    conditions = list(selection.conditions)
+    if window.since is not None:
+        conditions.append(f"{window.time_column} >= :since")
+    if window.until is not None:
+        conditions.append(f"{window.time_column} < :until")
+    matches = f"from {source} where {' and '.join(conditions)}"
+    values = selection.parameters | window._asdict() | {"limit": window.limit + 1}
+    total = int((yield query(f"select count(*) {matches}", **values))[0][0]) if window.with_total else None
+    if window.past is not None:
+        matches += " and id > :past" if window.oldest_first else " and id < :past"
+    order = "order by id" if window.oldest_first else "order by id desc"
+    return (yield query(f"select {columns} {matches} {order} limit :limit offset :offset", **values)), total

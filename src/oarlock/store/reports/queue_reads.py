@@ -1,0 +1,49 @@
+"""Reading queues: their job counts, pauses, defaults and workers."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from oarlock.model.records import QueueInfo
+from oarlock.store.database.operation import Op, query
+from oarlock.store.flow.queues import defaults
+from oarlock.store.reports import depths, worker_reads
+
+
+def queues(tenant: str | None = None, budget: int = depths.THOROUGH) -> Op[list[QueueInfo]]:
+    return (yield from describe_queues((yield from depths.count(tenant, budget)), tenant))
+
+
+def describe_queues(
+    counted: depths.Depths, tenant: str | None, also: Collection[str] = ()
+) -> Op[list[QueueInfo]]:
+    pauses = defaultdict(set)
+    for queue, who in (yield query("pauses")):
+        if tenant is None or who in ("", tenant):
+            pauses[queue].add(who)
+    configured = yield from defaults()
+    alive = [worker for worker in (yield from worker_reads.workers()) if worker.alive]
+    described = []
+    for name in sorted({*counted.queues, *pauses, *configured, *also}):
+        serving = [worker for worker in alive if worker.queues is None or name in worker.queues]
+        # A worker takes the copies in a dead-letter queue only if it names the queue.
+        is_named = any(worker.queues is not None for worker in serving)
+        since, ready_tasks = counted.awaiting_workers(name, with_copies=is_named)
+        described.append(
+            QueueInfo(
+                name=name,
+                paused=not pauses[name].isdisjoint(("", tenant)),
+                paused_tenants=sorted(pauses[name] - {""}),
+                defaults=configured.get(name, {}),
+                **{str(state): counted.jobs[name, state] for state in depths.STATES},
+                capped=counted.capped(name),
+                oldest_ready_age=None if since is None else max(0.0, counted.at - since),
+                workers=len(serving),
+                unserved_tasks=sorted(ready_tasks.difference(*(worker.tasks for worker in serving))),
+            )
+        )
+    return described
+
+
+def paused_tenants(queue: str) -> Op[set[str]]:
+    """The tenants that a queue is paused for. An empty name stands for all."""
+    return {tenant for name, tenant in (yield query("pauses")) if name == queue}
