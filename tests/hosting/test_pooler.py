@@ -11,8 +11,9 @@ from tests.hosting.tour import take_the_tour
 from tests.support.helpers import eventually
 from tests.support.pooler import FORGETFUL, Pooler
 
-pytestmark = pytest.mark.unpooled
+pytestmark = [pytest.mark.tools, pytest.mark.unpooled]
 
+WARNING = "A connection pooler cannot"
 FALLBACK = "polling takes over"
 SESSION_STATE = """
     select name from pg_settings
@@ -27,8 +28,8 @@ def test_everything_works_by_polling_and_leaves_nothing_on_the_servers_sessions(
     with Pooler(postgres_url, default_pool_size=2) as pooler, ExitStack() as stack:
         project = make_project(pooler.url(postgres_url))
         assert "Migrated" in project.cli("migrate").stdout
-        log, problems = take_the_tour(project)
-        assert 1 <= log.count("A connection pooler cannot") <= log.count("is ready")
+        log, problems = take_the_tour(project, each_child_logs=WARNING)
+        assert log.count(WARNING) == log.count(FALLBACK) == log.count("is ready") == 2
         assert "wake-ups" in problems
 
         sessions = [stack.enter_context(psycopg.connect(project.url)) for _ in range(2)]

@@ -45,12 +45,17 @@ app.schedule("often", "* * * * * *", echo.using(queue="ticks").bind("tick"))
 """
 
 
-def take_the_tour(project, **worker_settings):
-    """Gives the worker's log, and the checks in which the doctor found a problem."""
+def take_the_tour(project, each_child_logs="is ready", **worker_settings):
+    """Gives the worker's log, and the checks in which the doctor found a problem.
+
+    Neither of the worker's two children is ended before it has logged `each_child_logs`.
+    """
     app = project.app
     project.write(TASKS)
     worker = project.worker(**worker_settings)
+    worker.await_log(each_child_logs)
     assert app.enqueue("crashes_once").result(60) == "survived"
+    worker.await_log(each_child_logs, 2)
 
     # More than once or twice each, since a driver prepares only what it has seen before.
     single = [app.enqueue("echo", {"value": n}) for n in range(10)]

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import traceback
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -186,6 +187,20 @@ def test_forked_children_and_their_parent_all_keep_their_jobs(project):
 
 
 BUSY = """
+import psycopg, threading
+
+# Counted as each one opens. pg_stat_activity would miss short peaks, and lists a closed session for a while.
+connect, opened, counting = psycopg.Connection.connect.__func__, [], threading.Lock()
+
+def counted(*args, **kwargs):
+    connection = connect(*args, **kwargs)
+    with counting:
+        opened.append(connection)
+        note("connected", open=sum(not each.closed for each in opened))
+    return connection
+
+psycopg.Connection.connect = classmethod(counted)
+
 @app.task(name="busy")
 def busy(more: int):
     oarlock.current().progress(more)
@@ -203,25 +218,20 @@ if __name__ == "__main__":
 
 
 @pytest.mark.unpooled
-@pytest.mark.parametrize(("supervised", "most"), [(True, 4 + 1), (False, 4)])
-def test_a_process_opens_at_most_four_connections(postgres_url, make_project, supervised, most):
+@pytest.mark.parametrize("supervised", [True, False])
+def test_a_process_opens_at_most_four_connections(postgres_url, make_project, supervised):
     project = make_project(postgres_url)
     project.write(BUSY)
     project.app.enqueue_many([project.app.bind("busy", {"more": 2})] * 200)
-    url = f"{postgres_url}?application_name=counted"
+    started = project.worker("--concurrency", 100) if supervised else project.start(python=["tasks.py"])
+    eventually(lambda: project.app.jobs.count(state="completed") == 600, 60)
+    peaks = Counter()
+    for note in project.notes("connected"):
+        peaks[note["pid"]] = max(peaks[note["pid"]], note["open"])
     if supervised:
-        project.worker("--concurrency", 100, url=url, ready=False)
-    else:
-        project.start(python=["tasks.py"], url=url)
-    counts = []
-    with psycopg.connect(postgres_url, autocommit=True) as observer:
-        query = "select count(*) from pg_stat_activity where application_name = 'counted' and datname = %s"
-        while project.app.jobs.count(state="completed") < 600:
-            counts += observer.execute(query, [observer.info.dbname]).fetchone()
-        counts += observer.execute(query, [observer.info.dbname]).fetchone()
-    connected = sorted(count for count in counts if count >= 3)
-    # A session that has been closed lingers for an instant, so a single sample proves nothing.
-    assert connected[len(connected) * 3 // 4] <= most
+        assert peaks.pop(started.pid) == 1
+    [peak] = peaks.values()
+    assert 3 <= peak <= 4
 
 
 def test_a_database_that_rounds_floats_still_finds_due_jobs_and_dead_workers(postgres_url):

@@ -26,17 +26,19 @@ def is_gone(pid):
         return True
 
 
-def test_a_dead_childs_job_restarts_without_waiting_for_its_lease(project):
-    project.write(HELD)
-    launched_at = time.time()
-    project.worker()
+def test_a_dead_childs_job_restarts_within_two_seconds_plus_the_time_to_import(project):
+    # Python imports sitecustomize first of all, so this times every import of the new child.
+    (project.folder / "sitecustomize.py").write_text("import time\nBEGAN = time.time()")
+    project.write(HELD + 'import sitecustomize\nnote("imported", took=time.time() - sitecustomize.BEGAN)')
+    search_path = os.pathsep.join(filter(None, [str(project.folder), os.environ.get("PYTHONPATH")]))
+    project.worker(env={"PYTHONPATH": search_path})
     job = project.app.enqueue("held", retry=Retry(attempts=1))
     [first] = project.await_notes("start")
-    killed_at = time.time()
     os.kill(first["pid"], signal.SIGKILL)
+    killed_at = time.time()
     second = project.await_notes("start", 2)[1]
-    # Most of it is Python starting, so on a busy machine the bound stretches as the first start did.
-    assert second["at"] - killed_at < 3 + 3 * (first["at"] - launched_at)
+    [imports] = [note["took"] for note in project.notes("imported") if note["pid"] == second["pid"]]
+    assert second["at"] - killed_at - imports < 2
     project.open_gate("finish")
     assert job.result(30) == second["pid"]
     info = job.info()

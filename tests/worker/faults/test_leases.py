@@ -1,7 +1,6 @@
 """A live worker keeps its jobs, however they behave, and a stale one changes nothing."""
 
 import os
-import re
 import signal
 import sqlite3
 import time
@@ -210,15 +209,20 @@ def test_many_processes_on_one_database_claim_no_job_twice(project):
 
         if __name__ == "__main__":
             import sys
+            app.migrate()
+            note("producer")
+            gate("go")
             for n in range(150):
                 once.enqueue(int(sys.argv[1]) * 150 + n)
     """)
     worker = project.worker("--processes", 8, "--concurrency", 4)
     producers = [project.start(n, python=["tasks.py"]) for n in range(4)]
+    # Thirteen Pythons that are starting could keep a running job off the cores, which is logged as a stall.
+    worker.await_log("is ready", 8)
+    project.await_notes("producer", 4)
+    project.open_gate("go")
     assert [producer.wait(100) for producer in producers] == [0] * 4
     eventually(lambda: project.app.jobs.count(state="completed") == 600, 60)
     assert sorted(note["n"] for note in project.notes("ran")) == list(range(600))
-    # Thirteen processes may well keep one of them off the cores for a second.
-    expected = re.compile("A connection pooler|stood still|is blocking the event loop")
-    assert [line for line in worker.log.splitlines() if "WARNING" in line and not expected.search(line)] == []
+    assert worker.log.count("WARNING") == worker.log.count("WARNING A connection pooler")
     assert "ERROR" not in worker.log
