@@ -11,17 +11,23 @@ NEWEST_PYTHON = $$($(BIN)/python -c 'from tests.support.tools import newest_pyth
 ON_THE_NEWEST := -k 'not postgres' tests/model/test_values.py tests/worker/test_worker.py \
 	tests/store/database/test_transactions.py tests/store/fetching/test_plans.py tests/tasks/test_durable.py
 
-.PHONY: demo test test-newest test-pooler lint tools bench chaos
+.PHONY: demo test test-all test-newest test-pooler lint postgres tools bench chaos
 
 demo: $(VENV)/.installed
 	$(BIN)/oarlock demo $(ARGS)
 
+# Needs only PostgreSQL, which it installs if need be. For example: make test ARGS="tests/tasks -k batch"
 test:
+	@$(MAKE) --no-print-directory -j 2 lint postgres
+	$(BIN)/python $(PYTEST) -m 'not slow and not tools' $(ARGS)
+
+# All that `make test` runs and all that it leaves out, in one run of pytest.
+test-all:
 	@$(MAKE) --no-print-directory -j 2 lint tools
-	$(BIN)/python $(PYTEST) $(ARGS)
 ifndef ARGS
 	$(NEWEST_PYTHON) $(PYTEST) -n 2 $(ON_THE_NEWEST)
 endif
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 # The whole suite on the newest CPython, and its PostgreSQL side through PgBouncer.
 test-newest: $(VENV)/.installed-dev tools
@@ -36,18 +42,17 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+postgres: | $(BIN)/pip
+	$(BIN)/python -m tests.support.cluster
+
 tools: | $(BIN)/pip
 	$(BIN)/python -m tests.support.tools
-	@# The tests start hundreds of processes, each of which would compile the source where bytecode is not written.
-	$(BIN)/python -m compileall -q src
-	$(NEWEST_PYTHON) -m compileall -q src
 
 # For example: make bench ARGS="drain --rounds 1"
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-chaos: $(VENV)/.installed-dev
-	$(BIN)/python -m tests.support.cluster
+chaos: $(VENV)/.installed-dev postgres
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 # pip appears last, so a half-made environment is made again.

@@ -3,20 +3,29 @@
 With OARLOCK_TEST_POOLER set, PostgreSQL is reached through PgBouncer in transaction mode.
 """
 
+import compileall
 import os
+import shutil
 import signal
+import tempfile
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
+import oarlock
 from oarlock import App
+from tests.support import tools
 from tests.support.cluster import Cluster
 from tests.support.helpers import new_database
 from tests.support.pooler import FORGETFUL, Pooler
 from tests.support.project import Project
 
-# No test in these folders is about a first use, and copying the schema takes half the time of creating it.
-STARTING_MIGRATED = {"client", "faults", "flow", "jobs", "schedules", "tasks", "workflows"}
+TESTS = Path(__file__).parent
+# These have tests of a first use, so their PostgreSQL databases start empty. The rest get a copy of a
+# migrated one, which takes half the time of migrating.
+STARTING_EMPTY = ["cli", "contrib", "hosting", "importers", "store/database", "testing", "upgrades"]
+MEMORY = "/dev/shm"
 
 
 @pytest.fixture(autouse=True)
@@ -57,10 +66,8 @@ def migrated_template(direct_server_url):
 @pytest.fixture
 def postgres_url(request, server_url, direct_server_url):
     server = direct_server_url if request.node.get_closest_marker("unpooled") else server_url
-    migrated = request.path.parent.name in STARTING_MIGRATED
-    with new_database(
-        server, request.getfixturevalue("migrated_template") if migrated else "template1"
-    ) as url:
+    empty = any(request.path.is_relative_to(TESTS / folder) for folder in STARTING_EMPTY)
+    with new_database(server, "template1" if empty else request.getfixturevalue("migrated_template")) as url:
         yield url
 
 
@@ -103,4 +110,19 @@ def project(url, make_project):
 def pytest_configure(config):
     # Servers and workers have process groups of their own, so only their fixtures' teardown ends them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    config.addinivalue_line("markers", "unpooled: needs the server itself, even under OARLOCK_TEST_POOLER")
+    # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes that tests start would compile it all.
+    compileall.compile_dir(Path(oarlock.__file__).parent, quiet=1)
+    if "TMPDIR" not in os.environ and _memory_can_hold_databases():
+        tempfile.tempdir = MEMORY
+
+
+def _memory_can_hold_databases():
+    """No test cuts the power, so none needs a disk. Containers often have only 64 MB here, and `noexec`."""
+    if not os.access(MEMORY, os.W_OK):
+        return False
+    return shutil.disk_usage(MEMORY).free > 4 * 2**30 and not os.statvfs(MEMORY).f_flag & os.ST_NOEXEC
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    tools.allowed = bool(item.get_closest_marker("tools") or os.environ.get("OARLOCK_TEST_POOLER"))

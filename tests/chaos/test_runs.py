@@ -19,6 +19,7 @@ pytestmark = pytest.mark.timeout(600)
     ],
     ids=lambda plan: plan.database,
 )
+@pytest.mark.slow
 def test_the_promises_hold_under_every_kind_of_fault(plan, tmp_path):
     figures = run(plan, tmp_path)
     assert figures.violations == {}
@@ -35,6 +36,7 @@ def test_the_promises_hold_under_every_kind_of_fault(plan, tmp_path):
         ("wake-up", "sqlite", "stuck", r"\(blocked: (steps|children)\) never ended"),
     ],
 )
+@pytest.mark.slow
 def test_the_checker_catches_sabotage(name, database, check, violation, tmp_path_factory):
     # A run may have to be repeated: a missing lock shows only when two claims race, and on a busy
     # machine other jobs may be unfinished too, which would leave the cause in doubt.

@@ -36,6 +36,7 @@ def test_native_tasks_under_djangos_test_runner(checkout, url, app):
 
 @pytest.mark.parametrize(("url", "processes"), [("sqlite", 1), ("postgres", 2)], indirect=["url"])
 @pytest.mark.unpooled  # Django drops and clones databases, on which a pooler keeps sessions
+@pytest.mark.tools
 def test_django_6_without_migrations(checkout, url, processes):
     site = checkout(SITE, newest_python(), SITE_DATABASE=url, SITE_WITHOUT_MIGRATIONS="1")
     log = site.run("manage.py", "test", f"--parallel={processes}")
@@ -171,7 +172,7 @@ from django.core.management import CommandError, call_command
 from django.db import transaction
 from lab.tasks import write
 from oarlock.contrib.django import app
-from oarlock.store.operation import column
+from oarlock.store.database.operation import column
 
 call_command("migrate", verbosity=0)
 try:
@@ -200,6 +201,7 @@ def test_the_jobs_can_have_an_alias_a_schema_and_a_role_of_their_own(checkout, p
         assert app.jobs.count() == 1
 
 
+@pytest.mark.tools
 def test_a_worker_finds_djangos_tasks(checkout, sqlite_url):
     site = checkout(SITE, newest_python(), SITE_DATABASE=sqlite_url)
     script = """if True:

@@ -59,6 +59,7 @@ def test_the_payment_services_own_tests_pass(checkout, postgres_url):
     assert "3 passed" in service.run(*OWN_TESTS, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
 
 
+@pytest.mark.tools
 def test_the_mailing_site_sends_each_mail_once_across_a_kill(checkout, postgres_url):
     names = {"dbname": "PGDATABASE"}
     env = {
@@ -95,6 +96,7 @@ def test_the_mailing_site_sends_each_mail_once_across_a_kill(checkout, postgres_
         assert app.jobs.list(task="mailings.tasks.send_mailing")[0].crashes >= 1
 
 
+@pytest.mark.tools
 def test_the_mailing_sites_own_tests_pass(checkout, monkeypatch):
     monkeypatch.delenv("PGDATABASE", raising=False)
     site = checkout(EXAMPLES / "django_mailings", newest_python())

@@ -16,6 +16,8 @@ from packaging.utils import canonicalize_name
 from tests.support import tools
 from tests.support.project import Process
 
+pytestmark = pytest.mark.tools
+
 PIP = ("-m", "pip", "--disable-pip-version-check")
 # Imported only by the parts that serve an application which already uses them.
 THE_USERS_OWN = {"asgiref", "django", "pytest", "sqlalchemy"}

@@ -11,6 +11,8 @@ from tests.hosting.tour import take_the_tour
 from tests.support import tools
 from tests.support.project import Process
 
+pytestmark = pytest.mark.tools
+
 
 @pytest.fixture(scope="module")
 def pglite_url(tmp_path_factory):

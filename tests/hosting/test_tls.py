@@ -14,6 +14,8 @@ from tests.support import tools
 from tests.support.cluster import Cluster
 from tests.support.helpers import eventually, sql
 
+pytestmark = pytest.mark.tools
+
 PASSWORD = "s3cr3t/@: ?&ssl=false%"
 RULES = """
 local all postgres trust

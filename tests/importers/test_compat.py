@@ -40,6 +40,7 @@ def add_job(url, arguments):
     return execute(url, f"select id from graphile_worker.add_job({arguments})")[0][0]
 
 
+@pytest.mark.tools
 def test_the_node_library_and_a_trigger_feed_python_tasks(app, postgres_url):
     words = []
     app.task(name="note")(lambda word: words.append(word))
@@ -190,6 +191,7 @@ def test_a_dry_run_writes_nothing_and_other_places_are_refused(postgres_url, sql
         invoke("compat", "graphile", "--database", sqlite_url)
 
 
+@pytest.mark.tools
 def test_a_real_installation_is_replaced_only_on_request_after_an_import(graphile_url):
     url = graphile_url
     compat = ["compat", "graphile", "--database", url]
@@ -224,6 +226,7 @@ def test_a_real_installation_is_replaced_only_on_request_after_an_import(graphil
     assert report(*compat)["counts"] == {}
 
 
+@pytest.mark.tools
 def test_a_producer_that_is_held_up_by_the_replacement_loses_nothing(graphile_url):
     url = graphile_url
     report("import", "graphile", "--from", url, "--database", url)
@@ -245,6 +248,7 @@ def test_a_producer_that_is_held_up_by_the_replacement_loses_nothing(graphile_ur
     assert execute(url, "select count(*) from graphile_worker_retired._private_jobs") == [(7 + 11,)]
 
 
+@pytest.mark.tools
 def test_imported_jobs_look_as_they_did(graphile_url):
     url = graphile_url
     report("import", "graphile", "--from", url, "--database", url)

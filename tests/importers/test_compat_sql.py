@@ -8,6 +8,8 @@ from psycopg.rows import dict_row
 
 from tests.importers.support import database, report
 
+pytestmark = pytest.mark.tools
+
 LATER, LATEST = "'2090-01-01T00:00:00Z'", "'2091-01-01T00:00:00Z'"
 ALL = "array(select id from $.jobs)"
 

@@ -22,6 +22,8 @@ from tests.importers.support import (
 )
 from tests.support.helpers import drain, eventually
 
+pytestmark = pytest.mark.tools
+
 COUNTS = {"waiting jobs": 6, "failed jobs": 1}
 WORK = """
 import { run } from "graphile-worker";

@@ -20,6 +20,8 @@ from tests.importers.support import (
 )
 from tests.support.helpers import drain, eventually
 
+pytestmark = pytest.mark.tools
+
 START = """
 import { PgBoss } from "pg-boss";
 

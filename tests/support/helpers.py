@@ -38,7 +38,9 @@ def sql(app, statement, **parameters):
 def new_database(server_url, template="template1"):
     name = f"test_{uuid.uuid4().hex}"
     with psycopg.connect(server_url, autocommit=True) as admin:
-        admin.execute(f"create database {name} template {template}")
+        # From 15 on, the default is to log every page, which is slower than copying the files.
+        strategy = "strategy file_copy" if admin.info.server_version >= 150000 else ""
+        admin.execute(f"create database {name} template {template} {strategy}")
         yield urlsplit(server_url)._replace(path=f"/{name}").geturl()
         admin.execute(f"drop database {name} with (force)")
 

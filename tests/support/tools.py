@@ -1,4 +1,4 @@
-"""Finds or installs the programs that tests need. `python -m tests.support.tools` readies them all.
+"""Finds or installs the programs for `tools` tests. `python -m tests.support.tools` readies them all.
 
 What the system's package manager does not provide goes under `.tools/`, or OARLOCK_TEST_TOOLS.
 """
@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 from tests.support import cluster
 
@@ -51,11 +52,30 @@ INSTALL_COMMANDS = {
 }
 
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# conftest.py clears this during a test that lacks the `tools` marker, so `make test` installs nothing.
+allowed = True
+
+
 class ToolError(RuntimeError):
     pass
 
 
-@functools.cache
+def _tool(find: Callable[P, T]) -> Callable[P, T]:
+    cached = functools.cache(find)
+
+    @functools.wraps(find)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not allowed:
+            raise ToolError(f"A test that needs tools.{find.__name__}() must have @pytest.mark.tools.")
+        return cached(*args, **kwargs)
+
+    return checked
+
+
+@_tool
 def program(name: str) -> Path:
     """One of PROGRAM_NAMES, from the system's packages."""
     if _find(name) is None:
@@ -67,7 +87,7 @@ def program(name: str) -> Path:
     raise ToolError(f"Install {name} and put it on PATH.")
 
 
-@functools.cache
+@_tool
 def node() -> Path:
     """A Node that is new enough for graphile-worker, with npm beside it."""
     if (found := shutil.which("node")) and shutil.which("npm") and _version(found) >= OLDEST_NODE:
@@ -75,7 +95,7 @@ def node() -> Path:
     return from_conda_forge(CONDA_NODE) / "node"
 
 
-@functools.cache
+@_tool
 def node_modules() -> Path:
     """The `node_modules` folder that holds NODE_PACKAGES. Scripts run in its parent can import them."""
 
@@ -87,7 +107,7 @@ def node_modules() -> Path:
     return installed("npm", " ".join(NODE_PACKAGES), install) / "node_modules"
 
 
-@functools.cache
+@_tool
 def newest_python() -> Path:
     """The interpreter of an environment on the newest CPython, with this project, pytest and Django 6."""
     # constraints.txt keeps Django at the last release that runs on the oldest Python.
@@ -110,7 +130,7 @@ def newest_python() -> Path:
     return installed(f"venv{NEWEST_PYTHON}", recipe, install) / "bin" / "python"
 
 
-@functools.cache
+@_tool
 def recent_pgbouncer() -> list[Path | str]:
     """The command of a PgBouncer that can carry prepared statements, which Debian 12's cannot."""
     if _version(program("pgbouncer")) >= PGBOUNCER_WITH_PREPARED_STATEMENTS:
@@ -137,7 +157,7 @@ def recent_pgbouncer() -> list[Path | str]:
     return [loader, "--library-path", loader.parent, unpacked / "sbin" / "pgbouncer"]
 
 
-@functools.cache
+@_tool
 def promtool() -> Path:
     """Prometheus's checker of rules and metrics."""
 

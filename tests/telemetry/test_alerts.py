@@ -10,6 +10,8 @@ from oarlock import App
 from oarlock.telemetry.prometheus import Exporter
 from tests.support import tools
 
+pytestmark = pytest.mark.tools
+
 RULES = tools.ROOT / "examples" / "prometheus" / "alerts.yml"
 
 QUIET = {

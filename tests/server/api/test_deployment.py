@@ -67,6 +67,7 @@ def test_the_docs_page_has_every_route_and_loads_nothing(served):
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ["node", "curl"])), reason="needs Node.js and curl")
+@pytest.mark.tools
 def test_the_curl_script_is_served_by_the_node_worker(tenant, tmp_path):
     env = os.environ | {"OARLOCK_URL": tenant.base, "OARLOCK_QUEUE": tenant.queue}
     env |= {"OARLOCK_API_KEY": tenant.token, "OARLOCK_WORKER_TOKEN": WORKER_TOKEN}

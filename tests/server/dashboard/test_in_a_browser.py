@@ -9,6 +9,8 @@ from oarlock import Limit, Retry, Workflow
 from oarlock.server import Server
 from tests.server.dashboard.support import declare_tasks, drain, hold, idle_worker, one_of_everything
 
+pytestmark = pytest.mark.tools
+
 MARKER = """<i id=m>"' data-m='1" data-m="1 &amp; {{7*7}} ../é"""
 
 
