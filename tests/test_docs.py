@@ -36,7 +36,9 @@ class Reader:
 
     def follow(self, text):
         port = str(free_port())
-        text = re.sub(r"(?<=[: ])80[08]0\b", port, text).replace("oarlock serve ", f"oarlock serve --port {port} ")
+        text = re.sub(r"(?<=[: ])80[08]0\b", port, text).replace(
+            "oarlock serve ", f"oarlock serve --port {port} "
+        )
         for shown, real in self.replacements.items():
             text = text.replace(shown, real)
         blocks = re.findall(r"^```(python|console)\n(?:# ([\w/]+\.py)\n)?(.*?)^```", text, re.S | re.M)
