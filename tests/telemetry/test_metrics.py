@@ -10,7 +10,7 @@ from oarlock import App, Retry, Workflow
 from oarlock.model.claims import Claim, Outcome
 from oarlock.server import Server
 from oarlock.store.jobs.outcomes import Verdict
-from oarlock.store.reports import rollups, totals
+from oarlock.store.reports import rollups, tenant_totals
 from oarlock.telemetry.meter import Meter
 from tests.server.api.support import ADMIN_TOKEN, WORKER_TOKEN
 from tests.support.cluster import free_port
@@ -203,7 +203,7 @@ async def test_the_server_counts_http_workers_and_shows_only_the_admin(app, monk
     await app.aenqueue("remote", queue="waiting", tenant="acme")
     await app.queues.apause("private")
     exact = (await call("key", "/api/v1/stats")).json()
-    monkeypatch.setattr(totals, "EXACT_UP_TO", 1)
+    monkeypatch.setattr(tenant_totals, "EXACT_UP_TO", 1)
     estimate = (await call("key", "/api/v1/stats")).json()
     assert (exact["jobs_created"], exact["jobs_completed"], exact["jobs_failed"]) == (3, 1, 1)
     assert estimate == exact | {"jobs_created": 4, "jobs_completed": 2}  # with the job that kept no record

@@ -85,7 +85,7 @@ def move(
     json: JsonOption = False,
 ) -> None:
     """Copy everything from a SQLite file to PostgreSQL."""
-    from oarlock.importers.move import move
+    from oarlock.importers.sqlite_move import move
 
     with _progress("rows") as progress:
         report = move(
@@ -108,7 +108,7 @@ def compat_graphile(
     json: JsonOption = False,
 ) -> None:
     """Install graphile-worker's SQL functions and jobs view, so that its producers enqueue here."""
-    from oarlock.importers.compat import install
+    from oarlock.importers.graphile_compat import install
 
     target = open_app(database)._database
     with _progress("jobs") as progress:

@@ -1,1 +1,1 @@
-"""Arriving from elsewhere: imports from other queues, and the move from SQLite to PostgreSQL."""
+"""Imports from other queues, and the move from SQLite to PostgreSQL."""

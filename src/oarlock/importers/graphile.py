@@ -1,4 +1,4 @@
-"""graphile-worker's jobs as Oarlock's. store/peers/graphile_compat.sql maps new jobs in the same way."""
+"""Importing graphile-worker's jobs. `graphile_compat.sql` maps newly added jobs in the same way."""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from oarlock.importers.importer import (
     Importer,
     as_arguments,
-    fitted,
+    clamp_timestamp,
     is_object,
-    require_quiet,
+    name_or_digest,
+    require_no_workers,
     to_json,
-    within_time,
 )
 from oarlock.importers.report import Progress, Report
 from oarlock.model import checks
@@ -23,8 +23,8 @@ from oarlock.model.recurrence.definition import Definition
 from oarlock.model.retry import Retry
 from oarlock.store.database.database import Database
 from oarlock.store.transfer import imports
-from oarlock.store.transfer.imports import Arrival
-from oarlock.store.transfer.peers.source import Source, open_source
+from oarlock.store.transfer.imports import ImportedJob
+from oarlock.store.transfer.other_queues.source import Source, open_source
 from oarlock.tasks.crontab import serial_queue
 
 ORIGIN = "graphile-worker"
@@ -64,17 +64,17 @@ def import_graphile(
                 f"there are no tables of graphile-worker 0.16 or later in {source.label}: see --from-schema"
             )
         report = Report(source=source.label, target=database.label, dry_run=dry_run)
-        require_quiet(report, signs_of_workers(source), force=force)
+        require_no_workers(report, signs_of_workers(source), force=force)
         importer = Importer(database, ORIGIN, report, progress)
-        bring_jobs(source, importer)
-        _bring_crontab(source, importer, crontab)
+        import_jobs(source, importer)
+        _import_crontab(source, importer, crontab)
         if not dry_run:
             database.run(imports.once(ORIGIN, installation(source)))
     return report
 
 
 def installation(source: Source) -> str:
-    """The entry that says an import from here has finished."""
+    """The name in the `imported` table that records a finished import from this installation."""
     return f"installation {source.rows('graphile_installation')[0][0]}"
 
 
@@ -83,15 +83,15 @@ def signs_of_workers(source: Source) -> list[str]:
     return [f"{what}: {n}" for what, n in [("listening pools", listening), ("locked jobs", locked)] if n]
 
 
-def bring_jobs(source: Source, importer: Importer) -> None:
+def import_jobs(source: Source, importer: Importer) -> None:
     importer.expect(source.rows("graphile_count")[0][0])
     for job in map(_Job._make, source.stream("graphile_jobs")):
-        with importer.reading(f"job {job.id}"):
-            importer.add_job(_arrival(job))
+        with importer.leaving_behind_errors(f"job {job.id}"):
+            importer.add_job(_convert(job))
     importer.flush()
 
 
-def _bring_crontab(source: Source, importer: Importer, crontab: Sequence[Definition]) -> None:
+def _import_crontab(source: Source, importer: Importer, crontab: Sequence[Definition]) -> None:
     last_fired = dict(source.rows("graphile_crontabs"))
     for definition in crontab:
         add = imports.add_schedule(definition, last_fired.pop(definition.name, None))
@@ -101,25 +101,25 @@ def _bring_crontab(source: Source, importer: Importer, crontab: Sequence[Definit
         importer.report.note(f"These crontab items need a line in the file given to --crontab: {names}.")
 
 
-def _arrival(job: _Job) -> Arrival:
+def _convert(job: _Job) -> ImportedJob:
     # An attempt that its worker never finished is not counted.
     attempts = max(0, job.attempts - job.locked)
     failed = attempts >= job.max_attempts
     options = {
         "priority": -job.priority,
         "retry": Retry(job.max_attempts, delay=math.e, factor=math.e, max_delay=math.exp(10), jitter=0),
-        "key": job.key and fitted(job.key),
+        "key": job.key and name_or_digest(job.key),
         "labels": job.flags,
         **(serial_queue(job.queue) if job.queue is not None else {}),
     }
     spec = Settings().overridden(options).spec(checks.name("its task", job.task), {})
     notes = {"revision": job.revision, "updated_at": job.updated_at, "wrapped": not is_object(job.payload)}
     meta = {"imported": {"from": ORIGIN, "id": job.id}, "graphile": notes}
-    return Arrival(
-        # Two installations number their jobs alike.
+    return ImportedJob(
+        # Two installations have the same ids, so `created_at` is part of the name.
         name=f"{job.id}@{job.created_at:.6f}",
         version="failed" if failed else str(job.revision),
-        spec=replace(spec, run_at=within_time(job.run_at), meta=to_json(meta)),
+        spec=replace(spec, run_at=clamp_timestamp(job.run_at), meta=to_json(meta)),
         args=as_arguments(job.payload),
         created_at=job.created_at,
         attempts=attempts,

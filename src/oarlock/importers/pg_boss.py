@@ -9,8 +9,15 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from oarlock.client.schedules import define
-from oarlock.importers.boss_options import SEND_OPTIONS, BossSettings
-from oarlock.importers.importer import Importer, as_arguments, fitted, require_quiet, to_json, within_time
+from oarlock.importers.importer import (
+    Importer,
+    as_arguments,
+    clamp_timestamp,
+    name_or_digest,
+    require_no_workers,
+    to_json,
+)
+from oarlock.importers.pg_boss_options import SEND_OPTIONS, BossSettings
 from oarlock.importers.report import Progress, Report
 from oarlock.model import checks
 from oarlock.model.errors import ConfigurationError
@@ -18,8 +25,8 @@ from oarlock.model.json_options import to_plain
 from oarlock.model.options import Settings
 from oarlock.store.database.database import Database
 from oarlock.store.transfer import imports
-from oarlock.store.transfer.imports import Arrival
-from oarlock.store.transfer.peers.source import Source, open_source
+from oarlock.store.transfer.imports import ImportedJob
+from oarlock.store.transfer.other_queues.source import Source, open_source
 from oarlock.tasks.task import Call
 
 ORIGIN = "pg-boss"
@@ -45,7 +52,7 @@ class _Job(BossSettings, kw_only=True):
 
     @property
     def identity(self) -> str:
-        """A sender may choose the id, and use it again once the job is deleted."""
+        """Includes `created_on`, as a sender may choose the id and use it again once the job is deleted."""
         return f"{self.name}/{self.id}@{self.created_on.timestamp():.6f}"
 
 
@@ -74,14 +81,14 @@ def import_pg_boss(
         except msgspec.ValidationError as error:
             raise ConfigurationError(f"{source.label} is not as pg-boss 12 leaves it: {error}") from None
         report = Report(source=source.label, target=database.label, dry_run=dry_run)
-        require_quiet(report, _signs_of_workers(source), force=force)
+        require_no_workers(report, _signs_of_workers(source), force=force)
         importer = Importer(database, ORIGIN, report, progress)
         by_name = {queue.name: queue for queue in queues}
-        _bring_queues(importer, queues)  # first, so that a paused queue's jobs are never claimed
-        _bring_jobs(source, importer)
-        _bring_schedules(source, importer, by_name)
+        _import_queues(importer, queues)  # first, so that a paused queue's jobs are never claimed
+        _import_jobs(source, importer)
+        _import_schedules(source, importer, by_name)
         for event, name in source.rows("boss_subscriptions"):
-            with importer.reading(f"the subscription of {name} to {event}"):
+            with importer.leaving_behind_errors(f"the subscription of {name} to {event}"):
                 options = to_json(to_plain(by_name[name].policy_options()))
                 add = imports.add_subscription(checks.name("its event", event), name, options)
                 importer.add_setting("subscription", f"{event}: {name}", add)
@@ -95,9 +102,9 @@ def _signs_of_workers(source: Source) -> list[str]:
     return signs + [f"process {pid} on {host}" for host, pid in instances[:5]]
 
 
-def _bring_queues(importer: Importer, queues: Sequence[BossSettings]) -> None:
+def _import_queues(importer: Importer, queues: Sequence[BossSettings]) -> None:
     for queue in queues:
-        with importer.reading(f"queue {queue.name}"):
+        with importer.leaving_behind_errors(f"queue {queue.name}"):
             name, defaults = checks.name("its name", queue.name), Settings().overridden(queue.defaults())
             paused = queue.paused_on is not None
             importer.add_setting("queue", name, imports.add_queue(name, defaults.values, paused=paused))
@@ -107,9 +114,10 @@ def _bring_queues(importer: Importer, queues: Sequence[BossSettings]) -> None:
         )
 
 
-def _bring_jobs(source: Source, importer: Importer) -> None:
+def _import_jobs(source: Source, importer: Importer) -> None:
     importer.expect(source.rows("boss_count")[0][0])
-    # Brought in with their flows, and still to come in the stream. A flow's jobs are made together.
+    # Jobs already imported with their flow that the stream has yet to reach. A flow's jobs are created
+    # together, so the set stays small.
     ahead: set[str] = set()
     for columns, data, output in source.stream("boss_jobs"):
         job = _read_job(columns)
@@ -120,26 +128,26 @@ def _bring_jobs(source: Source, importer: Importer) -> None:
             importer.report.note("Groups take turns, but groupConcurrency is not stored: declare a Limit.")
         what = f"job {job.id} of {job.name}"
         if not (job.blocked or job.blocking):
-            with importer.reading(what):
-                importer.add_job(_arrival(job, data, output))
+            with importer.leaving_behind_errors(what):
+                importer.add_job(_convert(job, data, output))
             continue
         found = source.rows("boss_flow", name=job.name, id=job.id)
         members = [(_read_job(columns), *rest) for columns, *rest in found]
         ahead |= {each.identity for each, *_ in members if each.state != "cancelled"} - {job.identity}
-        with importer.reading(f"the flow of {what}", len(members)):
+        with importer.leaving_behind_errors(f"the flow of {what}", len(members)):
             if len(steps := _steps(members)) > 1:
-                importer.add_flow(steps)
+                importer.add_workflow(steps)
             else:
                 importer.add_job(steps[0])
     importer.flush()
 
 
-def _steps(members: Sequence[tuple[Any, ...]]) -> list[Arrival]:
+def _steps(members: Sequence[tuple[Any, ...]]) -> list[ImportedJob]:
     identities = {(job.name, job.id): job.identity for job, *_ in members}
     steps = []
     for job, data, output, stored_parents in members:
-        step, parents = _arrival(job, data, output), msgspec.json.decode(stored_parents)
-        # A parent that has completed is counted until pg-boss's next sweep.
+        step, parents = _convert(job, data, output), msgspec.json.decode(stored_parents)
+        # `pending_dependencies` includes a completed parent until pg-boss's next sweep.
         counted = sum(
             state is not None and (state != "completed" or blocking) for *_, state, blocking in parents
         )
@@ -152,13 +160,13 @@ def _steps(members: Sequence[tuple[Any, ...]]) -> list[Arrival]:
     return steps
 
 
-def _arrival(job: _Job, data: str | None, output: str | None) -> Arrival:
+def _convert(job: _Job, data: str | None, output: str | None) -> ImportedJob:
     options = job.defaults() | job.policy_options()
     if job.state == "retry" and "key_while" in options:  # under these policies a retry lets a new job in
         options |= {"key": None, "key_while": None}
     if job.singleton_on:
-        options.setdefault("key", fitted(job.key))
-    if job.source_id:  # a dead letter's policy is its first queue's business
+        options.setdefault("key", name_or_digest(job.key))
+    if job.source_id:  # a dead-letter copy takes no key or limit from a policy
         options = job.defaults() | {"queue": job.name}
     spec = Settings().overridden(options).spec(job.name, {})
     about = {"from": ORIGIN, "id": job.id, "singleton_key": job.singleton_key, "source": job.source_name}
@@ -167,7 +175,7 @@ def _arrival(job: _Job, data: str | None, output: str | None) -> Arrival:
     attempts = job.retry_count + (job.started_on is not None and job.state != "active")
     error, traceback = _error(output) if job.state in ("retry", "failed") else (None, None)
     last_seen = job.completed_on or job.started_on
-    return Arrival(
+    return ImportedJob(
         name=job.identity,
         version=ended or hashlib.sha256((data or "").encode()).hexdigest()[:16],
         spec=replace(
@@ -194,9 +202,9 @@ def _arguments(data: str | None) -> str:
 
 def _timestamp(text: str) -> float:
     try:
-        return within_time(datetime.fromisoformat(text).timestamp())
+        return clamp_timestamp(datetime.fromisoformat(text).timestamp())
     except ValueError:  # infinite, or outside the years that Python has
-        return within_time(float("-inf" if text.startswith("-") or text.endswith("BC") else "inf"))
+        return clamp_timestamp(float("-inf" if text.startswith("-") or text.endswith("BC") else "inf"))
 
 
 def _error(output: str | None) -> tuple[str | None, str | None]:
@@ -211,11 +219,11 @@ def _error(output: str | None) -> tuple[str | None, str | None]:
     return output, None
 
 
-def _bring_schedules(source: Source, importer: Importer, queues: Mapping[str, BossSettings]) -> None:
+def _import_schedules(source: Source, importer: Importer, queues: Mapping[str, BossSettings]) -> None:
     for columns, data, last_pass in source.rows("boss_schedules"):
         schedule = msgspec.json.decode(columns, type=_Schedule)
         name = f"{schedule.name}:{schedule.key}" if schedule.key else schedule.name
-        with importer.reading(f"schedule {name}"):
+        with importer.leaving_behind_errors(f"schedule {name}"):
             given = schedule.options or {}
             options = _send_options(queues[schedule.name], given)
             call: Call[Any] = Call(Settings().overridden(options).spec(schedule.name, {}), _arguments(data))
@@ -229,12 +237,12 @@ def _send_options(queue: BossSettings, given: Mapping[str, Any]) -> dict[str, An
     own = {column: given[option] for option, column in SEND_OPTIONS.items() if given.get(option) is not None}
     own["group_id"] = (given.get("group") or {}).get("id")
     settings = msgspec.convert(asdict(queue) | own, BossSettings)
-    # What it takes from its queue is left out, so that it follows later changes there.
+    # Options that equal the queue's defaults are left out, so that later changes to the queue apply.
     inherited = queue.defaults()
     options = {option: value for option, value in settings.defaults().items() if value != inherited[option]}
     options |= settings.policy_options()
     if period := given.get("singletonSeconds"):
-        options |= {"key": fitted(settings.key), "throttle": period}
+        options |= {"key": name_or_digest(settings.key), "throttle": period}
     if delay := given.get("startAfter"):
         options["delay"] = int(delay) if str(delay).isdecimal() else delay
     return options
@@ -245,6 +253,7 @@ def _rule(schedule: _Schedule, precision: object) -> str:
     if schedule.kind != "cron" or len(fields) not in (5, 6):
         return schedule.cron
     *time, day, month, weekday = fields
-    # A day field with a step counts as restricted there, but not in standard cron.
+    # pg-boss treats `*/n` in a day field as restricted, and standard cron does not. An explicit range is
+    # both.
     days = [day.replace("*/", "1-31/"), month, weekday.replace("*/", "0-7/")]
     return " ".join([*(time if precision == "second" else time[-2:]), *days])

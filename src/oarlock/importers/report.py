@@ -6,7 +6,7 @@ import msgspec
 
 MAX_LISTED = 20
 
-# Is told how many rows are done, and of how many.
+# Called with the number of rows done and the total.
 Progress = Callable[[int, int], None]
 
 

@@ -1,4 +1,4 @@
-"""A database reached through a Django connection, and so from inside whatever transaction that is in."""
+"""A `Database` that runs every operation on a Django connection, inside any transaction that has open."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +15,13 @@ from oarlock.store.sqlite.connection import _statements
 
 
 class DjangoDatabase(Database):
-    """`own` lends its dialect. If it is `reachable`, it also serves what needs a connection to itself."""
+    """Wraps `own`, the `Database` with Oarlock's own pool, whose dialect and settings it uses.
 
-    # Keeps claims from starting work on other threads, where the connection is not theirs to use.
+    `reachable` is false in a test whose transaction never commits. No other connection can see its jobs, so
+    calls that need one (waiting for a result, listening) are refused.
+    """
+
+    # With `remote`, claims use other threads, and a Django connection is bound to its own.
     remote = False
 
     def __init__(self, own: Database, connection: Any, *, reachable: bool) -> None:
@@ -28,19 +32,19 @@ class DjangoDatabase(Database):
         self.serves_a_worker = self._schema_checked = False
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._shared() if name in ("pool", "listener") else self._own, name)
+        return getattr(self._own_if_reachable() if name in ("pool", "listener") else self._own, name)
 
     def connect(self, timeout: float) -> Connection:
-        return self._shared().connect(timeout)
+        return self._own_if_reachable().connect(timeout)
 
     def make_listener(self) -> Listener:
-        return self._shared().make_listener()
+        return self._own_if_reachable().make_listener()
 
     def examine(self, old_after: float) -> Op[list[Finding]]:
         return self._own.examine(old_after)
 
     def per_process(self, make: Callable[[Database], T]) -> T:
-        return self._shared().per_process(make)
+        return self._own_if_reachable().per_process(make)
 
     def close(self) -> None:
         self._own.close()
@@ -73,7 +77,7 @@ class DjangoDatabase(Database):
             raise SchemaError(f"the schema in {self.label} is missing or old: run `manage.py migrate`")
 
     def migrate(self, up_to: int | None = None) -> list[int]:
-        """Call it inside a transaction."""
+        """Apply the pending migrations. Call it inside a transaction."""
         due = self._pending(up_to)
         if due and self._own.remote:
             self._execute(self.dialect.expand(self.dialect.sources["await_migrations"]))
@@ -85,7 +89,7 @@ class DjangoDatabase(Database):
         return [migration.version for migration in due]
 
     def undo_migrations(self) -> None:
-        """Call it inside a transaction."""
+        """Drop what the applied migrations created. Call it inside a transaction."""
         pending = self._pending(None)
         applied = [each for each in migrations.shipped(self.dialect) if each not in pending]
         for statement in migrations.undoing(applied):
@@ -102,9 +106,9 @@ class DjangoDatabase(Database):
         return self._reachable and tx is not None and not callers.is_django(tx)
 
     def _steps_for(self, caller: Caller, op: Op[T], single: bool) -> Steps[T]:
-        """Django can say when its transaction commits, so the operation's news is told then."""
+        """Also delivers the operation's events to subscribers, once Django's transaction commits."""
         news: list[Any] = []
-        result = yield from super()._steps_for(caller, _keeping_news(op, news), single)
+        result = yield from super()._steps_for(caller, _collecting_events(op, news), single)
         if news and self._reachable and self._connection.in_atomic_block:
             self._connection.on_commit(lambda: self.dialect.on_news(news))
         elif news and (caller.autocommit or not self._reachable):  # a test's transaction never commits
@@ -123,7 +127,7 @@ class DjangoDatabase(Database):
         with self._connection.cursor() as cursor:
             cursor.execute(script)
 
-    def _shared(self) -> Database:
+    def _own_if_reachable(self) -> Database:
         if not self._reachable:
             raise OarlockError(
                 "no worker can reach this test's jobs, so none can be waited for: "
@@ -132,7 +136,7 @@ class DjangoDatabase(Database):
         return self._own
 
 
-def _keeping_news(op: Op[T], news: list[Any]) -> Op[T]:
+def _collecting_events(op: Op[T], news: list[Any]) -> Op[T]:
     answer: Any = None
     while True:
         try:

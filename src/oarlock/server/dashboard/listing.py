@@ -12,7 +12,7 @@ from oarlock.server.dashboard.fields import Fields
 from oarlock.server.dashboard.request_context import Visit
 from oarlock.store.jobs.selection import MAX_ID
 from oarlock.store.reports import job_reads, secret_arguments
-from oarlock.store.reports.job_search import Search, Standing
+from oarlock.store.reports.job_search import Search, SearchState
 from oarlock.store.workflows import graph_reads
 
 PAGE = 50
@@ -46,7 +46,7 @@ def filters_in(fields: Fields) -> dict[str, str]:
 
 def search_in(visit: Visit, fields: Fields) -> Search:
     return Search(
-        state=cast(Standing | None, fields.choice("state", *STANDINGS)),
+        state=cast(SearchState | None, fields.choice("state", *STANDINGS)),
         queue=fields.name("queue"),
         task=fields.name("task"),
         tenant=visit.tenant_in(fields),

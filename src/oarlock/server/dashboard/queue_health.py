@@ -11,7 +11,7 @@ from oarlock.server.dashboard.web import local_url
 from oarlock.server.dashboard.wording import clip, plural, span
 from oarlock.store.reports import job_search, queue_reads, rollups, worker_reads
 from oarlock.store.reports.depths import STATES
-from oarlock.store.reports.job_search import Grouped, Search, Standing
+from oarlock.store.reports.job_search import Grouped, Search, SearchState
 from oarlock.store.reports.rollups import Figures
 
 # A ready job that has waited for this many seconds is late.
@@ -32,7 +32,7 @@ class Queue(NamedTuple):
         return jobs, any(state in self.info.capped for state in states)
 
 
-def troubled(visit: Visit, state: Standing, tenant: str | None) -> Grouped:
+def troubled(visit: Visit, state: SearchState, tenant: str | None) -> Grouped:
     chosen = Search(state=state, tenant=tenant, unreplayed=True)
     return visit.run(job_search.group(chosen, "queue" if state == "dead_letter" else "error", SEARCH_SECONDS))
 

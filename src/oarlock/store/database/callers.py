@@ -37,7 +37,7 @@ def _is(tx: object, module: str, *names: str) -> bool:
 
 
 def async_sqlalchemy(tx: Any) -> Any:
-    """The object whose `run_sync` lends a sync view of `tx`, if `tx` is async SQLAlchemy."""
+    """The async SQLAlchemy session or connection behind `tx`, or None if `tx` is something else."""
     if _is(tx, "sqlalchemy.ext.asyncio", "async_scoped_session"):
         return tx()
     return tx if _is(tx, "sqlalchemy.ext.asyncio", "AsyncSession", "AsyncConnection") else None
@@ -76,7 +76,8 @@ def adapt(tx: Any) -> Caller:
 
 
 def _sqlite_state(connection: Any) -> tuple[bool, bool]:
-    # The attribute arrived in Python 3.12, where -1 defers to isolation_level.
+    # Returns (in_transaction, autocommit). `autocommit` arrived in Python 3.12; -1 defers to
+    # `isolation_level`.
     autocommit = getattr(connection, "autocommit", -1)
     return connection.in_transaction, bool(
         connection.isolation_level is None if autocommit == -1 else autocommit
@@ -123,7 +124,9 @@ def _sqlalchemy(connection: Any) -> Caller:
         return list(result) if result.returns_rows else []
 
     if not connection.in_transaction():
-        connection.begin()  # as its first statement would; a listener may send BEGIN now
+        # As the first statement would. An event listener may send BEGIN here, which changes the state read
+        # below.
+        connection.begin()
     pooled = connection.connection
     if connection.dialect.name == "sqlite":
         return Caller("sqlite", "named", fetch, *_sqlite_state(pooled.driver_connection))

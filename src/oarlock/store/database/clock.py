@@ -1,4 +1,4 @@
-"""A clock that tests can move. It goes on ticking from wherever it is put."""
+"""The database clock that tests can move. It keeps running from the time that it is set to."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,7 @@ _RESOLUTION = 0.001
 
 
 class Timers(NamedTuple):
-    """When something next falls due, or infinity."""
+    """The time now, and when the next timer of each kind is due, or infinity."""
 
     now: float
     schedule: float
@@ -26,10 +26,10 @@ def make_movable(start: float | None) -> Op[None]:
 
 
 def move_forward(to: float) -> Op[None]:
-    """Declared schedules stay awake, as they would with a worker running all the while."""
+    """Move the clock, and `declared_at` with it, so that declared schedules do not go dormant."""
     if (seconds := to + _RESOLUTION - (yield from now())) > 0:
         yield query("shift_clock", seconds=seconds)
-        yield query("vouch_through_shift", seconds=seconds)
+        yield query("shift_declarations", seconds=seconds)
 
 
 def timers() -> Op[Timers]:

@@ -4,7 +4,7 @@ create table {clock_shift} as select cast(0 as double precision) as seconds
 -- name: shift_clock
 update {clock_shift} set seconds = seconds + cast(:seconds as double precision)
 
--- name: vouch_through_shift
+-- name: shift_declarations
 update {schedule} set declared_at = declared_at + cast(:seconds as double precision) where declared_at is not null
 
 -- name: next_timers

@@ -16,15 +16,15 @@ from oarlock.store.database import callers
 from oarlock.store.database.callers import Caller
 from oarlock.store.database.dialect import Dialect
 from oarlock.store.database.listener import Listener
-from oarlock.store.database.offload import Offload
 from oarlock.store.database.operation import Op, Rows, T, query
 from oarlock.store.database.pool import Pool, Pooled
-from oarlock.store.database.runner import BEGIN, Steps, Transacting, adrive, drive, steps
+from oarlock.store.database.runner import BEGIN, Steps, TransactionPlan, adrive, drive, steps
 from oarlock.store.database.statements import Statement
+from oarlock.store.database.thread_pool import DaemonThreadPool
 
 # How long a call waits for a connection, a lock or an answer.
 DEFAULT_TIMEOUT = 30.0
-# The same for work that no caller waits on, which will try again.
+# The timeout of background work, which is retried.
 BACKGROUND_TIMEOUT = 10.0
 KEY_WAIT_PAUSE = 0.2
 
@@ -41,18 +41,18 @@ class Connection(Pooled, Protocol):
     timeout: float
 
     def execute(self, statement: Statement, parameters: Any) -> Rows:
-        """Raises DatabaseUnavailable for whatever a later try could cure."""
+        """Raises `DatabaseUnavailable` for any error that a retry could cure."""
 
     def run_script(self, script: str) -> None: ...
 
 
 class Database(ABC):
-    # How its own connections, and the caller's, begin a write transaction.
+    # The statements that begin a write transaction on a pooled connection, and on the caller's.
     begin: Statement
     begin_for_caller = BEGIN
-    # Whether a worker that cannot reach it must assume that others can.
+    # True for a server: a worker that is cut off must assume that others can reach it and take over its jobs.
     remote: bool
-    # Which of Django's DATABASES it is, if that is known.
+    # The key in Django's DATABASES, if that is known.
     django_alias: str | None = None
 
     def __init__(self, dialect: Dialect, url: str, label: str, settings: DatabaseSettings) -> None:
@@ -71,7 +71,7 @@ class Database(ABC):
         self.listener = self.make_listener()
         self._per_process: dict[object, Any] = {}
         self._schema_lock = threading.Lock()
-        self._threads = Offload(self.settings.pool_size)
+        self._threads = DaemonThreadPool(self.settings.pool_size)
         weakref.finalize(self, _close_in, os.getpid(), self.pool)
 
     @abstractmethod
@@ -86,7 +86,7 @@ class Database(ABC):
 
     @abstractmethod
     def examine(self, old_after: float) -> Op[list[Finding]]:
-        """Check its health. A transaction that has been open for `old_after` seconds is a problem."""
+        """The checks of `oarlock doctor`. A transaction open for `old_after` seconds is reported."""
 
     def tidy(self) -> None:  # noqa: B027 - a server does its own housekeeping
         pass
@@ -108,7 +108,11 @@ class Database(ABC):
     def run(
         self, op: Op[T], *, tx: object = None, single: bool = False, timeout: float = DEFAULT_TIMEOUT
     ) -> T:
-        """Run an operation atomically. `single` says that it writes by one call of a hot procedure."""
+        """Run an operation atomically, on a pooled connection or in the caller's `tx`.
+
+        `single` says that its only write is one call of a `Dialect` procedure. Where that is one statement,
+        BEGIN and COMMIT are left out.
+        """
         if tx is None:
             self.ensure_schema(timeout)
             return self.run_unchecked(op, single=single, timeout=timeout)
@@ -130,18 +134,20 @@ class Database(ABC):
             return await sync_to_async(lambda: run(tx=tx))()
         if not self._schema_checked:
             await asyncio.to_thread(self.ensure_schema, timeout, caller_may_block=True)
-        if lender := callers.async_sqlalchemy(tx):
-            result: T = await lender.run_sync(lambda sync: run(tx=sync))
+        if async_tx := callers.async_sqlalchemy(tx):
+            result: T = await async_tx.run_sync(lambda sync: run(tx=sync))
             return result
         caller = self._adapt(tx)
         work = self._steps_for(caller, op, single)
-        # A sync connection may belong to this thread, so it is used here as the caller would use it.
+        # A sync connection may be bound to this thread, so it is used here although that blocks the event
+        # loop.
         return await adrive(work, caller.aexecute) if caller.is_async else drive(work, caller.execute)
 
     def run_keyed(self, make_op: Callable[[], Op[T]]) -> T:
-        """Run one call of `put`, which may wait for another transaction's key.
+        """Run an enqueue that may wait for another transaction's key.
 
-        Beside a worker it waits in short turns, so that waiting calls cannot take up the whole pool.
+        In a worker's process it gives its connection back between short waits, so that waiting calls cannot
+        take up the whole pool and stall the worker.
         """
         if not (self.remote and self.serves_a_worker):
             return self.run(make_op(), single=True)
@@ -163,6 +169,7 @@ class Database(ABC):
         return await self._threads.submit(partial(self.run_keyed, make_op))
 
     def run_unchecked(self, op: Op[T], *, single: bool = False, timeout: float = DEFAULT_TIMEOUT) -> T:
+        """Run an operation on a pooled connection, without `ensure_schema`."""
         pool = self.pool
         connection = pool.take(timeout)
         try:
@@ -181,7 +188,7 @@ class Database(ABC):
     def run_on(self, connection: Connection, op: Op[T], *, single: bool = False, timeout: float) -> T:
         connection.timeout = timeout
         begin = None if single and self.dialect.atomic_procedures else self.begin
-        return drive(steps(op, self.dialect, Transacting(begin, commit=True)), connection.execute)
+        return drive(steps(op, self.dialect, TransactionPlan(begin, commit=True)), connection.execute)
 
     def ensure_schema(self, timeout: float = DEFAULT_TIMEOUT, *, caller_may_block: bool = False) -> None:
         if not self._schema_checked:
@@ -202,16 +209,17 @@ class Database(ABC):
         return caller
 
     def _steps_for(self, caller: Caller, op: Op[T], single: bool) -> Steps[T]:
+        """The statements for the caller's connection. They commit only a transaction that they began."""
         yield from self.check_caller()
-        transacting = Transacting()
+        plan = TransactionPlan()
         if caller.in_transaction or (single and self.dialect.atomic_procedures):
             pass
         elif caller.autocommit:
             # There is no transaction of the caller's to join, and one left open would never commit.
-            transacting = Transacting(self.begin_for_caller, commit=True)
+            plan = TransactionPlan(self.begin_for_caller, commit=True)
         elif self.begin_for_caller is not BEGIN:
-            transacting = Transacting(self.begin_for_caller)
-        return (yield from steps(op, self.dialect, transacting))
+            plan = TransactionPlan(self.begin_for_caller)
+        return (yield from steps(op, self.dialect, plan))
 
 
 def _close_in(pid: int, pool: Pool[Connection]) -> None:

@@ -1,4 +1,4 @@
-"""Wake-ups from other processes. They are hints: whoever waits on one also polls."""
+"""Wake-ups from other processes. One can be lost, so every subscriber also polls, with `Backoff`."""
 
 import logging
 import threading
@@ -15,7 +15,7 @@ log = logging.getLogger("oarlock")
 FIRST_PAUSE = 0.003
 POLL_INTERVAL = 0.5
 RECONNECT_DELAY = 1.0
-# The connection outlives its last subscriber by this much, so that a loop of waits reuses it.
+# The connection stays open this long after the last subscriber leaves, so that a loop of waits reuses it.
 LINGER = 2.0
 
 
@@ -23,7 +23,7 @@ class Listener(ABC):
     """One thread and one connection, which exist only while something is subscribed."""
 
     def __init__(self) -> None:
-        # Whether wake-ups are known to arrive.
+        # True while `listen` is connected and wake-ups are known to arrive.
         self.hearing = False
         self._cut_off = False
         self._subscribers: list[tuple[Topic, Callable[[], None]]] = []
@@ -48,7 +48,7 @@ class Listener(ABC):
 
     @abstractmethod
     def listen(self) -> None:
-        """Connect, and call `announce` for as long as `wanted`."""
+        """Connect, then call `announce` for each wake-up until `wanted()` is false."""
 
     def connected(self) -> None:
         if self._cut_off:
@@ -81,10 +81,13 @@ class Listener(ABC):
 
 
 class Backoff:
-    """Polling that is quick just after a wake-up, when others may have gone unannounced, and then slows."""
+    """A polling interval that is short just after a wake-up and grows to `POLL_INTERVAL`.
+
+    Senders throttle wake-ups, so changes made just after one may send none of their own.
+    """
 
     def __init__(self, *, throttled: bool = True) -> None:
-        """Wake-ups that are not `throttled` announce every change, and leave nothing to look again for."""
+        """Pass `throttled=False` if every change sends a wake-up, so that short intervals are needless."""
         self._pause = self._first_pause = FIRST_PAUSE if throttled else POLL_INTERVAL
 
     def reset(self) -> None:

@@ -57,7 +57,7 @@ class Pool(Generic[C]):
 
     @contextmanager
     def one_fewer(self) -> Iterator[None]:
-        """Make room for a connection that is kept outside the pool, unless too few would be left."""
+        """Shrink the pool by one while a connection is held outside it. It never shrinks below two."""
         with self._lock:
             shrinks = self._size > 2
             self._size -= shrinks
@@ -72,7 +72,7 @@ class Pool(Generic[C]):
                 self._release()
 
     def _reserve(self, timeout: float) -> None:
-        """Take a place in the pool, in order of arrival, so that a busy thread starves no other."""
+        """Reserve a connection. Waiters are served in order, so that a busy thread starves no other."""
         with self._lock:
             if self._free > 0:
                 self._free -= 1

@@ -5,12 +5,12 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
 Rows = list[Any]
-# Jobs can be claimed; a job has ended; a running job is to be cancelled.
+# Wake-ups. "work": jobs can be claimed. "ended": a job has ended. "cancel": a running job is to be cancelled.
 Topic = Literal["work", "ended", "cancel"]
 
 
 class Query(NamedTuple):
-    """A statement's name, or its text if it is built at run time. A list of parameters runs it for each."""
+    """`statement` is a name from a .sql file, or SQL text. It runs once per item of a `parameters` list."""
 
     statement: str
     parameters: Mapping[str, Any] | list[dict[str, Any]]

@@ -13,8 +13,8 @@ COMMIT = Statement("commit", writes=False)
 ROLLBACK = Statement("rollback", writes=False)
 
 
-class Transacting(NamedTuple):
-    """What an operation does about a transaction before its first write, and after its last."""
+class TransactionPlan(NamedTuple):
+    """The statement to run before an operation's first write, and whether to commit after its last."""
 
     begin: Statement | None = None
     commit: bool = False
@@ -28,7 +28,7 @@ class Step(NamedTuple):
 Steps = Generator[Step, Rows, T]
 
 
-def steps(op: Op[T], dialect: Dialect, transacting: Transacting) -> Steps[T]:
+def steps(op: Op[T], dialect: Dialect, plan: TransactionPlan) -> Steps[T]:
     """The operation's queries as statements, with the transaction's own around them."""
     begun = False
     answer: Any = None
@@ -47,20 +47,20 @@ def steps(op: Op[T], dialect: Dialect, transacting: Transacting) -> Steps[T]:
                 news.append(query.parameters)
                 continue
             statement = dialect.statement(query.statement)
-            if statement.writes and transacting.begin and not begun:
-                begun = True  # first, as a cancellation may land after BEGIN is sent
-                yield Step(transacting.begin, {})
+            if statement.writes and plan.begin and not begun:
+                begun = True  # set before the yield, so that a cancellation just after BEGIN still rolls back
+                yield Step(plan.begin, {})
             answer = yield Step(statement, query.parameters)
-        if begun and transacting.commit:
+        if begun and plan.commit:
             yield Step(COMMIT, {})
     except GeneratorExit:
         raise
     except BaseException:
-        if begun and transacting.commit:
+        if begun and plan.commit:
             with suppress(Exception):  # the first error is the one to report
                 yield Step(ROLLBACK, {})
         raise
-    if news and transacting.commit:
+    if news and plan.commit:
         dialect.on_news(news)
     return result
 
@@ -94,6 +94,6 @@ async def adrive(work: Steps[T], execute: Callable[[Statement, Any], Awaitable[R
 
 
 def calls(statement: Statement, parameters: Any, style: Style) -> list[tuple[str, Any]]:
-    """The (text, values) of each execution that a step stands for."""
+    """The (text, values) of each execution: one, or one for each item if `parameters` is a list."""
     each = parameters if isinstance(parameters, list) else [parameters]
     return [(statement.text[style], statement.values(one, style)) for one in each]

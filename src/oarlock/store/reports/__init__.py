@@ -1,1 +1,1 @@
-"""Reading for people: the job search, counts, rollups and doctor's findings."""
+"""Reading for people: the job search, a reader for each kind of record, counts and doctor's checks."""

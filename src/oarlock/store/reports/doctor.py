@@ -1,4 +1,4 @@
-"""What `oarlock doctor` looks for on either database."""
+"""The checks of `oarlock doctor` that are the same on both databases: whether every job has a worker."""
 
 from oarlock.model.findings import Finding, fine, problem
 from oarlock.store.database.operation import Op
@@ -10,7 +10,7 @@ def examine_workers() -> Op[list[Finding]]:
     for queue in (yield from queue_reads.queues()):
         if queue.paused:
             continue
-        # Ready jobs that have no age are the copies that rest in a dead-letter queue.
+        # If `oldest_ready_age` is None, the only ready jobs are dead-letter copies, which need no worker.
         ready = 0 if queue.oldest_ready_age is None else queue.ready
         waiting = ready + queue.scheduled + queue.blocked + queue.running
         if waiting and not queue.workers:

@@ -67,7 +67,7 @@ def by_id(ids: list[int]) -> Op[list[JobInfo]]:
 
 
 def describe(rows: list[Any]) -> Op[list[JobInfo]]:
-    """Snapshots from rows of `info_columns`."""
+    """Build `JobInfo`s from rows of `info_columns`, with their errors and progress."""
     if not rows:
         return []
     ids = [row[0] for row in rows]
@@ -141,6 +141,7 @@ def newest_id() -> Op[int]:
 
 
 def holder_of(key: str, tenant: str | None) -> Op[int | None]:
+    """The newest unfinished job with this key. One that is blocked on the key comes before its holder."""
     holders = [
         (blocked_on == "key", job_id)
         for owner, _, job_id, _, blocked_on in (yield query("jobs_with_keys", keys=[key]))
@@ -150,6 +151,7 @@ def holder_of(key: str, tenant: str | None) -> Op[int | None]:
 
 
 def key_holders(key: str, tenant: str | None) -> Op[list[int]]:
+    """The unfinished jobs that have this key and are not blocked on it."""
     found = yield query("jobs_with_keys", keys=[key])
     return [i for owner, _, i, _, blocked_on in found if owner == (tenant or "") and blocked_on != "key"]
 
@@ -164,5 +166,5 @@ def is_suspended(job_id: int) -> Op[bool]:
 
 
 def awaited(job_id: int, count: int) -> Op[list[int]]:
-    """The unfinished jobs that it gathers."""
+    """The unfinished jobs that this job's `gather` waits for."""
     return (yield from column("awaited_shown", id=job_id, count=count))

@@ -1,7 +1,11 @@
-"""Finding jobs by any mix of filters in a bounded time, however many there are.
+"""Finding jobs by filters, for `app.jobs`, the CLI, the HTTP API and the dashboard.
 
-Few filters have an index, as each would cost every job. So a search walks down the ids of the narrowest
-index that applies, tests the other filters row by row, and says where it stopped if its time ran out.
+The dashboard's filters are a `Search`, which `_CONDITIONS` and `_conditions` turn into SQL. Few filters have
+an index, as each index would slow every job's writes. So `find` and `group` scan down the ids of the
+narrowest index that applies, test the other filters row by row, and say where they stopped if time ran out.
+
+The other callers need every match, however long that takes. They pass a `Selection` to `newest`, `count`,
+`ids_after` or a `page_of_` function.
 """
 
 import time
@@ -19,16 +23,18 @@ from oarlock.store.reports.pagination import ALL_JOBS, Window, page
 
 SECONDS = 0.08
 FIRST_STRIDE = 250
-# Time is checked only between strides, and each row of one may be a page that has to be read from disk.
+# A stride is the number of ids that one statement scans. The deadline is checked only between strides, and
+# each row may be a page that has to be read from disk, so strides are capped.
 LONGEST_STRIDE = 4000
-# An index that is not in order of id serves a search if it has no more matches than this.
+# An index that is not in id order is used only if it has fewer matches than this, as they must be sorted.
 MOST_SORTED = 10_000
-# Ids rise with the time of creation, but for the length of the statement that creates the jobs.
+# Ids rise with `created_at`, except by the duration of the statement that creates the jobs. `since` and
+# `until` are widened by this many seconds before they are turned into a range of ids.
 CREATION_SLACK = 300.0
 
 Table = Literal["job", "history"]
-# Beside the states: waiting again after an error, and waiting as a copy in a dead-letter queue.
-Standing = State | Literal["retrying", "dead_letter"]
+# A job state, or "retrying" (waiting again after an error), or "dead_letter" (a waiting dead-letter copy).
+SearchState = State | Literal["retrying", "dead_letter"]
 
 _LIVE = {
     "scheduled": "state = 'scheduled'",
@@ -54,9 +60,9 @@ _CONDITIONS = {
 
 
 class Search(msgspec.Struct, frozen=True, kw_only=True):
-    """Its values must have been checked. `since` and `until` bound the time of creation."""
+    """The dashboard's filters, already validated. `since` and `until` bound `created_at`."""
 
-    state: Standing | None = None
+    state: SearchState | None = None
     queue: str | None = None
     task: str | None = None
     tenant: str | None = None
@@ -70,7 +76,7 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
     ended_by: float | None = None
     unreplayed: Literal[True] | None = None
     workflows: Literal[True] | None = None
-    # Only ids below the first, and from the second up.
+    # Only ids with `down_to <= id < before` match.
     before: int = MAX_ID
     down_to: int = 0
 
@@ -78,9 +84,9 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
 class Found(NamedTuple):
     # The newest first.
     ids: list[int]
-    # Where to go on from, if there may be more.
+    # The `Search.before` of the next page, or None if there are no more matches.
     before: int | None
-    # Whether that is because time ran out.
+    # Whether the search stopped at its deadline, before the page was full.
     cut_short: bool
 
 
@@ -98,7 +104,7 @@ class Group(NamedTuple):
 class Grouped(NamedTuple):
     # The largest first.
     groups: list[Group]
-    # Where to go on from, if time ran out.
+    # The `Search.before` that continues the search, or None if it finished in time.
     before: int | None
 
 
@@ -114,8 +120,8 @@ def ids_after(selection: Selection, after: int, limit: int) -> Op[list[int]]:
 
 
 def newest(selection: Selection, limit: int, before: int = MAX_ID) -> Op[list[JobInfo]]:
-    """The newest first."""
-    # A key has few jobs. Sorting them beats looking for them down the index of all ids.
+    """The matches with ids below `before`, newest first."""
+    # `id + 0` hides the primary key from the planner. Sorting a key's few jobs beats scanning all ids.
     job_id = "id + 0" if "key" in selection.parameters else "id"
     tail = f"and {job_id} < :before order by {job_id} desc limit :limit"
     return (
@@ -150,73 +156,81 @@ def page_of_ids(selection: Selection, window: Window) -> Op[list[int]]:
 
 
 def find(search: Search, limit: int, seconds: float | None = None) -> Op[Found]:
+    """The ids of up to `limit` matches, or of those found within `seconds`."""
     deadline = time.monotonic() + (SECONDS if seconds is None else seconds)
-    walks = yield from _begin(search)
+    scans = yield from _start_scans(search)
     ids: set[int] = set()
     while True:
-        # Only above this has every table been searched.
-        floor = max((walk.floor for walk in walks), default=0)
-        sure = [each for each in ids if each >= floor]
-        if len(sure) > limit:
-            shown = sorted(sure, reverse=True)[:limit]
+        # Every table has been scanned down to `floor`. Below it, a match in one table could still be missing.
+        floor = max((scan.floor for scan in scans), default=0)
+        confirmed = [each for each in ids if each >= floor]
+        if len(confirmed) > limit:
+            shown = sorted(confirmed, reverse=True)[:limit]
             return Found(shown, shown[-1], cut_short=False)
-        if not floor or (time.monotonic() > deadline and all(walk.has_moved for walk in walks)):
-            return Found(sorted(sure, reverse=True), floor or None, cut_short=bool(floor))
-        walk = max(walks, key=lambda walk: (not walk.has_moved, walk.floor))
-        ids.update(row[0] for row in (yield from walk.advance("id", limit + 1)))
+        if not floor or (time.monotonic() > deadline and all(scan.has_moved for scan in scans)):
+            return Found(sorted(confirmed, reverse=True), floor or None, cut_short=bool(floor))
+        scan = max(scans, key=lambda scan: (not scan.has_moved, scan.floor))
+        ids.update(row[0] for row in (yield from scan.advance("id", limit + 1)))
 
 
 def group(search: Search, by: Literal["error", "queue"], seconds: float | None = None) -> Op[Grouped]:
-    """For a search of one state. Times are when the jobs ended, or else when they are due."""
+    """Count the matches by task and `by`. `search.state` must be set.
+
+    A group's times are `finished_at` for finished jobs, and `run_at` for the others.
+    """
     deadline = time.monotonic() + (SECONDS if seconds is None else seconds)
-    [walk] = yield from _begin(search)
+    [scan] = yield from _start_scans(search)
     shared = "{@error_type}" if by == "error" else "queue"
-    at = "finished_at" if walk.table == "history" else "run_at"
+    at = "finished_at" if scan.table == "history" else "run_at"
     totals = "select task, shared, count(*), max(id), min(at), max(at) from (ROWS) matches group by 1, 2"
     groups: dict[tuple[str, str], Group] = {}
-    while walk.floor and not (walk.has_moved and time.monotonic() > deadline):
-        for row in (yield from walk.advance(f"id, task, {shared} as shared, {at} as at", MAX_ID, totals)):
+    while scan.floor and not (scan.has_moved and time.monotonic() > deadline):
+        for row in (yield from scan.advance(f"id, task, {shared} as shared, {at} as at", MAX_ID, totals)):
             new = Group(*row)
             if old := groups.get(row[:2]):
                 times = min(old.first_at, new.first_at), max(old.last_at, new.last_at)
                 new = Group(old.task, old.shared, old.jobs + new.jobs, old.newest_id, *times)
             groups[row[:2]] = new
-    return Grouped(sorted(groups.values(), key=lambda each: (-each.jobs, each)), walk.floor or None)
+    return Grouped(sorted(groups.values(), key=lambda each: (-each.jobs, each)), scan.floor or None)
 
 
-class _Route(NamedTuple):
-    """The rows of one index, and the order that it has them in."""
+class _Index(NamedTuple):
+    """A condition and an order that make the planner use one particular index."""
 
     where: str = "true"
     order: str = "id desc"
 
 
-class _Walk:
-    """Goes down one table's ids. Those from `floor` up have been searched, and at 0 all have."""
+class _Scan:
+    """Scans one table's ids downwards. Ids from `floor` up have been scanned, and `floor` is 0 at the end."""
 
-    def __init__(self, table: Table, search: Search, few: list[int] | None) -> None:
+    def __init__(self, table: Table, search: Search, candidates: list[int] | None) -> None:
         self.table = table
         self.floor = search.before
         self.has_moved = not self.floor
-        self._ground = search.down_to
-        self._few = few
-        self._route = _route(search) if few is None else _Route("id in bigint[:few]")
+        self._lowest_id = search.down_to
+        self._candidates = candidates
+        self._index = _ordered_index(search) if candidates is None else _Index("id in bigint[:candidates]")
         self._stride = FIRST_STRIDE
-        # Wrapped, so that no planner can see in it a reason to take another index.
+        # `coalesce` hides the filters from the planner, which could otherwise choose an index other than
+        # ours.
         self._matches = f"coalesce({' and '.join(_conditions(table, search))}, false)"
         self._values = _values(search)
 
     def advance(self, columns: str, limit: int, around: str = "ROWS") -> Op[Rows]:
-        rows = f"from {{{self.table}}} listed where {self._route.where} and id < :top and id >= :bottom"
-        order = f"order by {self._route.order}"
-        values: dict[str, Any] = self._values | {"top": self.floor, "bottom": self._ground, "limit": limit}
-        if self._few is None:
+        rows = f"from {{{self.table}}} listed where {self._index.where} and id < :top and id >= :bottom"
+        order = f"order by {self._index.order}"
+        values: dict[str, Any] = self._values | {"top": self.floor, "bottom": self._lowest_id, "limit": limit}
+        if self._candidates is None:
             last = yield from column(
                 f"select id {rows} {order} limit 1 offset :skip", **values, skip=self._stride - 1
             )
         else:
-            values["few"], self._few = self._few[: self._stride], self._few[self._stride :]
-            last = values["few"][-1:] if self._few else []
+            values["candidates"], self._candidates = (
+                self._candidates[: self._stride],
+                self._candidates[self._stride :],
+            )
+            last = values["candidates"][-1:] if self._candidates else []
         if last:
             values["bottom"] = last[0]
         self.floor, self.has_moved = last[0] if last else 0, True
@@ -225,12 +239,12 @@ class _Walk:
         return (yield query(around.replace("ROWS", select), **values))
 
 
-def _begin(search: Search) -> Op[list[_Walk]]:
+def _start_scans(search: Search) -> Op[list[_Scan]]:
     yield query("pin_plans")
-    # An imported job keeps its time of creation, which its id then says nothing about.
+    # An imported job keeps its original `created_at`, so after an import ids say nothing about time.
     has_period = search.since is not None or search.until is not None
     in_order = has_period and not (yield query("any_imported"))
-    walks = []
+    scans = []
     for table in _tables(search):
         before, down_to = search.before, search.down_to
         if in_order and search.until is not None:
@@ -238,12 +252,12 @@ def _begin(search: Search) -> Op[list[_Walk]]:
         if in_order and search.since is not None:
             down_to = max(down_to, (yield from _first_created_at(table, search.since - CREATION_SLACK)))
         narrowed = msgspec.structs.replace(search, before=before, down_to=down_to)
-        walks.append(_Walk(table, narrowed, (yield from _few(table, narrowed))))
-    return walks
+        scans.append(_Scan(table, narrowed, (yield from _candidates(table, narrowed))))
+    return scans
 
 
 def _tables(search: Search) -> list[Table]:
-    # In the order in which a job goes through them, so that one that ends meanwhile is not missed.
+    # `job` is scanned before `history`, so that a job that finishes during the search is not missed.
     if search.state is None:
         return ["job"] if search.worker is not None else ["job", "history"]
     return ["job"] if search.state in _LIVE else ["history"]
@@ -265,26 +279,27 @@ def _conditions(table: Table, search: Search) -> Iterator[str]:
         yield "finished_at <= :ended_by"
 
 
-def _route(search: Search) -> _Route:
-    # Given `=`, PostgreSQL would see that the index of all ids has the same order, and might take that.
+def _ordered_index(search: Search) -> _Index:
+    # `in` rather than `=`: with `=`, PostgreSQL sees that the primary key has the same order and may scan
+    # that.
     if search.parent is not None:
-        return _Route("parent_id in bigint[:parents] and parent_id is not null", "parent_id desc, id desc")
+        return _Index("parent_id in bigint[:parents] and parent_id is not null", "parent_id desc, id desc")
     if search.workflows:
-        return _Route("task = 'oarlock.workflow'")
+        return _Index("task = 'oarlock.workflow'")
     if search.state in ("retrying", "dead_letter"):
-        return _Route("{@is_troubled}")
+        return _Index("{@is_troubled}")
     if search.state in ("failed", "cancelled"):
-        return _Route("state in text[:states] and state <> 'completed'", "state desc, id desc")
+        return _Index("state in text[:states] and state <> 'completed'", "state desc, id desc")
     if search.tenant:
-        return _Route("tenant in text[:tenants] and tenant <> ''", "tenant desc, id desc")
-    return _Route()
+        return _Index("tenant in text[:tenants] and tenant <> ''", "tenant desc, id desc")
+    return _Index()
 
 
-def _unordered_routes(table: Table, search: Search) -> list[_Route]:
-    """Indexes that between them have every match."""
+def _unordered_indexes(table: Table, search: Search) -> list[_Index]:
+    """Indexes that are not in id order and together hold every match, or none if there are no such."""
     if search.key is not None:
         return [
-            _Route(
+            _Index(
                 "key = :key and key is not null" + (" and tenant = :tenant" if search.tenant else ""),
                 "tenant",
             )
@@ -292,36 +307,36 @@ def _unordered_routes(table: Table, search: Search) -> list[_Route]:
     if table == "history" or search.parent is not None or search.workflows:
         return []
     if search.worker is not None:
-        return [_Route("state = 'running' and lease = :worker", "lease")]
+        return [_Index("state = 'running' and lease = :worker", "lease")]
     in_queue = " and queue = :queue" if search.queue else ""
     of_task = " and task = :task" if search.queue and search.task else ""
-    in_lanes = _Route("state = 'ready' and lane is not null", "lane, rank")
-    routes: dict[str | None, list[_Route]] = {
-        "running": [_Route("state = 'running'", "lease")],
-        "scheduled": [_Route("state = 'scheduled'", "run_at")],
-        "blocked": [_Route(f"state = 'blocked'{in_queue}", "queue"), in_lanes],
+    in_lanes = _Index("state = 'ready' and lane is not null", "lane, rank")
+    indexes: dict[str | None, list[_Index]] = {
+        "running": [_Index("state = 'running'", "lease")],
+        "scheduled": [_Index("state = 'scheduled'", "run_at")],
+        "blocked": [_Index(f"state = 'blocked'{in_queue}", "queue"), in_lanes],
         "ready": [
-            _Route(f"state = 'ready' and lane is null{in_queue}{of_task}", "queue, task, rank"),
+            _Index(f"state = 'ready' and lane is null{in_queue}{of_task}", "queue, task, rank"),
             in_lanes,
         ],
     }
-    return routes.get(search.state, [])
+    return indexes.get(search.state, [])
 
 
-def _few(table: Table, search: Search) -> Op[list[int] | None]:
-    """The ids of all possible matches, the newest first, if an index shows that they are few."""
-    routes, ids = _unordered_routes(table, search), []
-    for where, order in routes:
+def _candidates(table: Table, search: Search) -> Op[list[int] | None]:
+    """The ids of all possible matches, newest first, or None if no index narrows them to `MOST_SORTED`."""
+    indexes, ids = _unordered_indexes(table, search), []
+    for where, order in indexes:
         select = f"select id from {{{table}}} where {where} order by {order} limit :most"
         values = _values(search) | {"most": MOST_SORTED}
         if (yield query(f"select count(*) from ({select}) counted", **values))[0][0] == MOST_SORTED:
             return None
         ids += yield from column(select, **values)
-    return sorted((i for i in ids if search.down_to <= i < search.before), reverse=True) if routes else None
+    return sorted((i for i in ids if search.down_to <= i < search.before), reverse=True) if indexes else None
 
 
 def _first_created_at(table: Table, moment: float) -> Op[int]:
-    """By bisection, the id that parts the jobs created before a time from the rest."""
+    """The lowest id created at or after `moment`, found by bisection as `created_at` has no index."""
     nearest = f"select id, created_at from {{{table}}} where id <= :id order by id desc limit 1"
     newest = yield query(nearest, id=MAX_ID)
     low, high = 0, newest[0][0] + 1 if newest else 0

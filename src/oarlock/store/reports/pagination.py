@@ -9,7 +9,7 @@ ALL_JOBS = "{any_job} listed"
 
 
 class Window(NamedTuple):
-    """A page of records in order of id. It finds one record too many if there are more."""
+    """Which page to read, in order of id."""
 
     limit: int
     offset: int = 0
@@ -24,6 +24,10 @@ class Window(NamedTuple):
 
 
 def page(source: str, columns: str, selection: Selection, window: Window) -> Op[tuple[list[Any], int | None]]:
+    """The page's rows and, if `window.with_total`, the number of all matches.
+
+    It reads `window.limit + 1` rows, so that the caller can tell whether another page follows.
+    """
     conditions = list(selection.conditions)
     if window.since is not None:
         conditions.append(f"{window.time_column} >= :since")

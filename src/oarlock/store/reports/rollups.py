@@ -1,4 +1,4 @@
-"""Time series of what became of jobs, and running totals. Neither depends on any job's record."""
+"""Time series and running totals of job outcomes. They outlive the jobs' own records."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -14,6 +14,8 @@ Period = Literal["hour", "day", "week"]
 
 
 class Grid(NamedTuple):
+    """How a period is divided into time slots."""
+
     # Seconds in a slot.
     span: int
     slots: int
@@ -28,7 +30,8 @@ class Grid(NamedTuple):
 GRIDS: dict[Period, Grid] = {"hour": Grid(60, 60), "day": Grid(900, 96), "week": Grid(7200, 84)}
 ALL_TENANTS = ""
 OUTCOMES = ("completed", "failed", "cancelled", "retried")
-# Totals are kept for so many queues, and for the rest together. An idle queue gives up its place.
+# Totals are kept by name for this many queues, and under `OTHER_QUEUES` for the rest. A queue's totals are
+# deleted after `IDLE_AFTER` seconds without change, which frees its place.
 MAX_TOTALLED_QUEUES = 200
 OTHER_QUEUES = "(other)"
 IDLE_AFTER = 30 * 86400
@@ -66,7 +69,7 @@ class Figures(msgspec.Struct, gc=False):
 
 class Point(NamedTuple):
     at: datetime
-    # The seconds that it covers: fewer in the last, which is still filling.
+    # The seconds that the point covers: fewer in the last slot, which is still filling.
     seconds: float
     figures: Figures
 
@@ -97,7 +100,7 @@ def _figures(sums: list[float]) -> Figures:
 
 
 def totals() -> Op[dict[str, dict[str, float]]]:
-    """By queue and measure."""
+    """The running totals, by queue and then by measure."""
     found: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for queue, measure, value in (yield query("totals")):
         found[queue][measure] = value
@@ -109,9 +112,9 @@ def has_tallies() -> Op[bool]:
 
 
 def save(figures: Mapping[tuple[str, str], Figures], measures: Mapping[tuple[str, str], float]) -> Op[bool]:
-    """Add figures by tenant and queue, further totals by queue and measure, and the tallies that wait.
+    """Add `figures` (by tenant and queue), `measures` (by queue and name) and the pending tallies.
 
-    Says whether more tallies may be waiting.
+    A tally is a row of outcome counts left by `event_feed.leave_tally`. Returns whether more may be pending.
     """
     yield query("give_up_on_locks")
     tallies = yield query("take_tallies", count=BATCH)
@@ -150,7 +153,7 @@ def _add_to_totals(sums: Mapping[tuple[str, str], float]) -> Op[None]:
 
 
 def prune() -> Op[bool]:
-    """Says whether there may be more. With nothing to delete, it takes no lock."""
+    """Delete old slots and idle totals, and return whether more may remain. Locks nothing if none is due."""
     time, more = (yield from now()), False
     for grid in GRIDS.values():
         if (yield query("any_old_rollup", span=grid.span, before=grid.first_slot(time))):

@@ -65,15 +65,5 @@ delete from {total} where queue in text[:queues]
 -- name: totals
 select queue, measure, value from {total}
 
--- name: declare_secrets
-insert into {secret_argument} (task, name) select task, name from rows(:marks as task text, name text) given
-where true on conflict do nothing
-
--- name: secret_arguments
-select task, name from {secret_argument}
-
--- name: secret_marks_of
-select id, task, meta from {job} where id in bigint[:ids]
-
 -- name: reported_attempts
 select id, task, queue, tenant, attempts, run_at, coalesce(started_at, run_at), {now} from {job} where id in bigint[:ids]

@@ -1,6 +1,6 @@
 """Which arguments of which tasks are secret, for readers that do not have the tasks' code.
 
-A mark is never taken back: older jobs still hold what was secret when they were enqueued.
+A name is never removed: older jobs still hold the values that were secret when they were enqueued.
 """
 
 from collections import defaultdict
@@ -28,13 +28,13 @@ def stored() -> Op[redaction.Marks]:
 
 
 def hidden(jobs: Iterable[JobInfo]) -> Op[list[JobInfo]]:
-    """The jobs as they may be shown to people."""
+    """The jobs with their secret arguments masked."""
     marks = yield from stored()
     return [redaction.hide(job, marks) for job in jobs]
 
 
 def hidden_workflows(flows: list[WorkflowInfo]) -> Op[list[WorkflowInfo]]:
-    """Leaves out any that has been deleted since it was read, as its secrets can no longer be known."""
+    """The workflows with secrets masked. One deleted meanwhile is left out, as its secrets are unknown."""
     marks = yield from stored()
     jobs = {job.id: job for job in (yield from job_reads.by_id([flow.id for flow in flows]))} if flows else {}
     return [_scrubbed(flow, redaction.scrubber_of(jobs[flow.id], marks)) for flow in flows if flow.id in jobs]
@@ -50,7 +50,7 @@ def _scrubbed(flow: WorkflowInfo, scrub: redaction.Scrubber) -> WorkflowInfo:
 
 
 def of_unfinished(ids: Collection[int]) -> Op[dict[int, list[object]]]:
-    """The secrets of those jobs that have any."""
+    """The secret values in each unfinished job's arguments, for the jobs that have any."""
     marks = yield from stored()
     names = {
         job_id: found

@@ -25,6 +25,7 @@ def workers() -> Op[list[WorkerInfo]]:
 
 
 def is_remote(lease: int) -> Op[bool]:
+    """Whether the lease is that of jobs leased over HTTP."""
     return (yield from column("lease_kind", id=lease)) == ["remote"]
 
 

@@ -1,4 +1,4 @@
-"""Filing the jobs of due schedules. A job and its schedule's step forward commit together."""
+"""Enqueueing the jobs of due schedules. They commit with the next `due_at`, so none fires twice."""
 
 import time
 from functools import lru_cache
@@ -17,7 +17,7 @@ BATCH = 500
 BATCH_JOBS = 2000
 BATCH_BYTES = 8 * 1024 * 1024
 BATCH_SECONDS = 0.25
-# An occurrence that is no older than this when a process starts to watch is late, not missed.
+# An occurrence up to this many seconds before `watched_from` is fired late, whatever `catch_up` says.
 GRACE = 5.0
 # A broken schedule is tried again, since the fault may lie with one machine's time zones or version.
 BROKEN_DELAY = 60.0
@@ -25,14 +25,14 @@ KEY_DELAY = 0.5
 
 
 class Fired(NamedTuple):
-    # How many schedules were dealt with.
+    # How many due schedules were handled.
     schedules: int
-    # The names and errors of those that have just gone bad.
+    # The name and error of each schedule that has just become unreadable.
     broken: list[tuple[str, str]]
 
 
 class _Plan(NamedTuple):
-    """A schedule as it will be once these jobs are filed."""
+    """The jobs to enqueue for a schedule, and its row as it will be afterwards."""
 
     stored: Stored
     jobs: list[tuple[Spec, str]]
@@ -43,7 +43,7 @@ def lock_due(since: float, now: float) -> Op[list[tuple[int, int]]]:
 
 
 def fire_due(since: float, now: float, watched_from: float) -> Op[Fired]:
-    """`watched_from` is when this process began to watch: what came due before then was missed."""
+    """Fire a batch. What was due before `watched_from`, when this scheduler started, counts as missed."""
     return (yield from _fire((yield from lock_due(since, now)), now, watched_from))
 
 
@@ -54,6 +54,7 @@ def fire_one(schedule_id: int, now: float, watched_from: float) -> Op[Fired]:
 
 
 def flag(schedule_id: int, error: str) -> Op[None]:
+    """Mark a schedule as broken, and try it again after `BROKEN_DELAY`."""
     yield query("flag_schedule", id=schedule_id, error=error, delay=BROKEN_DELAY)
 
 
@@ -92,11 +93,11 @@ def _fire(locked: list[tuple[int, int]], now: float, watched_from: float) -> Op[
                     msgspec.structs.replace(due[plan.stored.id], wake_at=now + KEY_DELAY), []
                 )
     if jobs := [job for plan in plans for job in plan.jobs]:
-        placed, filed = (yield from (yield from dialect()).put(jobs)), 0
+        placed, enqueued = (yield from (yield from dialect()).put(jobs)), 0
         for stored, own in plans:
             if own:
-                filed += len(own)
-                stored.last_job_id, stored.last_filed_at = placed[filed - 1][0], now
+                enqueued += len(own)
+                stored.last_job_id, stored.last_filed_at = placed[enqueued - 1][0], now
     yield from for_each("advance_schedule", [plan.stored.values for plan in plans])
     return Fired(len(plans), broken)
 
@@ -130,10 +131,11 @@ def _plan(stored: Stored, now: float, watched_from: float, most: int, *, busy: b
 
 @lru_cache(maxsize=1024)
 def _following(rule: Rule, due: float) -> int | None:
-    """Schedules that are due together mostly share a rule."""
+    """The next occurrence. Cached, as schedules that are due together mostly share a rule."""
     return rule.after(due)
 
 
 def _lock_keys(plans: list[_Plan]) -> Op[bool]:
+    """Lock the jobs' keys without waiting, so that one open transaction cannot stall every schedule."""
     keyed = [spec for plan in plans for spec, _ in plan.jobs if spec.key or spec.idempotency_key]
     return not keyed or bool((yield query("try_lock_keys", specs=keyed))[0][0])

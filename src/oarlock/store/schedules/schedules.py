@@ -16,7 +16,7 @@ from oarlock.store.jobs.selection import MAX_ID
 
 # A declared schedule goes dormant once no worker has declared it for this long.
 LAPSE = 30.0
-# What reading a stored schedule raises if it has gone bad.
+# The errors raised by a stored schedule whose rule, zone or JSON cannot be read.
 UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 
 ScheduleState = Literal["active", "paused", "finished", "dormant", "broken"]
@@ -66,7 +66,7 @@ class ScheduleFilter(TypedDict, total=False):
 
 
 class Stored(msgspec.Struct):
-    """A row. The first migration explains its columns."""
+    """A row of the `schedule` table. `60_schedules.sql` in migration 001 explains the columns."""
 
     definition: Definition
     id: int
@@ -101,7 +101,10 @@ class Stored(msgspec.Struct):
         return self.declared_at is not None and self.declared_at + LAPSE < at
 
     def start_from(self, at: float) -> None:
-        """Forget whatever was due. A clock that was set back brings no occurrence round again."""
+        """Set `due_at` to the first occurrence after `at`, dropping any that were missed.
+
+        It also stays after `last_due_at`, so that a clock that was set back cannot repeat an occurrence.
+        """
         self.due_at = self.rule.after(max(at, self.last_due_at or 0))
         self.wake_at = None if self.paused else self.due_at
 
@@ -208,7 +211,7 @@ def set_paused(schedule: str | int, tenant: str | None, paused: bool) -> Op[Sche
     if stored.paused != paused:
         stored.paused, stored.wake_at = paused, None
         if not paused:
-            stored.wake_at = stored.due_at  # a broken one goes back to being tried
+            stored.wake_at = stored.due_at  # kept if the rule is unreadable, so that it is tried again
             with suppress(*UNREADABLE):
                 stored.start_from(at)
                 stored.error = None

@@ -1,4 +1,7 @@
-"""What a durable task saves as it goes. Every write is fenced, and safe to repeat after a lost answer."""
+"""The saved steps, sleeps and waits of durable tasks.
+
+Every write is fenced by the job's claim, and is safe to repeat if the database's answer was lost.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -24,7 +27,7 @@ class Checkpoint(NamedTuple):
 class Gathering(NamedTuple):
     # None while some of the jobs are unfinished. A job that does not exist is left out.
     endings: dict[int, Ended | None] | None
-    # Whether it waits for a job that is not its child, and whose ending is therefore not announced.
+    # Whether an awaited job is not a child. Its ending leaves no `child_ended` hint, so the caller must poll.
     unannounced: bool = False
 
 
@@ -41,7 +44,7 @@ def save(claim: Claim, name: str, checkpoint: Checkpoint) -> Op[Checkpoint]:
     saved = yield query("save_checkpoint", id=claim.id, claim=claim.number, name=name, **checkpoint._asdict())
     if not saved or not saved[0][0]:
         raise outcomes.claim_lost(claim)
-    if claim.crashes:  # a job that gets further each time is not what kills its workers
+    if claim.crashes:  # a job that saves progress between crashes must not fail as a poison job
         yield query("forgive_crashes", id=claim.id)
     return checkpoint
 
@@ -60,7 +63,7 @@ def spawn(claim: Claim, name: str, spec: Spec, args: str) -> Op[Checkpoint]:
 
 
 def take_signal(claim: Claim, name: str, signal: str, timeout: float | None) -> Op[Checkpoint]:
-    """Consume the oldest such signal, if it came in time. Otherwise the wait begins, goes on or times out."""
+    """Consume the oldest signal of that name sent before the deadline, or else start or time out the wait."""
     found = yield from _lock_and_read(claim, name)
     if found and found.kind != "waiting":
         return found
@@ -76,10 +79,11 @@ def take_signal(claim: Claim, name: str, signal: str, timeout: float | None) -> 
 
 
 def gather(claim: Claim, ids: list[int]) -> Op[Gathering]:
+    """The endings of the jobs if all have ended. Otherwise records which of them the claimed job awaits."""
     live = yield query("live_with_parents", ids=ids)
     if not live:
         endings = yield from results.endings_of(ids)
-        # One of them may have been retried between the two reads.
+        # A job may have been retried between the two reads, and so be unfinished again.
         return Gathering(endings) if all(endings.values()) else (yield from gather(claim, ids))
     yield from outcomes.lock_claimed(claim)
     yield query("delete_awaited", ids=[claim.id])

@@ -1,7 +1,7 @@
-"""Starting and advancing declared workflows, which needs no worker that has their code.
+"""Starting and advancing declared workflows. Any worker or server can, as it needs no task's code.
 
-Each turn works from what the tables hold, under the lock on the workflow's job. So it does not
-matter how many hints announce an ending, or who handles them: a step is launched once.
+`advance` locks the workflow's job and decides from the tables alone. So a step is launched once, however many
+hints announce an ending and whichever process handles them.
 """
 
 from collections import defaultdict
@@ -18,7 +18,7 @@ from oarlock.store.jobs import cascade, controls, finalize, results
 from oarlock.store.jobs.finalize import Ending, Locked
 
 START_BATCH = 200
-# What a workflow is blocked on from its start to its end.
+# The `blocked_on` of a workflow's job from its start to its end.
 STEPS = "steps"
 
 
@@ -34,7 +34,7 @@ class _RunningStep(NamedTuple):
 
 
 def start_ready(lanes: set[str]) -> Op[set[str]]:
-    """Start the workflows in lanes just announced, and take those lanes away before any claimer sees them."""
+    """Start the ready workflows in these lanes. The lanes are deleted, so that no worker claims from them."""
     again = set()
     for lane in (yield from column("take_workflow_lanes", ids=list(lanes))):
         ready = yield from column("ready_workflows", lane=lane, count=START_BATCH)
@@ -62,7 +62,7 @@ def enforce_deadlines(subjects: set[str]) -> Op[set[str]]:
 
 
 def advance(ids: Iterable[int]) -> Op[set[int]]:
-    """Take workflows as far as they go, and their inner and outer ones. Gives those to try again."""
+    """Advance workflows, and their inner and outer ones. Returns the ids that were locked, to try again."""
     given = pending = set(ids)
     busy = set()
     while pending:
@@ -73,7 +73,7 @@ def advance(ids: Iterable[int]) -> Op[set[int]]:
         ready = [job for job in workflows if job.state == "ready"]
         begun = yield from _begin(ready)
         busy |= {job.id for job in ready} - {job.id for job in begun}
-        pending = yield from _take_turn(begun, [job for job in workflows if job.blocked_on == STEPS])
+        pending = yield from _advance_once(begun, [job for job in workflows if job.blocked_on == STEPS])
     return busy
 
 
@@ -93,24 +93,24 @@ def _begin(ready: list[Locked]) -> Op[list[Locked]]:
 
 
 def _keep_finished_steps(jobs: list[Locked]) -> Op[None]:
-    """A step that completed as its workflow was being stopped, or was retried by itself, is not run again."""
+    """Record the steps that completed after the workflow stopped, so that a retry does not repeat them."""
     yield query("reopen_steps", ids=[job.id for job in jobs])
     done = [step for step in (yield from _running_steps(jobs)) if step.all_ended]
     runs = yield from _runs(jobs)
-    yield from _take_in(done, runs)
+    yield from _record_step_outcomes(done, runs)
     yield from _save(jobs, runs)
 
 
-def _take_turn(begun: list[Locked], running: list[Locked]) -> Op[set[int]]:
-    """Gives the workflows that this turn has given something to do."""
+def _advance_once(begun: list[Locked], running: list[Locked]) -> Op[set[int]]:
+    """Record ended steps and launch the next. Returns the inner and outer workflows that can now advance."""
     steps = yield from _running_steps(running)
     ended = [step for step in steps if step.all_ended or (step.halts and step.unsuccessful_job)]
-    # Most endings in a fan-out stop here, and so cost the same however wide it is.
+    # Unless a whole step has ended, the graph is not loaded. So a fan-out's job costs the same at any width.
     moved = {step.workflow_id for step in ended}
     if not (jobs := begun + [job for job in running if job.id in moved]):
         return set()
     runs = yield from _runs(jobs)
-    yield from _take_in(ended, runs)
+    yield from _record_step_outcomes(ended, runs)
     concluded = [_ending(job, conclusion) for job in jobs if (conclusion := runs[job.id].advance())]
     inner = yield from _save(jobs, runs)
     yield from _conclude(concluded)
@@ -130,15 +130,15 @@ def _graphs(jobs: Collection[Locked]) -> Op[dict[int, Graph]]:
 def _runs(jobs: Collection[Locked]) -> Op[dict[int, Run]]:
     graphs = yield from _graphs(jobs)
     standings: defaultdict[int, dict[str, Standing]] = defaultdict(dict)
-    for workflow_id, name, *standing in (yield query("standings", ids=list(graphs))):
+    for workflow_id, name, *standing in (yield query("step_states", ids=list(graphs))):
         standings[workflow_id][name] = Standing(*standing)
     return {workflow_id: Run(each, standings[workflow_id]) for workflow_id, each in graphs.items()}
 
 
-def _take_in(steps: list[_RunningStep], runs: dict[int, Run]) -> Op[None]:
-    telling = [step.unsuccessful_job or step.first_job for step in steps]
-    ended = (yield from results.endings_of(telling)) if steps else {}
-    for step, job_id in zip(steps, telling, strict=True):
+def _record_step_outcomes(steps: list[_RunningStep], runs: dict[int, Run]) -> Op[None]:
+    deciding_jobs = [step.unsuccessful_job or step.first_job for step in steps]
+    ended = (yield from results.endings_of(deciding_jobs)) if steps else {}
+    for step, job_id in zip(steps, deciding_jobs, strict=True):
         run, ending = runs[step.workflow_id], ended.get(job_id)
         if ending is None:
             run.fail(step.name, f"job {job_id} was deleted")

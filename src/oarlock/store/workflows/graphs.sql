@@ -14,7 +14,7 @@ select id from {job} where state = 'ready' and lane = :lane order by rank, run_a
 select id from {job} where id in bigint[:ids] and blocked_on = 'steps'
 
 -- name: begin_workflows
--- Suspended, so that it counts as underway for its key.
+-- `suspended` makes the workflow count as started for its key, so that a new job cannot replace it.
 update {job} set
     state = 'blocked', blocked_on = 'steps', suspended = true, claim = claim + 1, attempts = attempts + 1,
     started_at = {now}, expires_at = null, last_error = null
@@ -29,7 +29,8 @@ where workflow_id in bigint[:ids] and state in ('failed', 'skipped') and jobs > 
 delete from {workflow_step} where workflow_id in bigint[:ids] and state not in ('completed', 'unmet')
 
 -- name: running_steps
--- Two index descents for each step, however many jobs it has. The last job is the likeliest to be live.
+-- Two index descents for each step, however many jobs it has: whether any is unfinished, and the first
+-- unsuccessful one.
 select
     s.workflow_id, s.name, s.first_job, s.last_job, s.jobs,
     (
@@ -45,7 +46,7 @@ select
     s.halts
 from {workflow_step} s where s.workflow_id in bigint[:ids] and s.state = 'running'
 
--- name: standings
+-- name: step_states
 select workflow_id, name, state, result, error from {workflow_step} where workflow_id in bigint[:ids]
 
 -- name: size_of_results

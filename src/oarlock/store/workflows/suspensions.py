@@ -1,7 +1,10 @@
 """Waking jobs that are suspended on a signal or on other jobs.
 
-A job may be on its way to suspension when what it waits for happens. Both leave a hint, so the
-later of the two finds the job blocked and the wait over.
+A signal may be sent, or a child may end, while the job's suspension is still being saved. The suspension and
+the event each leave a hint, so the handler of the later hint finds the job blocked and its wait over.
+
+Each `wake_` function handles one kind of hint. It takes the hints' subjects, and returns those to try again
+because their job was locked.
 """
 
 from collections.abc import Collection
@@ -12,13 +15,13 @@ from oarlock.store.database.operation import Op, column, for_each, query, ring
 from oarlock.store.jobs import finalize, results
 from oarlock.store.jobs.finalize import Locked
 
-# What a suspended job is blocked on. The second is followed by the signal's name.
+# Values of `blocked_on`. `SIGNAL` is followed by the signal's name.
 CHILDREN = "children"
 SIGNAL = "signal:"
 
 
 def send_signal(job_id: int, name: str, value: str) -> Op[bool]:
-    """Takes no lock on the job, so a sender's open transaction holds nothing up."""
+    """Returns False if the job has ended. It does not lock the job, so an open transaction stalls nothing."""
     found = yield from results.endings_of([job_id])
     if job_id not in found:
         raise JobNotFound(job_id)
@@ -31,7 +34,7 @@ def send_signal(job_id: int, name: str, value: str) -> Op[bool]:
 
 
 def wake_signalled(subjects: set[str]) -> Op[set[str]]:
-    """Any signal wakes a job that waits for one: its code may since have come to expect another name."""
+    """Wake jobs on a signal of any name, as a deploy may have changed the name that they wait for."""
     ids = set(map(int, subjects))
     if gone := ids - set((yield from column("existing_jobs", ids=list(ids)))):
         yield query("delete_signals", ids=list(gone))
@@ -41,6 +44,7 @@ def wake_signalled(subjects: set[str]) -> Op[set[str]]:
 
 
 def wake_awaiting_signal(subjects: set[str]) -> Op[set[str]]:
+    """Wake newly suspended jobs whose signal has already been sent."""
     jobs, again = yield from _lock_suspended(subjects, SIGNAL)
     if waits := [(job.id, str(job.blocked_on).removeprefix(SIGNAL)) for job in jobs]:
         signalled = set((yield from column("with_signals", waits=waits)))
@@ -49,10 +53,12 @@ def wake_awaiting_signal(subjects: set[str]) -> Op[set[str]]:
 
 
 def wake_gathering(subjects: set[str]) -> Op[set[str]]:
+    """Wake the jobs whose awaited jobs have all ended."""
     jobs, again = yield from _lock_suspended(subjects, CHILDREN)
     if jobs:
         last_live = dict((yield query("last_awaited_still_live", ids=[(job.id,) for job in jobs])))
-        # Those found to have ended are not looked at again, so the cost of a child does not grow.
+        # `awaited` rows of ended jobs are deleted, so that each child's ending costs the same however many
+        # there are.
         passed = [{"id": job_id, "last": last or 0} for job_id, last in last_live.items()]
         yield from for_each("stop_awaiting_after", passed)
         yield from _wake([job for job in jobs if last_live[job.id] is None])
@@ -60,6 +66,7 @@ def wake_gathering(subjects: set[str]) -> Op[set[str]]:
 
 
 def wake_due(subjects: set[str]) -> Op[set[str]]:
+    """Wake the jobs whose wait has reached its timeout or its next poll."""
     jobs, again = yield from finalize.lock_at_claims(subjects)
     yield from _wake([job for job in jobs if _waits_for(job.blocked_on, SIGNAL, CHILDREN)])
     return again
@@ -70,7 +77,7 @@ def _waits_for(blocked_on: str | None, *kinds: str) -> bool:
 
 
 def _lock_suspended(subjects: set[str], kind: str) -> Op[tuple[list[Locked], set[str]]]:
-    """The jobs suspended on this kind of thing, and the subjects to try again."""
+    """Lock the jobs whose `blocked_on` starts with `kind`. Also returns the subjects to try again."""
     found = yield query("suspended_among", ids=list(map(int, subjects)))
     ids = {job_id for job_id, blocked_on in found if _waits_for(blocked_on, kind)}
     locked = yield from finalize.lock(ids)

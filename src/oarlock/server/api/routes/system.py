@@ -12,7 +12,7 @@ from oarlock.model.graphs import WORKFLOW_SPEC
 from oarlock.model.records import QueueInfo
 from oarlock.server.api.configs import strict_queue_name
 from oarlock.server.api.requests import ApiRequest, tenants_only
-from oarlock.store.reports import totals, worker_reads
+from oarlock.store.reports import tenant_totals, worker_reads
 
 
 class Queue(msgspec.Struct):
@@ -52,7 +52,7 @@ class Identity(msgspec.Struct):
 async def list_queues(request: ApiRequest) -> Queues:
     """The backlog of every queue that the tenant has unfinished or recent jobs in, or has paused."""
     tenant = request.user.view
-    used = await request.service.run(totals.used_queues(tenant))
+    used = await request.service.run(tenant_totals.used_queues(tenant))
     # That an operator has configured or paused a queue is no reason for a tenant to learn its name.
     return Queues(
         [
@@ -83,8 +83,8 @@ async def resume_queue(request: ApiRequest, queue: FromPath[str]) -> Queue:
 async def get_stats(request: ApiRequest) -> Stats:
     """Totals of the jobs and workflows on record. Past 10,000 records, they are estimates."""
     tenant, run = request.user.view, request.service.run
-    exact = await run(totals.exact(tenant))
-    jobs, retries, workflows = exact or await run(totals.estimated(tenant, await _queues(request)))
+    exact = await run(tenant_totals.exact(tenant))
+    jobs, retries, workflows = exact or await run(tenant_totals.estimated(tenant, await _queues(request)))
     return Stats(
         jobs_created=jobs.total(),
         jobs_completed=jobs["completed"],

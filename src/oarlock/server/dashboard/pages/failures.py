@@ -6,7 +6,7 @@ from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
 from oarlock.store.jobs.selection import MAX_ID
 from oarlock.store.reports import job_search
-from oarlock.store.reports.job_search import Grouped, Search, Standing
+from oarlock.store.reports.job_search import Grouped, Search, SearchState
 
 MOST_GROUPS = 50
 # The page makes three searches.
@@ -18,7 +18,7 @@ routes = Routes()
 @routes.get("/failures")
 def list_failures(visit: Visit) -> Response:
     tenant, queue = visit.tenant_in(visit.query), visit.query.name("queue")
-    states: list[Standing] = ["failed", "retrying", "dead_letter"]
+    states: list[SearchState] = ["failed", "retrying", "dead_letter"]
     parts = {
         state: grouped(visit, state, tenant, queue, visit.query.integer(f"{state}_before", 1) or MAX_ID)
         for state in states
@@ -35,7 +35,7 @@ def list_failures(visit: Visit) -> Response:
 
 
 def grouped(
-    visit: Visit, state: Standing, tenant: str | None, queue: str | None = None, before: int = MAX_ID
+    visit: Visit, state: SearchState, tenant: str | None, queue: str | None = None, before: int = MAX_ID
 ) -> Grouped:
     chosen = Search(state=state, tenant=tenant, queue=queue, before=before, unreplayed=True)
     return visit.run(job_search.group(chosen, "queue" if state == "dead_letter" else "error", SECONDS_EACH))

@@ -11,7 +11,7 @@ from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response, local_url
 from oarlock.server.dashboard.wording import plural, sentence
 from oarlock.store.reports import limit_reads, rollups, worker_reads
-from oarlock.store.reports.job_search import Standing
+from oarlock.store.reports.job_search import SearchState
 from oarlock.store.reports.rollups import Period
 
 # As `oarlock doctor` has it by default.
@@ -81,7 +81,7 @@ def _failures(visit: Visit, tenant: str | None) -> Iterator[Reason]:
         text, remedy = f"A failed job holds up the ordered limit “{name}”.", "Retry, replay or delete it."
         yield Reason("bad", text, remedy, (f"Job #{job_id}", f"/jobs/{job_id}"))
     counts, causes = [], []
-    states: list[Standing] = ["failed", "retrying"]
+    states: list[SearchState] = ["failed", "retrying"]
     for state in states:
         groups, before = queue_health.troubled(visit, state, tenant)
         if jobs := sum(group.jobs for group in groups):

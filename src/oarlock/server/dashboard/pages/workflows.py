@@ -29,7 +29,7 @@ class Row(NamedTuple):
 def list_workflows(visit: Visit) -> Response:
     chosen = job_search.Search(
         workflows=True,
-        state=cast(job_search.Standing | None, TABS.get(visit.query.choice("status", *TABS) or "")),
+        state=cast(job_search.SearchState | None, TABS.get(visit.query.choice("status", *TABS) or "")),
         tenant=visit.tenant_in(visit.query),
         before=visit.query.integer("before", 1) or MAX_ID,
     )

@@ -27,8 +27,8 @@ end $$;
 
 
 def install(database: Database, schema: str, *, retire_to: str | None) -> None:
-    """In one transaction, so that the schema's name always leads to one interface or the other."""
-    script = (files("oarlock.store.transfer.peers") / "graphile_compat.sql").read_text("utf-8")
+    """Install in one transaction, so that producers always find either the real functions or Oarlock's."""
+    script = (files("oarlock.store.transfer.other_queues") / "graphile_compat.sql").read_text("utf-8")
     if retire_to:
         script = _RETIRE.replace("{retired}", f'"{retire_to}"') + script
     database.ensure_schema()

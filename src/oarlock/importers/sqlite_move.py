@@ -1,4 +1,4 @@
-"""The move from SQLite to PostgreSQL, and what a repeat of it does."""
+"""`oarlock move`: copying a SQLite database to PostgreSQL, and catching up if it is run again."""
 
 from oarlock.importers.importer import Importer
 from oarlock.importers.report import Progress, Report
@@ -6,9 +6,9 @@ from oarlock.model.errors import ConfigurationError
 from oarlock.model.records import Spec
 from oarlock.store.database.database import Database
 from oarlock.store.jobs.finalize import places_in_lines
-from oarlock.store.transfer import moving
-from oarlock.store.transfer.imports import Arrival
-from oarlock.store.transfer.moving import Moved, Snapshot
+from oarlock.store.transfer import sqlite_copy
+from oarlock.store.transfer.imports import ImportedJob
+from oarlock.store.transfer.sqlite_copy import Moved, Snapshot
 
 # The columns of the statement `late_jobs`, after the first three.
 _SPEC_FIELDS = (
@@ -18,28 +18,29 @@ _SPEC_FIELDS = (
 
 
 def move(source: Database, target: Database, progress: Progress, *, dry_run: bool) -> Report:
-    with moving.open_snapshot(source, target) as snapshot:
+    with sqlite_copy.open_snapshot(source, target) as snapshot:
         report = Report(source=source.label, target=target.label, dry_run=dry_run)
         if live := snapshot.read("live_leases")[0][0]:
             found = f"{source.label} has live workers (leases: {live})"
             if not dry_run:
                 raise ConfigurationError(f"{found}: stop them, or wait for a dead one's lease to lapse")
             report.note(f"{found}. Stop them before the real run.")
-        if earlier := moving.earlier_move(snapshot, target):
-            importer = Importer(target, moving.ORIGIN, report, lambda done, total: None)
-            _repeat(snapshot, earlier, importer, progress)
+        if earlier := sqlite_copy.earlier_move(snapshot, target):
+            importer = Importer(target, sqlite_copy.ORIGIN, report, lambda done, total: None)
+            _import_new_jobs(snapshot, earlier, importer, progress)
             return report
         if dry_run:
-            moving.check_target(snapshot, target)
+            sqlite_copy.check_target(snapshot, target)
         else:
-            moving.copy(snapshot, target, progress)
+            sqlite_copy.copy(snapshot, target, progress)
         for table, size in snapshot.sizes.items():
-            report.count(table, size - (table == "imported"))  # less the file's own name
+            # one row of `imported` is the file's own identity
+            report.count(table, size - (table == "imported"))
     return report
 
 
-def _repeat(snapshot: Snapshot, earlier: Moved, importer: Importer, progress: Progress) -> None:
-    """A producer that was overlooked may have gone on enqueueing in the file."""
+def _import_new_jobs(snapshot: Snapshot, earlier: Moved, importer: Importer, progress: Progress) -> None:
+    """After a finished move, import the jobs that a forgotten producer has since enqueued in the file."""
     if snapshot.scan(lambda table, piece: None, progress) == earlier:
         importer.report.note("It was moved before, and has not changed since.")
         return
@@ -52,5 +53,5 @@ def _repeat(snapshot: Snapshot, earlier: Moved, importer: Importer, progress: Pr
         lines = places_in_lines([(job_id, fields["tenant"], fields["flow"])])
         spec = Spec(**fields, line=lines[0][0] if lines else None)
         name = f"{job_id}@{created_at:.6f}"
-        importer.add_job(Arrival(name=name, version="", spec=spec, args=args, created_at=created_at))
+        importer.add_job(ImportedJob(name=name, version="", spec=spec, args=args, created_at=created_at))
     importer.flush()

@@ -1,13 +1,13 @@
-"""Putting graphile-worker's SQL interface over Oarlock, in an empty schema or in place of the real one."""
+"""Installing graphile-worker's SQL interface over Oarlock, in an empty schema or in place of the real one."""
 
 from oarlock.importers import graphile
-from oarlock.importers.importer import Importer, require_quiet
+from oarlock.importers.importer import Importer, require_no_workers
 from oarlock.importers.report import Progress, Report
 from oarlock.model.errors import ConfigurationError
 from oarlock.store.database.database import Database
-from oarlock.store.transfer import imports, moving
-from oarlock.store.transfer.peers import compat
-from oarlock.store.transfer.peers.source import Source, open_source
+from oarlock.store.transfer import imports, sqlite_copy
+from oarlock.store.transfer.other_queues import compat
+from oarlock.store.transfer.other_queues.source import Source, open_source
 
 INSTALLED = (
     "add_job, add_jobs, remove_job, complete_jobs, permanently_fail_jobs, reschedule_jobs and the view jobs"
@@ -25,7 +25,8 @@ def install(
     retired = f"{schema[:32]}_retired"
     with open_source(database.url, retired) as source:
         has_retired = source.has_table("_private_jobs")
-        # Another Oarlock schema may have taken its jobs, and run them long ago.
+        # The retired jobs may have gone to another Oarlock schema. Importing them here too would run them
+        # twice.
         retired_is_ours = has_retired and _was_imported(database, source)
     with open_source(database.url, schema) as source:
         objects = {name for (name,) in source.rows("graphile_objects")}
@@ -37,7 +38,7 @@ def install(
                 raise ConfigurationError(f"the schema {retired} holds an earlier installation: drop it first")
             report.note(f"The real installation is kept as the schema {retired}, for you to drop.")
             if dry_run:
-                graphile.bring_jobs(source, Importer(database, graphile.ORIGIN, report, progress))
+                graphile.import_jobs(source, Importer(database, graphile.ORIGIN, report, progress))
         elif objects and "_oarlock" not in objects:
             raise ConfigurationError(
                 f"{source.label} holds tables that are not those of graphile-worker 0.16 or later"
@@ -45,16 +46,16 @@ def install(
     report.note(f"The schema {schema} gets {INSTALLED}.")
     if not dry_run:
         compat.install(database, schema, retire_to=retired if is_real else None)
-    # Jobs that were added since the import. If this is interrupted, a repeat finds them still there.
+    # Import the jobs added since `oarlock import`. If this is interrupted, a repeat finds them in `retired`.
     if retired_is_ours or (is_real and not dry_run):
         with open_source(database.url, retired) as source:
-            graphile.bring_jobs(source, Importer(database, graphile.ORIGIN, report, progress))
+            graphile.import_jobs(source, Importer(database, graphile.ORIGIN, report, progress))
     return report
 
 
 def _was_imported(database: Database, real: Source) -> bool:
-    finished = imports.foresee(graphile.ORIGIN, {graphile.installation(real): ""})
-    return moving.has_schema(database) and not database.run_unchecked(finished).brought
+    finished = imports.preview(graphile.ORIGIN, {graphile.installation(real): ""})
+    return sqlite_copy.has_schema(database) and not database.run_unchecked(finished).imported
 
 
 def _check_replaceable(
@@ -67,6 +68,6 @@ def _check_replaceable(
         )
     if not replace:
         raise ConfigurationError(f"{real.label} is a real graphile-worker installation: give --replace")
-    require_quiet(report, graphile.signs_of_workers(real), force=force)
+    require_no_workers(report, graphile.signs_of_workers(real), force=force)
     if dependents := ", ".join(name for (name,) in real.rows("graphile_dependents")):
         report.note(f"These stay bound to the real installation, so create them again: {dependents}.")

@@ -15,7 +15,7 @@ EXACT_UP_TO = 10_000
 
 
 class Totals(NamedTuple):
-    """By state."""
+    """`jobs` and `workflows` are counts by state."""
 
     jobs: Counter[str]
     retries: int
@@ -23,7 +23,7 @@ class Totals(NamedTuple):
 
 
 def exact(tenant: str | None) -> Op[Totals | None]:
-    """Of the jobs on record, unless there are too many."""
+    """Totals counted from the stored jobs, or None if there are more than `EXACT_UP_TO`."""
     if not (yield from _has_few_records(tenant)):
         return None
     jobs, retries = yield from _count_by_state(job_search.without_workflows(tenant=tenant))
@@ -32,7 +32,7 @@ def exact(tenant: str | None) -> Op[Totals | None]:
 
 
 def estimated(tenant: str | None, queues: list[QueueInfo]) -> Op[Totals]:
-    """What is unfinished or failed now, and what else ended within a week: the default retention."""
+    """Totals from the current queue depths, plus the rollups of the last week (the default retention)."""
     jobs, workflows, retries = Counter[str](), Counter[str](), 0
     for queue in queues:
         unfinished = queue.ready + queue.scheduled + queue.blocked + queue.running

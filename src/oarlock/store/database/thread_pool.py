@@ -1,4 +1,4 @@
-"""Running a blocking call for a coroutine, on whichever event loop it is."""
+"""The threads on which async calls reach the database. They serve any event loop."""
 
 import asyncio
 import threading
@@ -12,7 +12,7 @@ T = TypeVar("T")
 IDLE_SECONDS = 30.0
 
 
-class Offload:
+class DaemonThreadPool:
     """Like `run_in_executor` at half the cost, which shows in a single enqueue.
 
     Its threads are daemons, so a call to a silent server cannot keep the process from exiting.
@@ -22,7 +22,7 @@ class Offload:
         self._calls: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]] = SimpleQueue()
         self._lock = threading.Lock()
         self._may_start = max_threads
-        # Threads with nothing to do, less calls with no thread.
+        # Idle threads minus queued calls. Negative while calls wait for a thread.
         self._spare = 0
 
     def submit(self, call: Callable[[], T]) -> asyncio.Future[T]:

@@ -15,13 +15,13 @@ from oarlock.store.database.statements import read_statements
 from oarlock.store.location import open_database
 
 # The first row of a large table comes only once all of it is sorted.
-PATIENCE = 3600.0
+STATEMENT_TIMEOUT = 3600.0
 
 
 @cache
 def statement(name: str) -> str:
     """One of the statements in this package's `sql` folder. Their `{tables}` are the other queue's."""
-    statements = read_statements(files("oarlock.store.transfer.peers") / "sql")
+    statements = read_statements(files("oarlock.store.transfer.other_queues") / "sql")
     return re.sub(r"\{@(\w+)\}", lambda match: statements[match[1]], statements[name])
 
 
@@ -52,7 +52,7 @@ def open_source(url: str, schema: str) -> Iterator[Source]:
     if database.dialect.name != "postgresql":
         raise ConfigurationError("--from must be a PostgreSQL URL. To leave SQLite, use `oarlock move`")
     with closing(database.connect(DEFAULT_TIMEOUT)) as connection:
-        connection.timeout = PATIENCE
+        connection.timeout = STATEMENT_TIMEOUT
         source = Source(database, connection)
         source.rows("begin_snapshot")
         yield source

@@ -1,5 +1,5 @@
 -- graphile-worker's SQL interface, over Oarlock's tables. `{graphile}` is the schema that it goes in.
--- The script can be run again. importing/graphile.py maps existing jobs in the same way.
+-- The script can be run again. importers/graphile.py maps existing jobs in the same way.
 
 do $$ begin
     if to_regnamespace('{graphile}') is null then create schema {graphile}; end if;
@@ -16,7 +16,8 @@ end $$;
 create or replace view {graphile}.migrations as
 select 20 as id, cast(null as timestamptz) as ts, false as breaking;
 
--- What Oarlock has no column for is kept in the job's meta, as text: other code relies on its order.
+-- Fields that Oarlock has no column for are kept in the job's `meta`. It is edited as text, not as jsonb,
+-- because other statements match its first key by prefix.
 create or replace function {graphile}._notes(meta text) returns json language sql immutable
 as $$ select cast(substring(meta from '"graphile":(\{"revision":[^{}]*\})') as json) $$;
 
@@ -37,7 +38,8 @@ $$;
 create or replace function {graphile}._max_attempts(retry text) returns smallint language sql immutable
 as $$ select least(coalesce((retry::json ->> 'attempts')::integer, 25), 32767)::smallint $$;
 
--- A key that Oarlock cannot hold goes by its digest.
+-- A key that is too long or has control characters is replaced by its digest, as `name_or_digest` does in
+-- Python.
 create or replace function {graphile}._key(job_key text) returns text language sql stable as $$
     select case
         when job_key ~ '^\s*$|[\x01-\x1f\x7f-\x9f]' or octet_length(job_key) > 1024
@@ -246,7 +248,7 @@ begin
     if (select count(job_key) > count(distinct job_key) from unnest(specs)) then
         raise exception 'two of the jobs have the same job_key' using errcode = 'cardinality_violation';
     end if;
-    -- All at once and in one order, or two batches could deadlock.
+    -- All keys are locked first and in sorted order, so that two batches cannot deadlock.
     perform {lock_keys}(array(select {graphile}._spec(each) from unnest(specs) each where job_key is not null));
     foreach given in array coalesce(specs, '{}') loop
         return next {graphile}._add(
@@ -264,13 +266,15 @@ begin
         select json_populate_record(null::{spec}, json_build_object('key', key))
         from {graphile}._jobs where id = any(ids) and coalesce(key, '') <> '' and not locked));
     perform {graphile}._hint_key(key) from {graphile}._jobs where id = any(ids) and coalesce(key, '') <> '' and not locked;
-    -- A job that stops running meanwhile is idle, but not ours: a worker could take it again.
+    -- A job that stopped running since the lock was taken is idle but not locked, so a worker could claim it
+    -- again.
     taken := array(select id from {job} where id = any(ids) and lease is null order by id for update);
     taken := taken || array(select id from {history} where id = any(ids) order by id for update);
     return array(select id from {graphile}._jobs where id = any(taken) and not locked);
 end $$;
 
--- Ends jobs that are locked and idle, failed ones included. It tells whatever waits, as store/endings.py does.
+-- Ends jobs that are locked and not running, failed ones included. It leaves the same hints as
+-- store/jobs/finalize.py.
 create or replace function {graphile}._end(
     ids bigint[], final_state text, why text, error text, is_news boolean default true
 ) returns void language plpgsql {pinned_plans} as $$
@@ -403,5 +407,5 @@ begin
     return query select * from {graphile}._rows j where j.id = any(ids);
 end $$;
 
--- Its name tells the installer that the schema holds this interface.
+-- `oarlock compat` looks for this name to tell that the schema holds this interface.
 create or replace view {graphile}._oarlock as select cast('{schema}' as text) as schema;

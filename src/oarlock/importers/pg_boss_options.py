@@ -4,14 +4,14 @@ from typing import Any
 
 import msgspec
 
-from oarlock.importers.importer import fitted
+from oarlock.importers.importer import name_or_digest
 from oarlock.model import checks
 from oarlock.model.limits import Limit
 from oarlock.model.retry import Retry
 
 # pg-boss stops doubling a delay after this many failures.
 _DOUBLINGS = 15
-# What a schedule's stored options call the columns of a queue and a job.
+# The column that each of a schedule's stored options stands for.
 SEND_OPTIONS = {
     "retryLimit": "retry_limit",
     "retryDelay": "retry_delay",
@@ -46,7 +46,7 @@ class BossSettings(msgspec.Struct, kw_only=True):
 
     @property
     def key(self) -> str:
-        """Oarlock's keys and limits span queues. No queue's name has a colon in it."""
+        """Prefixed with the queue, as Oarlock's keys and limits span queues. No queue's name has a colon."""
         return f"{self.name}:{self.singleton_key}" if self.singleton_key else self.name
 
     def defaults(self) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class BossSettings(msgspec.Struct, kw_only=True):
         }
 
     def policy_options(self) -> dict[str, Any]:
-        key, limit = fitted(self.key), fitted(self.key, checks.MAX_NAME_BYTES)
+        key, limit = name_or_digest(self.key), name_or_digest(self.key, checks.MAX_NAME_BYTES)
         options: dict[str, Any] = {"queue": self.name}
         if self.policy in ("short", "stately"):
             options |= {"key": key, "key_while": "waiting"}
@@ -72,14 +72,14 @@ class BossSettings(msgspec.Struct, kw_only=True):
         elif self.policy == "key_strict_fifo":
             options["limits"] = [Limit(limit, ordered=True)]
         if self.group_id:
-            options["group"] = fitted(self.group_id, checks.MAX_NAME_BYTES)
+            options["group"] = name_or_digest(self.group_id, checks.MAX_NAME_BYTES)
         return options
 
     def _retry(self) -> Retry:
         attempts = min(self.retry_limit + 1, checks.MAX_INTEGER)
         if not self.retry_backoff:
             return Retry(attempts, self.retry_delay, "fixed", max_delay=self.retry_delay, jitter=0)
-        # From one to two times a delay is one and a half times it, give or take a third.
+        # pg-boss waits between one and two times the delay: 1.5 times it, with a jitter of a third.
         delay = 1.5 * max(self.retry_delay, 1)
         longest = min(delay * 2**_DOUBLINGS, checks.MAX_SECONDS)
         if self.retry_delay_max is not None:

@@ -19,32 +19,33 @@ from oarlock.store.database.runner import COMMIT
 from oarlock.store.sqlite.database import SQLite
 
 ORIGIN = "sqlite"
-# Each database keeps its own record of migrations, and `placed` is a trigger's scratch space.
+# Each database has its own `migration` rows, and `placed` is scratch space for SQLite's enqueue trigger.
 NOT_MOVED = ("migration", "placed")
-# A server that was only tried out leaves a row here. The source's replaces it, so that its tokens hold.
+# Starting a server on the target is enough to fill this table. The source's rows replace the target's, so
+# that lease tokens and sessions issued before the move stay valid.
 OVERWRITTEN = "server_secret"
 # libpq buffers whatever a slow server has not taken yet, so a table is not sent in one COPY.
-PIECE_BYTES = 1024 * 1024
-# For the locks, and for analysing large tables.
-PATIENCE = 600.0
+CHUNK_BYTES = 1024 * 1024
+# Long enough to wait for the table locks and to analyse large tables.
+STATEMENT_TIMEOUT = 600.0
 
 
 class Moved(NamedTuple):
-    """What a finished move saw of its source."""
+    """The digest of the source's rows and its highest job id, by which a repeated move detects changes."""
 
     digest: str
     last_job: int
 
 
 def has_schema(database: Database) -> bool:
-    """Creates nothing, not even an empty file."""
+    """Whether Oarlock's tables exist. It creates nothing, not even an empty SQLite file."""
     if isinstance(database, SQLite) and not database.path.exists():
         return False
     return bool(database.run_unchecked(rows("has_schema"))[0][0])
 
 
 class Snapshot:
-    """A SQLite file as it was when it was opened, which is for reading only."""
+    """A read-only transaction on a SQLite file."""
 
     def __init__(self, database: SQLite, connection: sqlite3.Connection) -> None:
         self.label = database.label
@@ -63,7 +64,8 @@ class Snapshot:
                 f"{self.label} has schema version {version}, and this Oarlock moves version "
                 f"{shipped[-1].version}: upgrade whichever is older"
             )
-        # The file may hold the application's tables too, and under any name.
+        # The application's tables may share the prefix, so Oarlock's are listed from a freshly migrated
+        # database.
         with closing(sqlite3.connect(":memory:")) as blank:
             blank.executescript("\n".join(migration.script for migration in shipped))
             names = [name for (name,) in blank.execute("select name from sqlite_master where type = 'table'")]
@@ -73,7 +75,7 @@ class Snapshot:
             for table in (match[1] for match in own if match and match[1] not in NOT_MOVED)
         }
         self.sizes = {table: self.read(f"select count(*) from {{{table}}}")[0][0] for table in self.columns}
-        # A file that was copied or renamed is still the same source.
+        # Stored in the file, so that a copied or renamed file is still recognised as already moved.
         self.identity = self.read("own_identity")[0][0]
 
     def read(self, statement: str, /, **parameters: Any) -> Rows:
@@ -83,30 +85,30 @@ class Snapshot:
         return self._connection.execute(self._dialect.statement(statement).text["named"], parameters)
 
     def last_id(self, table: str, column: str) -> int:
-        """The highest that was ever given out, which may since have been deleted."""
+        """The highest id ever issued in the column, even if its row has been deleted."""
         given_out = self.read("last_autoincrement", name=self._dialect.object_name(table))
         return int(
             max(each or 0 for (each,) in [*given_out, *self.read(f"select max({column}) from {{{table}}}")])
         )
 
     def scan(self, write: Callable[[str, Rows], None], progress: Callable[[int, int], None]) -> Moved:
-        """Hand every row to `write`, a piece of a table at a time."""
+        """Hand every row to `write`, a chunk of a table at a time."""
         digest, done, total = hashlib.sha256(), 0, sum(self.sizes.values())
         progress(done, total)
         for table in self.columns:
-            piece, size = [], 0
+            chunk, size = [], 0
             for number, row in enumerate(self.stream(f"select * from {{{table}}}"), 1):
                 digest.update(text := ascii(row).encode())
-                piece.append(row)
+                chunk.append(row)
                 size += len(text)
-                if size >= PIECE_BYTES or number == self.sizes[table]:
-                    write(table, piece)
-                    progress(done := done + len(piece), total)
-                    piece, size = [], 0
+                if size >= CHUNK_BYTES or number == self.sizes[table]:
+                    write(table, chunk)
+                    progress(done := done + len(chunk), total)
+                    chunk, size = [], 0
         return Moved(digest.hexdigest(), self.last_id("job", "id"))
 
     def has_changed(self) -> bool:
-        """Ends the snapshot."""
+        """Whether another connection has written to the file since the snapshot began. Ends the snapshot."""
         self._connection.execute("rollback")
         return self.read("pragma data_version") != self._data_version
 
@@ -160,20 +162,20 @@ def copy(snapshot: Snapshot, target: Database, progress: Callable[[int, int], No
     from oarlock.store.postgres.connection import PostgresConnection
 
     target.ensure_schema()
-    check_target(snapshot, target)  # before the lock too, which would hold up a schema that is in use
+    check_target(snapshot, target)  # checked before locking too, as the lock would stall a schema in use
     with closing(target.connect(DEFAULT_TIMEOUT)) as connection:
         assert isinstance(connection, PostgresConnection)
-        connection.timeout = PATIENCE
+        connection.timeout = STATEMENT_TIMEOUT
 
         def execute(statement: str, /, **parameters: Any) -> Rows:
             return connection.execute(target.dialect.statement(statement), parameters)
 
-        def write(table: str, piece: Rows) -> None:
+        def write(table: str, chunk: Rows) -> None:
             columns = ", ".join(f'"{column}"' for column in snapshot.columns[table])
             statement = target.dialect.expand(f"copy {{{table}}} ({columns}) from stdin")
             try:
                 with connection.raw.cursor() as cursor, cursor.copy(statement.encode()) as stream:
-                    for row in piece:
+                    for row in chunk:
                         stream.write_row(row)
             except (psycopg.OperationalError, TimeoutError) as error:
                 raise connection.unavailable(error) from None
@@ -183,7 +185,8 @@ def copy(snapshot: Snapshot, target: Database, progress: Callable[[int, int], No
                 ) from None
 
         execute("begin_move")
-        # Readers are kept out too: a producer reads its queue's defaults before it takes an id.
+        # The lock excludes readers too. A producer reads its queue's defaults before it takes an id, so it
+        # waits here and cannot take an id that a copied job has.
         execute("lock table " + ", ".join(f"{{{table}}}" for table in snapshot.columns))
         _check_target(snapshot, target, execute)
         execute(f"delete from {{{OVERWRITTEN}}}")
