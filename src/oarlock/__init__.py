@@ -2,18 +2,18 @@
 
 from oarlock.app import App
 from oarlock.client.job import Job
+from oarlock.model.call import Call
+from oarlock.model.control_flow import Fail, Snooze
 from oarlock.model.errors import (
     ClaimLost,
     ConfigurationError,
     DatabaseUnavailable,
-    Fail,
     InvalidJob,
     JobCancelled,
     JobFailed,
     JobNotFound,
     OarlockError,
     SchemaError,
-    Snooze,
 )
 from oarlock.model.limits import Limit
 from oarlock.model.records import JobError, JobInfo, LimitInfo, QueueInfo, Subscription, WorkerInfo
@@ -23,7 +23,7 @@ from oarlock.store.schedules.schedules import ScheduleExists, ScheduleInfo, Sche
 from oarlock.store.workflows.graph_reads import StepInfo, WorkflowInfo
 from oarlock.tasks.batch import current_batch
 from oarlock.tasks.running_job import RunningJob, current
-from oarlock.tasks.task import Call, Task
+from oarlock.tasks.task import Task
 from oarlock.tasks.workflow import Step, Workflow
 from oarlock.telemetry.events import JobEvent
 

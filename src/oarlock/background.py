@@ -38,6 +38,14 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.wrap_future(future)
 
 
+def on_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
 def log_retried_error(doing: str, error: Exception) -> None:
     """Log an error that a background loop will retry. An outage is logged once per OUTAGE_LOG_INTERVAL."""
     global _outage_logged_at

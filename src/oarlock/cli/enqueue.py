@@ -11,10 +11,10 @@ from oarlock.app import App
 from oarlock.cli.common import DatabaseOption, JsonOption, open_app, print_json
 from oarlock.cli.job_options import given, job_options, taking
 from oarlock.client.job import Job
+from oarlock.model.call import Call
 from oarlock.model.errors import InvalidJob
 from oarlock.model.json_options import from_plain
 from oarlock.model.options import check_option
-from oarlock.tasks.task import Call
 from oarlock.worker.loading import load_app
 
 AppOption = Annotated[

@@ -2,31 +2,39 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
+from oarlock.client import bulk
 from oarlock.model import checks, codec
 from oarlock.model.errors import JobCancelled, JobFailed, JobNotFound
 from oarlock.model.records import JobInfo
+from oarlock.store.database.database import Database
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import results
 from oarlock.store.jobs.result_waiters import Waiters
 from oarlock.store.jobs.results import Ended
-
-if TYPE_CHECKING:
-    from oarlock.app import App
+from oarlock.store.jobs.selection import Selection
+from oarlock.store.reports import job_search
 
 R = TypeVar("R", covariant=True)
+
+
+class HasDatabase(Protocol):
+    """A `Client`. A handle asks it for `_database` on each call, as a Sandbox or Django may change that."""
+
+    @property
+    def _database(self) -> Database: ...
 
 
 class Job(Generic[R]):
     """`created` is False if a key matched a job that already existed."""
 
-    __slots__ = ("_app", "_load_result", "created", "id")
+    __slots__ = ("_client", "_load_result", "created", "id")
 
     def __init__(
-        self, app: "App", id: int, created: bool, load_result: Callable[[str], Any] = codec.peek
+        self, app: HasDatabase, id: int, created: bool, load_result: Callable[[str], Any] = codec.peek
     ) -> None:
-        self._app = app
+        self._client = app
         self._load_result = load_result
         self.id = id
         self.created = created
@@ -35,14 +43,14 @@ class Job(Generic[R]):
         return f"<Job {self.id}>"
 
     def info(self) -> JobInfo:
-        return self._app.job(self.id)
+        return self._client._database.run(read_job(self.id))
 
     async def ainfo(self) -> JobInfo:
-        return await self._app.ajob(self.id)
+        return await self._client._database.arun(read_job(self.id))
 
     def result(self, timeout: checks.Duration | None = None) -> R:
         """Wait for the job to end. Raises JobFailed, JobCancelled, JobNotFound or TimeoutError."""
-        database, seconds = self._app._database, _seconds(timeout)
+        database, seconds = self._client._database, _seconds(timeout)
         if (ended := database.run(self._ending())) is None:
             with database.per_process(Waiters).watching(self.id) as future:
                 try:
@@ -52,7 +60,7 @@ class Job(Generic[R]):
         return self._value(ended)
 
     async def aresult(self, timeout: checks.Duration | None = None) -> R:
-        database, seconds = self._app._database, _seconds(timeout)
+        database, seconds = self._client._database, _seconds(timeout)
         if (ended := await database.arun(self._ending())) is None:
             with database.per_process(Waiters).watching(self.id) as future:
                 try:
@@ -63,21 +71,21 @@ class Job(Generic[R]):
 
     def cancel(self) -> bool:
         """True means that the job will end as cancelled; False, that it had already ended."""
-        return self._changed(self._app.jobs.cancel(ids=[self.id]))
+        return self._changed(bulk.cancel(self._client._database, {"ids": [self.id]}))
 
     async def acancel(self) -> bool:
         return await asyncio.to_thread(self.cancel)
 
     def retry(self) -> bool:
         """Run a failed or cancelled job again, or a scheduled one now. False in any other state."""
-        return self._changed(self._app.jobs.retry(ids=[self.id]))
+        return self._changed(bulk.retry(self._client._database, {"ids": [self.id]}))
 
     async def aretry(self) -> bool:
         return await asyncio.to_thread(self.retry)
 
     def _changed(self, count: int) -> bool:
         if not count:
-            self._app._database.run(self._ending())
+            self._client._database.run(self._ending())  # raises JobNotFound
         return bool(count)
 
     def _ending(self) -> Op[Ended | None]:
@@ -95,6 +103,12 @@ class Job(Generic[R]):
 
     def _overdue(self, seconds: float | None) -> TimeoutError:
         return TimeoutError(f"job {self.id} did not end within {seconds:g} s")
+
+
+def read_job(job_id: int) -> Op[JobInfo]:
+    for info in (yield from job_search.newest(Selection({"ids": [job_id]}), 1)):
+        return info
+    raise JobNotFound(job_id)
 
 
 def _seconds(timeout: checks.Duration | None) -> float | None:

@@ -1,8 +1,8 @@
 """`app.limits`: seeing limits at work, and changing their bounds at run time."""
 
 import builtins
-from typing import TYPE_CHECKING
 
+from oarlock.client.client import Manager
 from oarlock.model import checks
 from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import Limit, limit_identity
@@ -11,26 +11,20 @@ from oarlock.store.database.operation import Op
 from oarlock.store.flow import limit_controls
 from oarlock.store.flow.limiters import Override
 
-if TYPE_CHECKING:
-    from oarlock.app import App
-
 MAX_LISTED = 10_000
 
 
-class Limits:
+class Limits(Manager):
     """Give `tenant` for the limit of a tenant's jobs, unless that limit is `shared`."""
-
-    def __init__(self, app: "App") -> None:
-        self._app = app
 
     def list(self, *, prefix: str = "", tenant: str | None = None, limit: int = 1000) -> list[LimitInfo]:
         """The limits that are overridden, or that workers are applying now, by tenant and name."""
-        return self._app._database.run(_list(prefix, tenant, limit))
+        return self._database.run(_list(prefix, tenant, limit))
 
     async def alist(
         self, *, prefix: str = "", tenant: str | None = None, limit: int = 1000
     ) -> builtins.list[LimitInfo]:
-        return await self._app._database.arun(_list(prefix, tenant, limit))
+        return await self._database.arun(_list(prefix, tenant, limit))
 
     def set(
         self,
@@ -42,7 +36,7 @@ class Limits:
         tenant: str | None = None,
     ) -> None:
         """Put these bounds in place of those that jobs declare, until `reset`. Others stay as they are."""
-        self._app._database.run(_set(name, concurrency, rate, per, tenant))
+        self._database.run(_set(name, concurrency, rate, per, tenant))
 
     async def aset(
         self,
@@ -53,14 +47,14 @@ class Limits:
         per: checks.Duration | None = None,
         tenant: str | None = None,
     ) -> None:
-        await self._app._database.arun(_set(name, concurrency, rate, per, tenant))
+        await self._database.arun(_set(name, concurrency, rate, per, tenant))
 
     def reset(self, name: str, *, tenant: str | None = None) -> bool:
         """Go back to the bounds that jobs declare. False if none had been set."""
-        return self._app._database.run(limit_controls.reset(_identity(name, tenant)))
+        return self._database.run(limit_controls.reset(_identity(name, tenant)))
 
     async def areset(self, name: str, *, tenant: str | None = None) -> bool:
-        return await self._app._database.arun(limit_controls.reset(_identity(name, tenant)))
+        return await self._database.arun(limit_controls.reset(_identity(name, tenant)))
 
 
 def _identity(name: str, tenant: str | None) -> str:

@@ -2,8 +2,9 @@
 
 import builtins
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
+from oarlock.client.client import Manager
 from oarlock.model import checks
 from oarlock.model.options import check_option
 from oarlock.model.records import QueueDefaults, QueueInfo
@@ -11,41 +12,35 @@ from oarlock.store.database.operation import Op
 from oarlock.store.flow import queues
 from oarlock.store.reports import queue_reads
 
-if TYPE_CHECKING:
-    from oarlock.app import App
 
-
-class Queues:
-    def __init__(self, app: "App") -> None:
-        self._app = app
-
+class Queues(Manager):
     def list(self, *, tenant: str | None = None) -> list[QueueInfo]:
         """Every queue that has unfinished or failed jobs, stored defaults or a pause."""
-        return self._app._database.run(queue_reads.queues(tenant and checks.name("tenant", tenant)))
+        return self._database.run(queue_reads.queues(tenant and checks.name("tenant", tenant)))
 
     async def alist(self, *, tenant: str | None = None) -> builtins.list[QueueInfo]:
-        return await self._app._database.arun(queue_reads.queues(tenant and checks.name("tenant", tenant)))
+        return await self._database.arun(queue_reads.queues(tenant and checks.name("tenant", tenant)))
 
     def pause(self, name: str, tenant: str | None = None) -> bool:
         """Have workers claim no more of the queue's jobs, or of one tenant's. False if already paused."""
-        return self._app._database.run(queues.pause(*_whose(name, tenant)))
+        return self._database.run(queues.pause(*_whose(name, tenant)))
 
     async def apause(self, name: str, tenant: str | None = None) -> bool:
-        return await self._app._database.arun(queues.pause(*_whose(name, tenant)))
+        return await self._database.arun(queues.pause(*_whose(name, tenant)))
 
     def resume(self, name: str, tenant: str | None = None) -> bool:
         """Lift the pause that was made with the same arguments. False if there was none."""
-        return self._app._database.run(queues.resume(*_whose(name, tenant)))
+        return self._database.run(queues.resume(*_whose(name, tenant)))
 
     async def aresume(self, name: str, tenant: str | None = None) -> bool:
-        return await self._app._database.arun(queues.resume(*_whose(name, tenant)))
+        return await self._database.arun(queues.resume(*_whose(name, tenant)))
 
     def configure(self, name: str, **defaults: Unpack[QueueDefaults]) -> QueueDefaults:
         """Store defaults for jobs enqueued from now on. None clears one. Gives all that the queue has."""
-        return self._app._database.run(_configure(name, defaults))
+        return self._database.run(_configure(name, defaults))
 
     async def aconfigure(self, name: str, **defaults: Unpack[QueueDefaults]) -> QueueDefaults:
-        return await self._app._database.arun(_configure(name, defaults))
+        return await self._database.arun(_configure(name, defaults))
 
 
 def _whose(name: str, tenant: str | None) -> tuple[str, str]:

@@ -2,23 +2,21 @@
 
 import builtins
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypedDict, Unpack, get_args
+from typing import Any, Protocol, TypedDict, Unpack, get_args
 
 import msgspec
 
+from oarlock.client.client import Manager
 from oarlock.client.job import Job
 from oarlock.client.jobs import MAX_LISTED
 from oarlock.model import checks, recurrence
+from oarlock.model.call import Call
 from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import line_of
 from oarlock.model.recurrence.definition import CatchUp, Definition, Overlap, Policy
 from oarlock.store.database.operation import Op, now
 from oarlock.store.schedules import schedules
 from oarlock.store.schedules.schedules import UNREADABLE, ScheduleFilter, ScheduleInfo
-from oarlock.tasks.task import Call
-
-if TYPE_CHECKING:
-    from oarlock.app import App
 
 
 class _Bindable(Protocol):
@@ -38,12 +36,8 @@ class ScheduleOptions(TypedDict, total=False):
     tenant: str | None
 
 
-class Schedules:
+class Schedules(Manager):
     """A schedule is given by its name, which is unique within its tenant, or by its id."""
-
-    def __init__(self, app: "App") -> None:
-        self._app = app
-        self._declared: dict[tuple[str, str], Definition] = {}
 
     def create(
         self,
@@ -55,7 +49,7 @@ class Schedules:
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
         """Store a schedule, whose first occurrence is the first after now. Raises ScheduleExists."""
-        return self._app._database.run(schedules.create(define(name, rule, call, options)), tx=tx)
+        return self._database.run(schedules.create(define(name, rule, call, options)), tx=tx)
 
     async def acreate(
         self,
@@ -66,7 +60,7 @@ class Schedules:
         tx: object = None,
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
-        return await self._app._database.arun(schedules.create(define(name, rule, call, options)), tx=tx)
+        return await self._database.arun(schedules.create(define(name, rule, call, options)), tx=tx)
 
     def update(
         self,
@@ -76,7 +70,7 @@ class Schedules:
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
         """Change what is given and keep the rest. A new rule or zone counts from now."""
-        return self._app._database.run(_update(schedule, rule, call, options))
+        return self._database.run(_update(schedule, rule, call, options))
 
     async def aupdate(
         self,
@@ -85,40 +79,40 @@ class Schedules:
         call: Target | None = None,
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
-        return await self._app._database.arun(_update(schedule, rule, call, options))
+        return await self._database.arun(_update(schedule, rule, call, options))
 
     def get(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
-        return self._app._database.run(schedules.get(schedule, tenant))
+        return self._database.run(schedules.get(schedule, tenant))
 
     async def aget(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
-        return await self._app._database.arun(schedules.get(schedule, tenant))
+        return await self._database.arun(schedules.get(schedule, tenant))
 
     def pause(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
-        return self._app._database.run(schedules.set_paused(schedule, tenant, True))
+        return self._database.run(schedules.set_paused(schedule, tenant, True))
 
     async def apause(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
-        return await self._app._database.arun(schedules.set_paused(schedule, tenant, True))
+        return await self._database.arun(schedules.set_paused(schedule, tenant, True))
 
     def resume(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
         """Carry on from now. What came due during the pause is not caught up."""
-        return self._app._database.run(schedules.set_paused(schedule, tenant, False))
+        return self._database.run(schedules.set_paused(schedule, tenant, False))
 
     async def aresume(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
-        return await self._app._database.arun(schedules.set_paused(schedule, tenant, False))
+        return await self._database.arun(schedules.set_paused(schedule, tenant, False))
 
     def trigger(self, schedule: str | int, *, tenant: str | None = None) -> Job[Any]:
         """File one extra job now, even if the schedule is paused or its last job is unfinished."""
-        return Job(self._app, *self._app._database.run(schedules.trigger(schedule, tenant)))
+        return Job(self._client, *self._database.run(schedules.trigger(schedule, tenant)))
 
     async def atrigger(self, schedule: str | int, *, tenant: str | None = None) -> Job[Any]:
-        return Job(self._app, *await self._app._database.arun(schedules.trigger(schedule, tenant)))
+        return Job(self._client, *await self._database.arun(schedules.trigger(schedule, tenant)))
 
     def delete(self, schedule: str | int, *, tenant: str | None = None, tx: object = None) -> None:
         """The jobs that it has filed stay."""
-        self._app._database.run(schedules.delete(schedule, tenant), tx=tx)
+        self._database.run(schedules.delete(schedule, tenant), tx=tx)
 
     async def adelete(self, schedule: str | int, *, tenant: str | None = None, tx: object = None) -> None:
-        await self._app._database.arun(schedules.delete(schedule, tenant), tx=tx)
+        await self._database.arun(schedules.delete(schedule, tenant), tx=tx)
 
     def list(
         self,
@@ -129,7 +123,7 @@ class Schedules:
         **filters: Unpack[ScheduleFilter],
     ) -> list[ScheduleInfo]:
         """The newest schedules. For the next page, pass the last id as `before` (oldest first: `after`)."""
-        return self._app._database.run(_page(filters, limit, offset, oldest_first))
+        return self._database.run(_page(filters, limit, offset, oldest_first))
 
     async def alist(
         self,
@@ -139,18 +133,13 @@ class Schedules:
         oldest_first: bool = False,
         **filters: Unpack[ScheduleFilter],
     ) -> builtins.list[ScheduleInfo]:
-        return await self._app._database.arun(_page(filters, limit, offset, oldest_first))
+        return await self._database.arun(_page(filters, limit, offset, oldest_first))
 
     def count(self, **filters: Unpack[ScheduleFilter]) -> int:
-        return self._app._database.run(schedules.count(filters))
+        return self._database.run(schedules.count(filters))
 
     async def acount(self, **filters: Unpack[ScheduleFilter]) -> int:
-        return await self._app._database.arun(schedules.count(filters))
-
-    def _declare(self, name: str, rule: RuleLike, call: Target, options: Mapping[str, Any]) -> None:
-        definition = define(name, rule, call, options)
-        if self._declared.setdefault((definition.tenant, definition.name), definition) != definition:
-            raise InvalidJob(f"two schedules are named {name!r}")
+        return await self._database.arun(schedules.count(filters))
 
 
 def define(

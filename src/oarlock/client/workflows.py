@@ -3,38 +3,32 @@
 import asyncio
 import builtins
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
+from oarlock.client import bulk
+from oarlock.client.client import Manager
 from oarlock.client.diagram import mermaid
 from oarlock.client.job import Job
 from oarlock.model import checks
 from oarlock.model.errors import JobNotFound
-from oarlock.store.database.operation import Op, dialect
+from oarlock.store.database.operation import Op
 from oarlock.store.jobs import cascade
 from oarlock.store.jobs.selection import MAX_ID
 from oarlock.store.reports import job_search
 from oarlock.store.workflows import graph_reads, graphs
 from oarlock.store.workflows.graph_reads import WorkflowFilter, WorkflowInfo
-from oarlock.tasks.task import Call
-from oarlock.tasks.workflow import Workflow, WorkflowOptions
-
-if TYPE_CHECKING:
-    from oarlock.app import App
 
 MAX_LISTED = 1000
 
 
-class Workflows:
+class Workflows(Manager):
     """A workflow's id is that of the job `app.start` gave. An id of anything else raises JobNotFound."""
 
-    def __init__(self, app: "App") -> None:
-        self._app = app
-
     def get(self, workflow_id: int) -> WorkflowInfo:
-        return self._app._database.run(_one(workflow_id))
+        return self._database.run(_one(workflow_id))
 
     async def aget(self, workflow_id: int) -> WorkflowInfo:
-        return await self._app._database.arun(_one(workflow_id))
+        return await self._database.arun(_one(workflow_id))
 
     def list(
         self,
@@ -46,7 +40,7 @@ class Workflows:
         **filters: Unpack[WorkflowFilter],
     ) -> list[WorkflowInfo]:
         """The newest matching workflows. For the next page, pass the last id as `after`."""
-        return self._app._database.run(_page(filters, limit, after, offset, oldest_first))
+        return self._database.run(_page(filters, limit, after, offset, oldest_first))
 
     async def alist(
         self,
@@ -57,19 +51,19 @@ class Workflows:
         oldest_first: bool = False,
         **filters: Unpack[WorkflowFilter],
     ) -> builtins.list[WorkflowInfo]:
-        return await self._app._database.arun(_page(filters, limit, after, offset, oldest_first))
+        return await self._database.arun(_page(filters, limit, after, offset, oldest_first))
 
     def count(self, **filters: Unpack[WorkflowFilter]) -> int:
-        return self._app._database.run(job_search.count(graph_reads.selecting(filters)))
+        return self._database.run(job_search.count(graph_reads.selecting(filters)))
 
     async def acount(self, **filters: Unpack[WorkflowFilter]) -> int:
-        return await self._app._database.arun(job_search.count(graph_reads.selecting(filters)))
+        return await self._database.arun(job_search.count(graph_reads.selecting(filters)))
 
     def cancel(self, workflow_id: int) -> bool:
         """Cancel a workflow and its unfinished steps. False if it had already ended."""
         cancelled = self._handle(workflow_id).cancel()
         if cancelled:  # a worker would do this soon, if there is one
-            self._app._database.run(cascade.cancel_descendants([workflow_id]))
+            self._database.run(cascade.cancel_descendants([workflow_id]))
         return cancelled
 
     async def acancel(self, workflow_id: int) -> bool:
@@ -78,9 +72,9 @@ class Workflows:
     def retry(self, workflow_id: int) -> bool:
         """Run the steps that did not complete again. False unless it had failed or been cancelled."""
         self._handle(workflow_id)
-        retried = self._app.jobs.retry(ids=[workflow_id], state=["failed", "cancelled"]) > 0
+        retried = bulk.retry(self._database, {"ids": [workflow_id], "state": ["failed", "cancelled"]}) > 0
         if retried:
-            self._app._database.run(graphs.advance([workflow_id]))
+            self._database.run(graphs.advance([workflow_id]))
         return retried
 
     async def aretry(self, workflow_id: int) -> bool:
@@ -94,20 +88,9 @@ class Workflows:
         return mermaid(await self.aget(workflow_id), states=states)
 
     def _handle(self, workflow_id: int) -> Job[Any]:
-        if not self._app._database.run(job_search.count(graph_reads.selecting({}, workflow_id))):
+        if not self._database.run(job_search.count(graph_reads.selecting({}, workflow_id))):
             raise JobNotFound(workflow_id)
-        return Job(self._app, workflow_id, created=False)
-
-    def _bind(self, flow: Workflow, options: WorkflowOptions) -> Call[dict[str, Any]]:
-        if not isinstance(flow, Workflow):
-            raise checks.refuse("what app.start starts", "a Workflow", flow)
-        return flow.bind(**options)
-
-    def _start(self, call: Call[dict[str, Any]]) -> Op[Job[dict[str, Any]]]:
-        [(job_id, created)] = yield from (yield from dialect()).put([(call._spec, call._args)])
-        if created:
-            yield from graphs.advance([job_id])
-        return Job(self._app, job_id, created, call._load_result)
+        return Job(self._client, workflow_id, created=False)
 
 
 def _one(workflow_id: int) -> Op[WorkflowInfo]:

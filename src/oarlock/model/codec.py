@@ -10,6 +10,8 @@ from typing import Any
 
 import msgspec
 
+from oarlock.model.errors import InvalidJob
+
 MAX_DEPTH = 100
 DEFAULT_MAX_BYTES = 1024 * 1024
 
@@ -65,6 +67,14 @@ def dump(value: object, max_bytes: int) -> str:
     if "null" in text or (len(text) > 2 * MAX_DEPTH and text.count("[") + text.count("{") > MAX_DEPTH):
         _check_tree(value)
     return text
+
+
+def dump_or_refuse(what: str, value: object, max_bytes: int) -> str:
+    """Like `dump`, but raises an InvalidJob that names `what`."""
+    try:
+        return dump(value, max_bytes)
+    except Unstorable as error:
+        raise InvalidJob(f"{what} cannot be stored: {error}") from None
 
 
 def _check_tree(value: object) -> None:

@@ -1,6 +1,4 @@
-"""What Oarlock raises, and what a task raises to steer its own job."""
-
-from datetime import timedelta
+"""The errors that Oarlock raises."""
 
 
 class OarlockError(Exception):
@@ -60,17 +58,3 @@ class JobFailed(JobEnded):
 class JobCancelled(JobEnded):
     def __str__(self) -> str:
         return f"job {self.job_id} was cancelled ({self.reason})"
-
-
-class Fail(Exception):
-    """Raise in a task to fail its job for good, whatever attempts remain."""
-
-
-class Snooze(Exception):
-    """Raise in a task to run its job again after `seconds`, without spending an attempt."""
-
-    def __init__(self, seconds: float | timedelta) -> None:
-        from oarlock.model.checks import duration
-
-        super().__init__(seconds)
-        self.seconds = duration("Snooze", seconds)

@@ -32,10 +32,7 @@ def dump_arguments(task: str, arguments: Mapping[str, Any], max_bytes: int) -> s
         return codec.dump(arguments, max_bytes)
     except codec.Unstorable as whole:
         for name, value in arguments.items():
-            try:
-                codec.dump([value], max_bytes)
-            except codec.Unstorable as error:
-                raise InvalidJob(f"argument {name!r} of {task} cannot be stored: {error}") from None
+            codec.dump_or_refuse(f"argument {name!r} of {task}", [value], max_bytes)
         raise InvalidJob(f"the arguments of {task} cannot be stored: {whole}") from None
 
 
@@ -53,7 +50,7 @@ class Signature:
     secret: frozenset[str] = frozenset()
 
     def __init__(self, task: str, function: Callable[..., Any]) -> None:
-        self._task = task
+        self.task = task
         self._function = function
         self._signature = inspect.signature(function, **_UNEVALUATED)
         parameters = self._signature.parameters.values()
@@ -78,21 +75,21 @@ class Signature:
             try:
                 self._signature.bind(*args, **kwargs)
             except TypeError as error:
-                raise InvalidJob(f"{self._task}: {error}") from None
-            raise InvalidJob(f"{self._task}: two arguments have the same name")
+                raise InvalidJob(f"{self.task}: {error}") from None
+            raise InvalidJob(f"{self.task}: two arguments have the same name")
         return arguments
 
     def dump(self, arguments: dict[str, Any], max_bytes: int) -> str:
         """The arguments as JSON, once it is known that the task will receive equal values."""
-        stored = dump_arguments(self._task, arguments, max_bytes)
+        stored = dump_arguments(self.task, arguments, max_bytes)
         arrived = self.load(stored)
         if arrived != arguments:
             for name, given in arguments.items():
                 if name not in arrived:
-                    raise InvalidJob(f"{self._task} has no parameter {name!r}")
+                    raise InvalidJob(f"{self.task} has no parameter {name!r}")
                 if not codec.same(given, arrived[name]):
                     raise InvalidJob(
-                        f"argument {name!r} of {self._task} would not arrive as it was given: this "
+                        f"argument {name!r} of {self.task} would not arrive as it was given: this "
                         f"{type(given).__name__} comes back as a different {type(arrived[name]).__name__}. "
                         "Annotate the parameter with the value's type, or pass the annotated type"
                     )
@@ -112,23 +109,23 @@ class Signature:
         try:
             fields = _split_fields(stored)
         except _UNDECODABLE as error:
-            raise InvalidJob(f"the arguments of {self._task} are not a JSON object: {error}") from None
+            raise InvalidJob(f"the arguments of {self.task} are not a JSON object: {error}") from None
         arguments = {}
         for name, text in fields.items():
             parameter = self.parameters.get(name, self._rest)
             if parameter is None:
                 if name.startswith("_"):  # added by a schedule, a workflow or the HTTP protocol
                     continue
-                raise InvalidJob(f"{self._task} has no parameter {reprlib.repr(name)}")
+                raise InvalidJob(f"{self.task} has no parameter {reprlib.repr(name)}")
             try:
                 arguments[name] = self._decoders[parameter.name](text)
             except _UNDECODABLE as error:
                 # Validators quote what they refuse.
                 cause = " its annotation" if name in self.secret else f": {error}"
-                raise InvalidJob(f"argument {name!r} of {self._task} does not fit{cause}") from None
+                raise InvalidJob(f"argument {name!r} of {self.task} does not fit{cause}") from None
         for name in self.parameters:
             if name not in arguments and name not in self.defaults:
-                raise InvalidJob(f"argument {name!r} of {self._task} is missing")
+                raise InvalidJob(f"argument {name!r} of {self.task} is missing")
         return arguments
 
     def dump_result(self, result: object, max_bytes: int) -> str:
@@ -142,9 +139,7 @@ class Signature:
         try:
             return None if stored == "null" else self._decode_result(stored)
         except _UNDECODABLE as error:
-            raise codec.Unstorable(
-                f"it does not fit the return annotation of {self._task}: {error}"
-            ) from None
+            raise codec.Unstorable(f"it does not fit the return annotation of {self.task}: {error}") from None
 
     def _call_positionally(self, /, **arguments: Any) -> Any:
         leading = [arguments.pop(name, self.defaults.get(name)) for name in self._positional_only]
@@ -160,7 +155,7 @@ class Signature:
             try:
                 decoders[name] = codec.decoder(self._resolve(parameter.annotation))
             except (NameError, TypeError) as error:
-                raise InvalidJob(f"the annotation of {name!r} in {self._task} is unusable: {error}") from None
+                raise InvalidJob(f"the annotation of {name!r} in {self.task} is unusable: {error}") from None
         return decoders
 
     @cached_property

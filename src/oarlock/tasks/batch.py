@@ -6,17 +6,15 @@ import operator
 import typing
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from types import UnionType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, overload
+from typing import Any, NamedTuple, Protocol, TypeVar, overload
 
 from oarlock.model import checks
+from oarlock.model.attempt import running_batch
 from oarlock.model.errors import InvalidJob
 from oarlock.model.options import Settings
 from oarlock.model.signature import Signature
-from oarlock.tasks.running_job import RunningJob, current, running_batch
-from oarlock.tasks.task import RetryRule, Task
-
-if TYPE_CHECKING:
-    from oarlock.app import App
+from oarlock.tasks.running_job import RunningJob, current
+from oarlock.tasks.task import Binding, RetryRule, Task
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,7 +25,7 @@ MAX_CALLS = 100
 
 def current_batch() -> list[RunningJob]:
     """The jobs of the call that is running here, in the order of its items."""
-    return list(running_batch.get() or [current()])
+    return list(typing.cast(tuple[RunningJob, ...], running_batch.get()) or [current()])
 
 
 class DeclareBatch(Protocol):
@@ -72,10 +70,11 @@ class BatchTask(Task[..., Any, Any]):
     """Its `function` makes a batch of one, as a plain call and a job that must run alone need."""
 
     _signature_type = _ItemSignature
+    _is_batch = True
 
     def __init__(
         self,
-        app: "App",
+        app: Binding,
         function: Callable[..., Any],
         name: str | None,
         retry_on: RetryRule | None,

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import parse_qsl
 
 import json5
@@ -15,9 +15,7 @@ from oarlock.model.recurrence.cron import read_fields
 from oarlock.model.recurrence.definition import Definition
 from oarlock.model.recurrence.interval import parse_period
 from oarlock.model.retry import Retry
-
-if TYPE_CHECKING:
-    from oarlock.app import App
+from oarlock.tasks.registry import Registry
 
 MAX_FILE_CHARACTERS = 1024 * 1024
 MAX_LINE_CHARACTERS = 16_384
@@ -41,16 +39,16 @@ def read_crontab(path: str | os.PathLike[str]) -> str:
     return text
 
 
-def parse_crontab(app: "App", text: str) -> list[Definition]:
+def parse_crontab(registry: Registry, text: str) -> list[Definition]:
     """Raises ConfigurationError, with the number of the first bad line."""
     found: dict[tuple[str, str], Definition] = {}
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if not line or line.startswith("#"):
             continue
         try:
-            definition = _parse_line(app, line)
+            definition = _parse_line(registry, line)
             key = (definition.tenant, definition.name)
-            if key in found or key in app.schedules._declared:
+            if key in found or key in registry._schedules:
                 raise ValueError(f"another schedule is named {definition.name!r}: give this one an ?id=")
         except ValueError as error:
             raise ConfigurationError(f"line {number} of the crontab: {error}") from None
@@ -58,7 +56,7 @@ def parse_crontab(app: "App", text: str) -> list[Definition]:
     return list(found.values())
 
 
-def _parse_line(app: "App", line: str) -> Definition:
+def _parse_line(registry: Registry, line: str) -> Definition:
     if len(line) > MAX_LINE_CHARACTERS:
         raise ValueError(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
     *fields, rest = line.split(None, 5)
@@ -67,7 +65,7 @@ def _parse_line(app: "App", line: str) -> Definition:
             f"expected 'minute hour day month weekday task ?options {{payload}}', not {line!r:.80}"
         )
     options = _options(command["options"] or "")
-    call = app.bind(command["task"], _arguments(app, command), **_job_options(options))
+    call = registry._client.bind(command["task"], _arguments(registry, command), **_job_options(options))
     catch_up = parse_period(options["fill"]) if "fill" in options else 0
     name = options.get("id", command["task"])
     return define(name, _standard_rule(fields), call, {"catch_up": catch_up or "none"}, cron_argument=True)
@@ -123,14 +121,14 @@ def _integer(name: str, options: dict[str, str]) -> int:
         raise checks.refuse(name, "a whole number", options[name]) from None
 
 
-def _arguments(app: "App", command: re.Match[str]) -> dict[str, Any]:
+def _arguments(registry: Registry, command: re.Match[str]) -> dict[str, Any]:
     try:
         arguments: dict[str, Any] = json5.loads(command["payload"] or "{}")
     except (ValueError, RecursionError) as error:
         raise ValueError(
             f"the payload is not a JSON5 object: {str(error).removeprefix('<string>:1 ')}"
         ) from None
-    if (task := app.tasks.get(command["task"])) and "_cron" in task._signature.parameters:
+    if (task := registry._tasks.get(command["task"])) and "_cron" in task._signature.parameters:
         # A stand-in, so that the arguments pass the task's checks. Each job gets the real one.
         arguments["_cron"] = {"ts": "1970-01-01T00:00:00.000Z", "backfilled": False}
     return arguments

@@ -4,13 +4,12 @@ import asyncio
 import inspect
 import time
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
+from oarlock.background import on_event_loop
+from oarlock.model.control_flow import Suspended
 from oarlock.model.errors import DatabaseUnavailable
-from oarlock.tasks.journal import Ask, Invoke, Journal, Plan, Suspended
-
-if TYPE_CHECKING:
-    from oarlock.tasks.running_job import RunningJob
+from oarlock.tasks.journal import Ask, Invoke, Journal, Plan
 
 T = TypeVar("T")
 
@@ -18,18 +17,18 @@ T = TypeVar("T")
 PATIENCE = 300.0
 PAUSE = 0.5
 
-_in_step: ContextVar["Driver | None"] = ContextVar("oarlock_step", default=None)
+_in_step: ContextVar["DurableRunner | None"] = ContextVar("oarlock_step", default=None)
 
 
-class Driver:
-    def __init__(self, job: "RunningJob") -> None:
-        self.journal = Journal(job)
-        self._job = job
-        self._database = job._task._app._database
+class DurableRunner:
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self._job = journal.attempt
+        self._database = journal.client._database
         self._underway: set[asyncio.Future[None]] = set()
 
     def run(self, plan: Plan[T]) -> T:
-        if _on_event_loop():
+        if on_event_loop():
             self.journal.refuse("this call would block the event loop: await its twin, such as job.astep")
         self._refuse_nesting()
         try:
@@ -120,11 +119,3 @@ class Driver:
 
     def _gives_up(self, request: Ask, began: float) -> bool:
         return request.tx is not None or bool(self._job._interruption) or time.monotonic() > began + PATIENCE
-
-
-def _on_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True

@@ -8,24 +8,24 @@ import inspect
 import typing
 from collections.abc import Callable, Generator, Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, NoReturn, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 import msgspec
 
+from oarlock.client.client import Client
 from oarlock.client.job import Job
 from oarlock.model import checks, codec
+from oarlock.model.attempt import Attempt
+from oarlock.model.call import Call
 from oarlock.model.claims import Failure, Outcome
+from oarlock.model.control_flow import Suspended
 from oarlock.model.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound
 from oarlock.model.signature import resolve_annotation
 from oarlock.store.database.operation import Op, now
 from oarlock.store.jobs import outcomes
 from oarlock.store.workflows import checkpoints, suspensions
 from oarlock.store.workflows.checkpoints import Checkpoint
-from oarlock.tasks.task import Call
 from oarlock.telemetry import tracing
-
-if TYPE_CHECKING:
-    from oarlock.tasks.running_job import RunningJob
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,10 +33,6 @@ T = TypeVar("T")
 # How often `gather` looks at a job that is not a child.
 POLL = 2.0
 _CALLS = {"waiting": "wait_for", "signalled": "wait_for", "timed_out": "wait_for"}
-
-
-class Suspended(BaseException):
-    """Unwinds a task whose attempt is over. Catching it changes nothing."""
 
 
 class Ask(NamedTuple):
@@ -64,7 +60,7 @@ def _one_at_a_time(
     def guarded(journal: "Journal", /, *args: P.args, **kwargs: P.kwargs) -> Plan[T]:
         if journal.waiting:
             failure = Failure("InvalidJob", "a task can be in only one sleep, wait_for or gather at a time")
-            journal.outcome = Outcome(journal._claim, "failed", failure=failure, reason="permanent")
+            journal.attempt._outcome = Outcome(journal._claim, "failed", failure=failure, reason="permanent")
             raise Suspended
         journal.waiting = True
         try:
@@ -76,25 +72,20 @@ def _one_at_a_time(
 
 
 class Journal:
-    def __init__(self, job: "RunningJob") -> None:
-        self._job = job
-        self._claim = job._claim
-        self._app = job._task._app
+    def __init__(self, attempt: Attempt, client: Client, *, may_wait: bool) -> None:
+        self.attempt = attempt
+        self.client = client
+        self._claim = attempt._claim
+        self._may_wait = may_wait
         # A job's first claim has nothing to replay.
         self._saved: dict[str, Checkpoint] | None = {} if self._claim.number == 1 else None
         self._used: set[str] = set()
         self._lasting: list[BaseException] = []
         self.waiting = False
-        # How the attempt ends, whatever the task does from now on.
-        self.outcome: Outcome | None = None
 
     def would_recur(self, error: BaseException) -> bool:
         """Whether another attempt would only replay this error."""
         return any(error is each for each in self._lasting)
-
-    def check_not_over(self) -> None:
-        if self.outcome:
-            raise Suspended
 
     def refuse(self, message: str) -> NoReturn:
         raise self._for_good(InvalidJob(message))
@@ -120,7 +111,7 @@ class Journal:
             self._used.discard(name)  # nothing was saved, so the task may try it again
             raise
         try:
-            stored = codec.dump(result, self._app._max_payload_bytes)
+            stored = codec.dump(result, self.client._max_payload_bytes)
             value: T = load(stored)
         except (codec.Unstorable, msgspec.DecodeError) as error:
             self.refuse(f"the result of step {name!r} cannot be stored: {error}")
@@ -161,10 +152,10 @@ class Journal:
             self.refuse(f"what {name!r} spawns must be made by task.bind(...) or workflow.bind()")
         saved = yield from self._replay(name, "spawn")
         [call] = tracing.continuing([call], tracing.current())
-        spec = call._spec.within(self._app._max_payload_bytes)
+        spec = call._spec.within(self.client._max_payload_bytes)
         saved = saved or (yield Ask(lambda: checkpoints.spawn(self._claim, name, spec, call._args)))
         child_id, created = codec.peek(saved.value)
-        return Job(self._app, child_id, created, call._load_result)
+        return Job(self.client, child_id, created, call._load_result)
 
     @_one_at_a_time
     def gather(self, given: Iterable[Job[Any]], return_exceptions: bool) -> Plan[list[Any]]:
@@ -191,12 +182,13 @@ class Journal:
         return results
 
     def _check_going(self) -> None:
-        self.check_not_over()
-        if self._job.cancelled:
+        if self.attempt._outcome:
+            raise Suspended
+        if self.attempt.cancelled:
             raise outcomes.claim_lost(self._claim)
 
     def _check_may_wait(self) -> None:
-        if hasattr(self._job._task, "_batching"):
+        if not self._may_wait:
             self.refuse("a batch task cannot wait: that would unwind the other jobs of its batch too")
 
     def _replay(self, name: str, call: str) -> Plan[Checkpoint | None]:
@@ -224,12 +216,14 @@ class Journal:
         return error
 
     def _suspend(self, blocked_on: str | None, delay: float | None) -> NoReturn:
-        self.outcome = self.outcome or Outcome(self._claim, "suspended", reason=blocked_on, delay=delay)
+        self.attempt._outcome = self.attempt._outcome or Outcome(
+            self._claim, "suspended", reason=blocked_on, delay=delay
+        )
         raise Suspended
 
     def _incompatible(self, message: str) -> NoReturn:
         failure = Failure("Incompatible", message)
-        self.outcome = Outcome(self._claim, "failed", failure=failure, reason="incompatible")
+        self.attempt._outcome = Outcome(self._claim, "failed", failure=failure, reason="incompatible")
         raise Suspended from None
 
 

@@ -5,51 +5,46 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Unpack
+from typing import Any, Generic, ParamSpec, Unpack
 
 from typing_extensions import TypeVar
 
+from oarlock.client.client import Client
 from oarlock.client.job import Job
-from oarlock.model import checks, codec
+from oarlock.model import checks
+from oarlock.model.call import Call as Call
 from oarlock.model.errors import InvalidJob
 from oarlock.model.options import Options, Settings
-from oarlock.model.records import Spec
 from oarlock.model.signature import Signature
-
-if TYPE_CHECKING:
-    from oarlock.app import App
+from oarlock.tasks.hooks import Hooks
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Result = TypeVar("Result", covariant=True)
 # What a plain call returns: the result or, from an `async def`, a coroutine.
 Returned = TypeVar("Returned", default=R)
 
 RetryRule = type[BaseException] | tuple[type[BaseException], ...] | Callable[[BaseException], bool]
 
 
-class Call(Generic[Result]):
-    """A task with its arguments and options, checked and ready to be enqueued."""
+class Binding:
+    """The client and hooks of the App that a registry belongs to. The App sets them.
 
-    __slots__ = ("_args", "_load_result", "_spec")
+    The registry, its tasks and their `using` copies share one Binding, so it may be set after they are made.
+    """
 
-    def __init__(self, spec: Spec, args: str, load_result: Callable[[str], Any] = codec.peek) -> None:
-        self._spec = spec
-        self._args = args
-        self._load_result = load_result
-
-    def __repr__(self) -> str:
-        return f"<Call of {self._spec.task}>"
+    client: Client
+    hooks: Hooks
 
 
 class Task(Generic[P, R, Returned]):
     """Made by `@app.task`."""
 
     _signature_type = Signature
+    _is_batch = False
 
     def __init__(
         self,
-        app: "App",
+        app: Binding,
         function: Callable[P, Returned],
         name: str | None,
         retry_on: RetryRule | None,
@@ -60,7 +55,7 @@ class Task(Generic[P, R, Returned]):
         functools.update_wrapper(self, function, updated=())
         self.name = checks.name("a task's name", default_name(function) if name is None else name)
         self.function = function
-        self._app = app
+        self._binding = app
         self._is_async = inspect.iscoroutinefunction(function)
         self._retries = _retry_predicate(retry_on)
         self._signature = self._signature_type(self.name, function)
@@ -95,11 +90,11 @@ class Task(Generic[P, R, Returned]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         call = self._call_with(args, kwargs)
-        return self._app.enqueue_many([call], tx=self._tx)[0]
+        return self._binding.client.enqueue_many([call], tx=self._tx)[0]
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         call = self._call_with(args, kwargs)
-        return (await self._app.aenqueue_many([call], tx=self._tx))[0]
+        return (await self._binding.client.aenqueue_many([call], tx=self._tx))[0]
 
     def _adopt(self, settings: Settings) -> None:
         if settings.values.get("executor") == "process" and not self._importable:
@@ -125,7 +120,9 @@ class Task(Generic[P, R, Returned]):
 
     def _call_with(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call[R]:
         arguments = self._signature.by_name(args, kwargs)
-        return self._call_stored(self._signature.dump(arguments, self._app._max_payload_bytes), arguments)
+        return self._call_stored(
+            self._signature.dump(arguments, self._binding.client._max_payload_bytes), arguments
+        )
 
     def _call_stored(self, stored: str, arguments: dict[str, Any]) -> Call[R]:
         spec = self._fixed_spec or self._settings.spec(self.name, self._signature.defaults | arguments)

@@ -11,12 +11,13 @@ import msgspec
 from msgspec import Raw
 
 from oarlock.model import checks, codec, conditions, graphs
+from oarlock.model.call import Call
 from oarlock.model.checks import Duration
 from oarlock.model.errors import InvalidJob
 from oarlock.model.graphs import MAX_CONTEXT_BYTES, MAX_ITEMS, WORKFLOW_SPEC, FanOut, Graph, Node, OnFailure
 from oarlock.model.options import KeyWhile, OnConflict, Settings
 from oarlock.model.records import Spec
-from oarlock.tasks.task import Call, Task
+from oarlock.tasks.task import Task
 
 MAX_STEPS = 10_000
 MAX_DEPTH = 8
@@ -220,10 +221,7 @@ def _names(after: object) -> list[str]:
 
 
 def _dump(what: str, value: object) -> str:
-    try:
-        return codec.dump(value, MAX_CONTEXT_BYTES)
-    except codec.Unstorable as error:
-        raise InvalidJob(f"{what} cannot be stored: {error}") from None
+    return codec.dump_or_refuse(what, value, MAX_CONTEXT_BYTES)
 
 
 def _dump_fields(what: str, fields: object) -> str:

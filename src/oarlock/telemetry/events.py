@@ -11,16 +11,15 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, Protocol, get_args
 
 import msgspec
 
+from oarlock.background import start_thread
+from oarlock.model.claims import Claim
 from oarlock.model.errors import ConfigurationError
 from oarlock.model.records import JobError
-
-if TYPE_CHECKING:
-    from oarlock.model.claims import Claim
-    from oarlock.store.jobs.event_feed import News
+from oarlock.store.jobs.event_feed import News
 
 log = logging.getLogger("oarlock")
 
@@ -52,38 +51,33 @@ class JobEvent(msgspec.Struct, frozen=True, kw_only=True):
     duration: float | None = None
 
 
-def about_attempt(kind: EventKind, claim: "Claim", **details: Any) -> JobEvent:
-    return JobEvent(
-        kind=kind,
-        at=datetime.now(UTC),
-        job_id=claim.id,
-        task=claim.task,
-        queue=claim.queue,
-        tenant=claim.tenant or None,
-        attempt=claim.attempt,
-        **details,
-    )
+class _Subject(Protocol):
+    @property
+    def task(self) -> str: ...
+    @property
+    def queue(self) -> str: ...
+    @property
+    def tenant(self) -> str: ...
 
 
-def from_news(committed: Iterable[Mapping[str, Sequence["News"]]]) -> list[JobEvent]:
+def event_about(kind: EventKind, job: _Subject, job_id: int, attempt: int, **details: Any) -> JobEvent:
+    details.setdefault("at", datetime.now(UTC))
+    details.update(task=job.task, queue=job.queue, tenant=job.tenant or None)
+    return JobEvent(kind=kind, job_id=job_id, attempt=attempt, **details)
+
+
+def about_attempt(kind: EventKind, claim: Claim, **details: Any) -> JobEvent:
+    return event_about(kind, claim, claim.id, claim.attempt, **details)
+
+
+def from_news(committed: Iterable[Mapping[str, Sequence[News]]]) -> list[JobEvent]:
+    """The events for the retries and endings that the store reported in a committed transaction."""
     now, events = datetime.now(UTC), []
-    for outcome, job, reason, failure, delay in (news for told in committed for news in told["news"]):
+    for outcome, job, reason, failure, delay in (news for batch in committed for news in batch["news"]):
         kind: Any = "retrying" if outcome == "retried" else outcome
         error = JobError(job.attempts, now, *msgspec.structs.astuple(failure)) if failure else None
-        events.append(
-            JobEvent(
-                kind=kind,
-                at=now,
-                job_id=job.id,
-                task=job.task,
-                queue=job.queue,
-                tenant=job.tenant or None,
-                attempt=job.attempts,
-                reason=reason,
-                error=error,
-                delay=delay,
-            )
-        )
+        details = {"at": now, "reason": reason, "error": error, "delay": delay}
+        events.append(event_about(kind, job, job.id, job.attempts, **details))
     return events
 
 
@@ -126,7 +120,7 @@ class Events:
             if self._idle.is_set():
                 self._idle.clear()
                 try:
-                    threading.Thread(target=self._deliver, name="oarlock-events", daemon=True).start()
+                    start_thread("events", self._deliver)
                 except RuntimeError:  # the system has no thread to spare; the next event tries again
                     self._idle.set()
         if len(wanted) > room and time.monotonic() - self._complained_at > COMPLAINT_INTERVAL:

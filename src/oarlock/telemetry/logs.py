@@ -4,10 +4,12 @@ import json
 import logging
 import re
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from oarlock.tasks.running_job import log_fields, running_job, scrubbed
+from oarlock.model.attempt import running_job, scrubbed
+from oarlock.model.claims import Claim
 
 LogFormat = Literal["text", "json"]
 
@@ -32,6 +34,26 @@ def configure_logging(log_format: LogFormat, level: str) -> None:
     logging.basicConfig(handlers=[handler], level=level.upper(), force=log_format == "json")
     logging.getLogger("oarlock").setLevel(level.upper())
     logging.captureWarnings(True)
+
+
+def log_fields(claim: Claim) -> dict[str, object]:
+    return {"job_id": claim.id, "task": claim.task, "attempt": claim.attempt}
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """Scrub the record itself, because the application's own formatters would not call `scrubbed`."""
+    with suppress(TypeError, ValueError):  # the handler reports a message that cannot be formatted
+        if (message := scrubbed(given := record.getMessage())) != given:
+            record.msg, record.args = message, ()
+    if record.exc_info:
+        given = logging.Formatter().formatException(record.exc_info)
+        if (traceback := scrubbed(given)) != given:
+            record.exc_info, record.exc_text = None, traceback
+    return True
+
+
+job_log = logging.getLogger("oarlock.job")
+job_log.addFilter(_hide_secrets)
 
 
 def _job_fields(record: logging.LogRecord) -> dict[str, Any]:

@@ -7,13 +7,13 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from oarlock.background import suppress_and_log
+from oarlock.model.attempt import UNCOMMITTED
 from oarlock.model.claims import Outcome
 from oarlock.model.errors import DatabaseLocked
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.jobs.outcomes import COMPLETED, Verdict
 from oarlock.store.reports import rollups
 from oarlock.store.reports.rollups import Figures
-from oarlock.worker.attempt import UNCOMMITTED
 
 # The histograms' upper bounds, in seconds. Stored totals are named after them.
 BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, float("inf"))

@@ -11,13 +11,12 @@ from typing import Any, TypeVar, cast
 from opentelemetry import context, metrics, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
+from oarlock.model.attempt import Attempt
 from oarlock.model.claims import Failure
-from oarlock.model.errors import Snooze
+from oarlock.model.control_flow import Snooze, Suspended
 from oarlock.model.records import Spec
 from oarlock.model.trace_meta import trace_of
-from oarlock.tasks.journal import Suspended
-from oarlock.tasks.running_job import RunningJob
-from oarlock.worker import attempt
+from oarlock.telemetry.failures import describe
 
 T = TypeVar("T")
 
@@ -108,7 +107,7 @@ class Instruments:
             try:
                 yield lambda ids: None if batch else span.set_attribute(MESSAGE_ID, str(ids[0]))
             except Exception as error:
-                error_type = _mark(span, attempt.describe(error))
+                error_type = _mark(span, describe(error))
                 raise
             finally:
                 self._send_time.record(time.monotonic() - began, labels | error_type)
@@ -116,10 +115,10 @@ class Instruments:
                     self._sent.add(count, labels | {DESTINATION: queue, TASK: task} | error_type)
 
     @contextmanager
-    def process(self, job: RunningJob) -> Iterator[None]:
+    def process(self, job: Attempt) -> Iterator[None]:
         """The outermost middleware. Every attempt is a child of the span that enqueued its job."""
         claim = job._claim
-        labels = _operation("process") | {DESTINATION: claim.queue, TASK: job.task}
+        labels = _operation("process") | {DESTINATION: claim.queue, TASK: job._signature.task}
         details: dict[str, Any] = {MESSAGE_ID: str(claim.id), "oarlock.attempt": claim.attempt}
         optional = {"oarlock.tenant": claim.tenant, "oarlock.parent_id": claim.parent_id}
         details |= {name: str(value) for name, value in optional.items() if value}
@@ -154,7 +153,7 @@ class Instruments:
                     yield
                 except BaseException as error:
                     if isinstance(error, Exception):
-                        _mark(span, attempt.describe(error))
+                        _mark(span, describe(error))
                     span.end()
                     raise
 
@@ -183,10 +182,10 @@ class Instruments:
                 force_flush(FLUSH_MILLISECONDS)
 
 
-def _failure_of(job: RunningJob, raised: BaseException | None) -> Failure | None:
+def _failure_of(job: Attempt, raised: BaseException | None) -> Failure | None:
     """Waiting, snoozing and being stopped are not errors. Running out of time is."""
-    if job._driver and (decided := job._driver.journal.outcome):
-        return decided.failure
+    if job._outcome:
+        return job._outcome.failure
     if job._interruption:
-        return attempt.interrupted(job).failure
-    return None if raised is None or isinstance(raised, Snooze | Suspended) else attempt.describe(raised)
+        return job._interrupted_outcome().failure
+    return None if raised is None or isinstance(raised, Snooze | Suspended) else describe(raised)

@@ -5,17 +5,15 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from datetime import UTC, datetime
 from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from oarlock.model.call import Call
 from oarlock.model.trace_meta import trace_of, with_trace
-from oarlock.telemetry.events import Events, JobEvent
+from oarlock.telemetry.events import Events, event_about
 
 if TYPE_CHECKING:
-    from oarlock.client.job import Job
-    from oarlock.tasks.task import Call
     from oarlock.telemetry.otel import Instruments
 
 T = TypeVar("T")
@@ -24,8 +22,12 @@ T = TypeVar("T")
 Carrier = Mapping[str, str]
 
 
-class Sent(Protocol):
-    def __call__(self, jobs: list["Job[T]"], /) -> list["Job[T]"]: ...
+class _Enqueued(Protocol):
+    id: int
+    created: bool
+
+
+Sent = Callable[[Sequence[_Enqueued]], None]
 
 
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
@@ -33,7 +35,7 @@ _TRACESTATE = re.compile(r"[ -~]{1,512}")
 
 # That of the HTTP request being served. It passes through a server that has no OpenTelemetry.
 _incoming: ContextVar[Carrier | None] = ContextVar("oarlock_trace", default=None)
-_UNWATCHED: AbstractContextManager[Any] = nullcontext(lambda jobs: jobs)
+_UNWATCHED: AbstractContextManager[Any] = nullcontext(lambda jobs: None)
 
 
 def instruments() -> "Instruments | None":
@@ -72,16 +74,16 @@ def current() -> Carrier | None:
     return (otel and otel.current()) or _incoming.get()
 
 
-def continuing(calls: list["Call[T]"], carrier: Carrier | None) -> list["Call[T]"]:
+def continuing(calls: list[Call[T]], carrier: Carrier | None) -> list[Call[T]]:
     """Copies of the calls, whose jobs belong to this trace."""
     if not carrier:
         return calls
     specs = {spec: with_trace(spec, carrier) for spec in {call._spec for call in calls}}
-    return [type(call)(specs[call._spec], call._args, call._load_result) for call in calls]
+    return [Call(specs[call._spec], call._args, call._load_result) for call in calls]
 
 
-def sending(events: Events, pieces: list[list["Call[T]"]]) -> AbstractContextManager[Sent]:
-    """Goes around an enqueue, and adds the trace to `pieces`. Pass the jobs through what it gives."""
+def sending(events: Events, pieces: list[list[Call[T]]]) -> AbstractContextManager[Sent]:
+    """Wrap an enqueue in a span, adding the trace to `pieces` in place. Yields a callback for the jobs."""
     otel = instruments()
     if pieces and (otel or "enqueued" in events.subscribers or _incoming.get()):
         return _sending(events, pieces, otel)
@@ -89,7 +91,7 @@ def sending(events: Events, pieces: list[list["Call[T]"]]) -> AbstractContextMan
 
 
 @contextmanager
-def _sending(events: Events, pieces: list[list["Call[T]"]], otel: "Instruments | None") -> Iterator[Sent]:
+def _sending(events: Events, pieces: list[list[Call[T]]], otel: "Instruments | None") -> Iterator[Sent]:
     calls = [call for piece in pieces for call in piece]
     # The server sends the calls of many requests together, each already in its own trace.
     own = [trace_of(meta) for meta in {call._spec.meta for call in calls}]
@@ -101,29 +103,13 @@ def _sending(events: Events, pieces: list[list["Call[T]"]], otel: "Instruments |
             carrier = current() if otel else origins[0]
             pieces[:] = [continuing(piece, carrier) for piece in pieces]
 
-        def sent(jobs: list["Job[Any]"]) -> list["Job[Any]"]:
+        def sent(jobs: Sequence[_Enqueued]) -> None:
             note_ids([job.id for job in jobs])
             if "enqueued" in events.subscribers:
-                events.emit(_enqueued(calls, jobs))
-            return jobs
+                created = ((call._spec, job) for call, job in zip(calls, jobs, strict=True) if job.created)
+                events.emit(event_about("enqueued", spec, job.id, 0) for spec, job in created)
 
         yield sent
-
-
-def _enqueued(calls: Sequence["Call[Any]"], jobs: Sequence["Job[Any]"]) -> Iterator[JobEvent]:
-    now = datetime.now(UTC)
-    for call, job in zip(calls, jobs, strict=True):
-        if job.created:
-            spec = call._spec
-            yield JobEvent(
-                kind="enqueued",
-                at=now,
-                job_id=job.id,
-                task=spec.task,
-                queue=spec.queue,
-                tenant=spec.tenant or None,
-                attempt=0,
-            )
 
 
 def step(name: str, function: Callable[[], T]) -> Callable[[], T]:

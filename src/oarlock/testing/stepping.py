@@ -21,7 +21,6 @@ from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.jobs import leases
 from oarlock.store.jobs.outcomes import BUSY, STALE, Verdict, settle
 from oarlock.tasks.batch import BatchTask
-from oarlock.tasks.hooks import hooked
 from oarlock.tasks.running_job import RunningJob
 from oarlock.tasks.task import Task
 from oarlock.telemetry.recording import Recorder
@@ -29,6 +28,7 @@ from oarlock.worker import attempt
 from oarlock.worker.attempt_log import AttemptLog
 from oarlock.worker.batching import BatchSlots
 from oarlock.worker.isolation import Isolation
+from oarlock.worker.lifespan import lifespan
 from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import DEFAULT_LEASE, WorkerSettings
 from oarlock.worker.slots import Slots
@@ -50,7 +50,7 @@ class _InThisProcess(Isolation):
         try:
             return await asyncio.to_thread(attempt.run_on_thread, job, loop)
         except asyncio.CancelledError:
-            return attempt.interrupted(job)
+            return job._interrupted_outcome()
 
 
 class Stepper:
@@ -76,7 +76,7 @@ class Stepper:
         cls, app: App, queues: Sequence[str] | None, *, allow_errors: bool
     ) -> AsyncIterator["Stepper"]:
         database = app._database
-        async with hooked(app._hooks):
+        async with lifespan(app._hooks):
             about = leases.About("sandbox", 0, None, sorted(app.tasks), 1)
             lease = await in_thread(lambda: database.run(leases.open_lease("worker", DEFAULT_LEASE, about)))
             stepper = cls(app, queues, lease, allow_errors=allow_errors)
@@ -121,7 +121,7 @@ class Stepper:
         def report(outcome: Outcome) -> None:
             self._loop.call_soon_threadsafe(self._outcomes.put_nowait, outcome)
 
-        isolation = _InThisProcess(self._app, None)
+        isolation = _InThisProcess(None)
         all_slots = dict.fromkeys(tasks, Slots(tasks, 1, isolation, report))
         for name, task in tasks.items():
             if isinstance(task, BatchTask):

@@ -2,19 +2,20 @@
 
 import asyncio
 import inspect
-import traceback
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager
 from typing import Any
 
 from oarlock.model import codec
-from oarlock.model.claims import MAX_MESSAGE, MAX_TRACEBACK, Failure, Outcome
-from oarlock.model.errors import Fail, InvalidJob, Snooze
-from oarlock.tasks.running_job import RunningJob, running_job, scrubbed
-from oarlock.telemetry.logs import printable
+from oarlock.model.attempt import UNCOMMITTED, running_job
+from oarlock.model.claims import MAX_MESSAGE, Failure, Outcome
+from oarlock.model.control_flow import Fail, Snooze
+from oarlock.model.errors import InvalidJob
+from oarlock.tasks.running_job import RunningJob
+from oarlock.telemetry.failures import describe, message_of, storable
 
-# Not recorded if the transaction committed, as the job is then no longer this attempt's.
-UNCOMMITTED = Failure("Uncommitted", "complete(tx=...) was called, but that transaction did not commit")
+# Has `describe` start a stored traceback at the task, below the frames of this module.
+HIDDEN_FROM_TRACEBACKS = True
 
 
 class _UnfitArguments(Exception):
@@ -24,9 +25,9 @@ class _UnfitArguments(Exception):
 async def run_on_loop(job: RunningJob) -> Outcome:
     running_job.set(job)
     try:
-        call, arguments = job._task._signature.call_by_name, _arguments(job)
+        call, arguments = job._signature.call_by_name, _arguments(job)
         result = None
-        if middleware := job._task._app._hooks.middleware:
+        if middleware := job._task._binding.hooks.middleware:
             async with AsyncExitStack() as stack:
                 for wrap in middleware:
                     if isinstance(manager := wrap(job), AbstractAsyncContextManager):
@@ -44,9 +45,9 @@ async def run_on_loop(job: RunningJob) -> Outcome:
 def run_on_thread(job: RunningJob, loop: asyncio.AbstractEventLoop) -> Outcome:
     running_job.set(job)
     try:
-        call, arguments = job._task._signature.call_by_name, _arguments(job)
+        call, arguments = job._signature.call_by_name, _arguments(job)
         result = None
-        if middleware := job._task._app._hooks.middleware:
+        if middleware := job._task._binding.hooks.middleware:
             with ExitStack() as stack:
                 for wrap in middleware:
                     manager = wrap(job)
@@ -80,60 +81,51 @@ def _entered_on(loop: asyncio.AbstractEventLoop, manager: Any) -> Iterator[None]
 
 def _arguments(job: RunningJob) -> dict[str, Any]:
     try:
-        return job._task._signature.load(job._claim.args)
+        return job._signature.load(job._claim.args)
     except InvalidJob as error:
         raise _UnfitArguments(str(error)) from None
 
 
-def interrupted(job: RunningJob) -> Outcome:
-    claim = job._claim
-    if job._interruption == "timeout":
-        return Outcome(
-            claim, "error", failure=Failure("TimeoutError", f"the attempt exceeded {claim.timeout:g} s")
-        )
-    return Outcome(claim, "released")  # which ends the job if it was being cancelled
-
-
 def _decided(outcome: Outcome) -> Outcome:
-    """What a durable call made of the attempt, whatever the task did with the exception."""
+    """The outcome that a durable call set, with its message made safe to store."""
     if failure := outcome.failure:
         outcome.failure = Failure(failure.type, storable(failure.message, MAX_MESSAGE))
     return outcome
 
 
 def _returned(job: RunningJob, result: object) -> Outcome:
-    if job._driver and job._driver.journal.outcome:
-        return _decided(job._driver.journal.outcome)
-    # Work that ran to its end is kept, even though the worker meant to give the job up.
+    if job._outcome:
+        return _decided(job._outcome)
+    # A task that finished without noticing a "release" did all its work, so its result is kept.
     if job._interruption and (job._noticed or job._interruption != "release"):
-        return interrupted(job)
+        return job._interrupted_outcome()
     if job._completed_in_transaction:
         return Outcome(job._claim, "error", failure=UNCOMMITTED)
     if result is None:
         return Outcome(job._claim, "completed")
     try:
-        stored = job._task._signature.dump_result(result, job._task._app._max_payload_bytes)
+        stored = job._signature.dump_result(result, job._client._max_payload_bytes)
     except BaseException as error:
         # The work is done, so running it again would repeat its effects and fail the same way.
-        cause = _message(error) if isinstance(error, codec.Unstorable) else str(describe(error))
+        cause = message_of(error) if isinstance(error, codec.Unstorable) else str(describe(error))
         failure = Failure("InvalidResult", f"the result cannot be stored: {cause}")
         return Outcome(job._claim, "failed", failure=failure, reason="invalid_result")
     return Outcome(job._claim, "completed", stored)
 
 
 def _raised(job: RunningJob, error: BaseException) -> Outcome:
-    claim, journal = job._claim, job._driver and job._driver.journal
-    if journal and journal.outcome:
-        return _decided(journal.outcome)
+    claim = job._claim
+    if job._outcome:
+        return _decided(job._outcome)
     if isinstance(error, _UnfitArguments):
         return Outcome(
-            claim, "failed", failure=Failure("InvalidJob", _message(error)), reason="invalid_arguments"
+            claim, "failed", failure=Failure("InvalidJob", message_of(error)), reason="invalid_arguments"
         )
-    if isinstance(error, Fail) or (journal and journal.would_recur(error)):
+    if isinstance(error, Fail) or (job._runner and job._runner.journal.would_recur(error)):
         return Outcome(claim, "failed", failure=describe(error), reason="permanent")
     if job._interruption:
-        outcome = interrupted(job)
-        if outcome.failure:  # shows where it was when its time ran out
+        outcome = job._interrupted_outcome()
+        if outcome.failure:  # a timeout: add the traceback, which shows where the task was
             outcome.failure = Failure(
                 outcome.failure.type, outcome.failure.message, describe(error).traceback
             )
@@ -146,29 +138,3 @@ def _raised(job: RunningJob, error: BaseException) -> Outcome:
         job.logger.exception("retry_on raised, so the job is retried")
         retries = True
     return Outcome(claim, "error" if retries else "failed", failure=describe(error), reason="permanent")
-
-
-def describe(error: BaseException) -> Failure:
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
-        frames = frames.tb_next
-    try:
-        text = "".join(traceback.format_exception(type(error), error, frames))
-    except BaseException:
-        text = "".join(traceback.format_tb(frames))
-    return Failure(storable(type(error).__name__, 200), _message(error), storable(text, MAX_TRACEBACK))
-
-
-def _message(error: BaseException) -> str:
-    try:
-        return storable(str(error), MAX_MESSAGE)
-    except BaseException:
-        return "(its __str__ raised)"
-
-
-def storable(text: str, limit: int) -> str:
-    """Both ends of the text, with whatever a database or a terminal would trip over escaped."""
-    text = scrubbed(text)  # first, as part of a secret would no longer be found
-    if len(text) > limit:
-        text = f"{text[: limit // 2]} [... {len(text) - limit:,} characters cut ...] {text[-limit // 2 :]}"
-    return printable(text, keep="\n\t")

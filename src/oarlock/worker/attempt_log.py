@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from oarlock.model.claims import Outcome
 from oarlock.store.jobs.outcomes import Verdict
-from oarlock.tasks.running_job import log_fields
+from oarlock.telemetry.logs import log_fields
 from oarlock.telemetry.meter import is_completion
 
 log = logging.getLogger("oarlock")

@@ -14,10 +14,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from oarlock.background import in_thread
+from oarlock.model.attempt import Interruption, running_batch
 from oarlock.model.claims import Outcome
 from oarlock.model.redaction import Scrubber
 from oarlock.tasks.batch import BatchTask, outcomes_of, result_of
-from oarlock.tasks.running_job import Interruption, RunningJob, current, running_batch
+from oarlock.tasks.running_job import RunningJob, current
 from oarlock.worker.isolation import Isolation
 from oarlock.worker.slots import Slots
 

@@ -16,7 +16,8 @@ import msgspec
 from oarlock.background import start_thread
 from oarlock.model.claims import Outcome
 from oarlock.telemetry.events import JobEvent
-from oarlock.worker import attempt, spawning
+from oarlock.telemetry.failures import describe
+from oarlock.worker import spawning
 from oarlock.worker.heartbeat import Lease
 from oarlock.worker.loading import load_app
 from oarlock.worker.run_loop import SupervisorLink
@@ -112,7 +113,7 @@ def main() -> None:
             await worker._work(supervisor)
         except Exception as error:
             log.exception("The worker cannot run")
-            supervisor.send(Broken(f"the worker cannot run: {attempt.describe(error)}"))
+            supervisor.send(Broken(f"the worker cannot run: {describe(error)}"))
             return 1
         return 0
 

@@ -9,18 +9,19 @@ import time
 from contextlib import AsyncExitStack, suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import msgspec
 
-from oarlock.app import App
 from oarlock.background import in_thread, start_thread
 from oarlock.model.claims import Claim, Outcome
 from oarlock.model.errors import ConfigurationError
-from oarlock.tasks.hooks import hooked
+from oarlock.tasks.registry import Registry
 from oarlock.tasks.running_job import RunningJob
-from oarlock.tasks.task import Task, importable_name
+from oarlock.tasks.task import Binding, Task, importable_name
+from oarlock.telemetry.failures import describe
 from oarlock.worker import attempt, spawning
+from oarlock.worker.lifespan import lifespan
 from oarlock.worker.loading import load_app
 from oarlock.worker.spawning import Inheritance
 
@@ -64,8 +65,7 @@ class _Process(NamedTuple):
 class Isolation:
     """Processes run one attempt at a time, and are used again."""
 
-    def __init__(self, app: App, target: str | None) -> None:
-        self._app = app
+    def __init__(self, target: str | None) -> None:
         self._target = target
         self._idle: dict[_Process, asyncio.TimerHandle] = {}
 
@@ -80,16 +80,16 @@ class Isolation:
         try:
             process = self._take_idle() or _Process(*spawning.spawn(__name__))
         except OSError as error:
-            return Outcome(claim, "error", failure=attempt.describe(error))
+            return Outcome(claim, "error", failure=describe(error))
         module = importable_name(job._task.function.__module__)
-        assignment = _Assignment(spawning.inheritance(self._app), self._target, module, claim)
+        assignment = _Assignment(spawning.inheritance(job._client), self._target, module, claim)
         answer = in_thread(lambda: process.exchange(assignment))
         try:
             outcome = await asyncio.shield(answer)
         except asyncio.CancelledError:
             process.popen.kill()
             await answer
-            return attempt.interrupted(job)
+            return job._interrupted_outcome()
         if outcome is None:
             return Outcome(claim, "crashed", failure=spawning.death(process.popen.returncode), reason="alone")
         self._idle[process] = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._dismiss, process)
@@ -131,16 +131,16 @@ async def _serve(line: Connection) -> int:
     start_thread("line", listen)
     loop = asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
-        prepared: set[App] = set()
+        prepared: set[Binding] = set()
         while assignment := await in_thread(assignments.get):
             try:
                 task = _find_task(assignment)
-                if task._app not in prepared:
-                    assignment.inheritance.take_up(task._app)
-                    await stack.enter_async_context(hooked(task._app._hooks))
-                    prepared.add(task._app)
+                if task._binding not in prepared:
+                    assignment.inheritance.take_up(task._binding.client)
+                    await stack.enter_async_context(lifespan(task._binding.hooks))
+                    prepared.add(task._binding)
             except Exception as error:
-                outcome = Outcome(assignment.claim, "error", failure=attempt.describe(error))
+                outcome = Outcome(assignment.claim, "error", failure=describe(error))
             else:
                 job = RunningJob(task, assignment.claim)
                 if task._is_async:
@@ -155,16 +155,13 @@ async def _serve(line: Connection) -> int:
 def _find_task(assignment: _Assignment) -> Task[..., Any, Any]:
     """The names imported here come from the worker's own code, never from the database."""
     sys.path[:] = assignment.inheritance.path
-    apps = [load_app(assignment.target)] if assignment.target else []
     name = assignment.claim.task
-    if not apps or name not in apps[0].tasks:
-        members = vars(importlib.import_module(assignment.module)).values()
-        apps = [
-            each if isinstance(each, App) else each._app for each in members if isinstance(each, App | Task)
-        ]
-    for app in apps:
-        if name in app.tasks:
-            return app.tasks[name]
+    if assignment.target and (task := load_app(assignment.target).tasks.get(name)):
+        return cast(Task[..., Any, Any], task)
+    for member in vars(importlib.import_module(assignment.module)).values():
+        owner = member._binding.client if isinstance(member, Task) else member
+        if isinstance(owner, Registry) and name in owner._tasks:
+            return owner._tasks[name]
     raise ConfigurationError(
         f"importing {assignment.module} does not declare {name}, so it cannot run in a process"
     )

@@ -5,13 +5,15 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
-from oarlock.app import App
+from oarlock.client.client import Client
 from oarlock.model.errors import ConfigurationError
+from oarlock.tasks.registry import Registry
 
 
-def load_app(target: str) -> App:
-    """The attribute may be left out if the module has just one App, and the module may be a file's path."""
+def load_app(target: str) -> Any:
+    """Import an App. `target` may be a file's path, and may omit `:app` if the module has just one."""
     module_name, _, attribute = target.partition(":")
     root = Path.cwd()
     if module_name.endswith(".py"):
@@ -27,16 +29,20 @@ def load_app(target: str) -> App:
         raise ConfigurationError(f"cannot import {module_name!r}: {_summary(error)}") from error
     if attribute:
         app = getattr(module, attribute, None)
-        if not isinstance(app, App):
+        if not _is_app(app):
             found = "does not exist" if app is None else f"is a {type(app).__name__}"
             raise ConfigurationError(f"{target} {found}; name an oarlock.App")
         return app
-    apps = {value for value in vars(module).values() if isinstance(value, App)}
+    apps = {value for value in vars(module).values() if _is_app(value)}
     if len(apps) != 1:
         raise ConfigurationError(
             f"{module_name} has {len(apps)} oarlock.App objects; write {module_name}:NAME"
         )
     return apps.pop()
+
+
+def _is_app(value: object) -> bool:
+    return isinstance(value, Client) and isinstance(value, Registry)
 
 
 def _summary(error: Exception) -> str:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from oarlock.background import start_thread, suppress_and_log
 from oarlock.model.claims import Outcome, Scope
@@ -15,9 +15,10 @@ from oarlock.store.database.operation import column
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.jobs.outcomes import Verdict
 from oarlock.tasks.batch import BatchTask
-from oarlock.tasks.running_job import RunningJob, log_fields
+from oarlock.tasks.registry import Registry
+from oarlock.tasks.running_job import RunningJob
+from oarlock.telemetry.logs import log_fields
 from oarlock.telemetry.recording import Recorder
-from oarlock.worker import attempt
 from oarlock.worker.attempt_log import AttemptLog
 from oarlock.worker.batching import BatchSlots
 from oarlock.worker.completer import Completer
@@ -29,9 +30,6 @@ from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import WorkerSettings
 from oarlock.worker.slots import YIELD_EVERY, YIELD_EVERY_ON_SQLITE, Slots
 from oarlock.worker.watchdog import Watchdog, interrupt_all, running
-
-if TYPE_CHECKING:
-    from oarlock.app import App
 
 log = logging.getLogger("oarlock")
 
@@ -56,17 +54,17 @@ class SupervisorLink(Protocol):
 class RunLoop:
     def __init__(
         self,
-        app: "App",
+        registry: Registry,
         settings: WorkerSettings,
         lease: Lease,
         isolation: Isolation,
         supervisor: SupervisorLink | None,
         recorder: Recorder,
     ) -> None:
-        self._database = app._database
+        self._database = registry._client._database
         self._database.serves_a_worker = True
         self._settings = settings
-        self._scheduler = Scheduler.of_worker(app, settings)
+        self._scheduler = Scheduler.of_worker(registry, settings)
         self._lease = lease
         self._supervisor = supervisor
         self._abandoned = False
@@ -77,12 +75,12 @@ class RunLoop:
         report = self._completer.report
         yield_every = YIELD_EVERY if self._database.remote else YIELD_EVERY_ON_SQLITE
         all_slots = [
-            (scope, Slots(app.tasks, size, isolation, report, yield_every))
-            for scope, size in _scopes(app, settings)
+            (scope, Slots(registry._tasks, size, isolation, report, yield_every))
+            for scope, size in _scopes(registry, settings)
         ]
         all_slots += [
             (settings.scope(names), BatchSlots(task, names, isolation, report))
-            for task, names in _batch_tasks(app).items()
+            for task, names in _batch_tasks(registry).items()
         ]
         self._fetchers = [
             Fetcher(Claimer(self._database, scope), slots, self._completer, self._lease_is_valid)
@@ -123,7 +121,7 @@ class RunLoop:
             return self._unsaved()
 
     def _unsaved(self) -> list[Outcome]:
-        unstopped = [attempt.interrupted(job) for _, job in running(self._all_slots)]
+        unstopped = [job._interrupted_outcome() for _, job in running(self._all_slots)]
         return unstopped + self._completer.stop()
 
     def _abandon(self) -> None:
@@ -212,17 +210,19 @@ class RunLoop:
         return not any(fetcher.claimer.has_pending_work() for fetcher in self._fetchers)
 
 
-def _batch_tasks(app: "App") -> dict[BatchTask, list[str]]:
+def _batch_tasks(registry: Registry) -> dict[BatchTask, list[str]]:
     names: dict[BatchTask, list[str]] = {}
-    for name, task in app.tasks.items():
+    for name, task in registry._tasks.items():
         if isinstance(task, BatchTask):
             names.setdefault(task, []).append(name)
     return names
 
 
-def _scopes(app: "App", settings: WorkerSettings) -> list[tuple[Scope, int]]:
+def _scopes(registry: Registry, settings: WorkerSettings) -> list[tuple[Scope, int]]:
     """A queue with a concurrency of its own gets slots of its own. The others share the worker's."""
-    scope = settings.scope((name for name, task in app.tasks.items() if not isinstance(task, BatchTask)))
+    scope = settings.scope(
+        (name for name, task in registry._tasks.items() if not isinstance(task, BatchTask))
+    )
     if settings.queues is None:
         return [(scope, settings.concurrency)]
     scopes = [(scope._replace(queues=frozenset([queue])), n) for queue, n in settings.queues.items() if n]

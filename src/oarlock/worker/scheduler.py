@@ -5,7 +5,6 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from oarlock.background import suppress_and_log
 from oarlock.model.errors import DatabaseUnavailable
@@ -14,10 +13,8 @@ from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.operation import Op, T, now, query
 from oarlock.store.jobs.positions import Sweep
 from oarlock.store.schedules import declarations, firing
+from oarlock.tasks.registry import Registry
 from oarlock.worker.settings import WorkerSettings
-
-if TYPE_CHECKING:
-    from oarlock.app import App
 
 log = logging.getLogger("oarlock")
 
@@ -41,13 +38,13 @@ class Scheduler:
         self._declared_at = self._seen_at = self._watched_from = -math.inf
 
     @classmethod
-    def of_worker(cls, app: "App", settings: WorkerSettings) -> "Scheduler":
-        declared = list(app.schedules._declared.values())
+    def of_worker(cls, registry: Registry, settings: WorkerSettings) -> "Scheduler":
+        declared = list(registry._schedules.values())
         if settings.crontab:
             from oarlock.tasks.crontab import parse_crontab
 
-            declared += parse_crontab(app, settings.crontab)
-        return cls(app._database, declared, once=settings.drain)
+            declared += parse_crontab(registry, settings.crontab)
+        return cls(registry._client._database, declared, once=settings.drain)
 
     def prepare(self) -> None:
         """What a worker does before its first claim."""

@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from oarlock.model.attempt import Interruption
 from oarlock.model.claims import CRASHES_BEFORE_ISOLATION, Claim, Outcome
 from oarlock.store.fetching.maintenance import EXPIRED
-from oarlock.tasks.running_job import Interruption, RunningJob
+from oarlock.tasks.running_job import RunningJob
 from oarlock.tasks.task import Task
+from oarlock.telemetry.failures import describe
 from oarlock.worker import attempt
 from oarlock.worker.isolation import Isolation
 from oarlock.worker.threads import ThreadPool
@@ -143,7 +145,7 @@ class Slots:
             try:
                 self._threads.submit(partial(self._work_on_thread, job))
             except RuntimeError as error:  # the system has no thread to spare
-                self._report(Outcome(job._claim, "snoozed", failure=attempt.describe(error), delay=1.0))
+                self._report(Outcome(job._claim, "snoozed", failure=describe(error), delay=1.0))
                 self.running.discard(job)
                 self._free.append(None)
         elif threading.get_ident() == self._loop_thread:
@@ -165,7 +167,7 @@ class Slots:
             try:
                 outcome = await (self._isolation.run(job) if job._isolated else attempt.run_on_loop(job))
             except (GeneratorExit, Exception) as error:  # an awaited task can raise GeneratorExit
-                outcome = Outcome(job._claim, "error", failure=attempt.describe(error))
+                outcome = Outcome(job._claim, "error", failure=describe(error))
             if timer:
                 timer.cancel()
         job._stop = job._handle = None
@@ -192,7 +194,7 @@ class Slots:
         if start_by and job._started_at > start_by:
             self.missed_a_start = True
             return Outcome(job._claim, "released")
-        return attempt.interrupted(job) if job._interruption else None
+        return job._interrupted_outcome() if job._interruption else None
 
     def _finish(self, job: RunningJob, outcome: Outcome) -> RunningJob | None:
         """Report the outcome, and return the job that takes over the slot."""

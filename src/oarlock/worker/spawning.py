@@ -17,7 +17,7 @@ from typing import Any, NoReturn, cast
 
 import msgspec
 
-from oarlock.app import App
+from oarlock.client.client import Client
 from oarlock.model.claims import Failure
 from oarlock.telemetry import logs
 from oarlock.telemetry.logs import LogFormat, configure_logging
@@ -33,14 +33,14 @@ class Inheritance(msgspec.Struct, kw_only=True):
     schema: str
     logging: tuple[LogFormat, str] | None
 
-    def take_up(self, app: App) -> None:
-        app._point_at(self.url, self.schema)
+    def take_up(self, client: Client) -> None:
+        client._point_at(self.url, self.schema)
         if self.logging:
             configure_logging(*self.logging)
 
 
-def inheritance(app: App) -> Inheritance:
-    database = app._database
+def inheritance(client: Client) -> Inheritance:
+    database = client._database
     return Inheritance(
         path=list(map(str, sys.path)),
         url=database.url,

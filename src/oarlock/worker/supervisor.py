@@ -15,9 +15,9 @@ from multiprocessing.connection import wait
 
 import msgspec
 
-from oarlock.app import App
 from oarlock.background import start_thread
 from oarlock.model.errors import ConfigurationError
+from oarlock.tasks.registry import Registry
 from oarlock.telemetry.events import JobEvent, from_news
 from oarlock.worker import child, spawning
 from oarlock.worker.heartbeat import Heartbeat, Lease
@@ -77,9 +77,9 @@ class _Child:
 
 
 class Supervisor:
-    def __init__(self, app: App, target: str, settings: WorkerSettings, processes: int) -> None:
-        self._orders = child.Orders(spawning.inheritance(app), target, settings)
-        self._heartbeat = Heartbeat(app._database, settings.lease)
+    def __init__(self, registry: Registry, target: str, settings: WorkerSettings, processes: int) -> None:
+        self._orders = child.Orders(spawning.inheritance(registry._client), target, settings)
+        self._heartbeat = Heartbeat(registry._client._database, settings.lease)
         self._wanted = processes
         self._children: list[_Child] = []
         self._signals = self._signals_handled = 0
@@ -88,8 +88,8 @@ class Supervisor:
         self._fatal: str | None = None
         # What became of a dead child's jobs. Subscribers are the application's code, so a child calls them.
         self._events: deque[JobEvent] = deque(maxlen=MAX_EVENTS)
-        if app._hooks.events.subscribers:
-            app._database.dialect.on_news = lambda news: self._events.extend(from_news(news))
+        if registry._hooks.events.subscribers:
+            registry._client._database.dialect.on_news = lambda news: self._events.extend(from_news(news))
 
     @property
     def ready(self) -> bool:

@@ -6,7 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from oarlock.tasks.running_job import Interruption, RunningJob, log_fields
+from oarlock.model.attempt import Interruption
+from oarlock.tasks.running_job import RunningJob
+from oarlock.telemetry.logs import log_fields
 from oarlock.worker.slots import Slots
 
 log = logging.getLogger("oarlock")

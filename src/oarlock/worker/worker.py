@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import Protocol, Self
 
 from oarlock.background import in_thread, log_retried_error, start_thread
 from oarlock.model.claims import Outcome
@@ -14,16 +14,14 @@ from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
 from oarlock.store.jobs import leases
 from oarlock.store.reports import secret_arguments
-from oarlock.tasks.hooks import hooked
+from oarlock.tasks.registry import Registry
 from oarlock.telemetry.recording import Recorder
 from oarlock.worker.heartbeat import Heartbeat, Lease
 from oarlock.worker.isolation import Isolation
+from oarlock.worker.lifespan import lifespan
 from oarlock.worker.run_loop import FLUSH_SECONDS, RunLoop, SupervisorLink
 from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import WorkerSettings
-
-if TYPE_CHECKING:
-    from oarlock.app import App
 
 
 class LeaseRenewer(Protocol):
@@ -39,8 +37,8 @@ class LeaseRenewer(Protocol):
 class Worker:
     """Made by `app.worker(...)`. A thread renews its lease, so no task may hold the GIL for long."""
 
-    def __init__(self, app: "App", settings: WorkerSettings, target: str | None = None) -> None:
-        self._app = app
+    def __init__(self, app: Registry, settings: WorkerSettings, target: str | None = None) -> None:
+        self._registry = app
         self._settings = settings
         self._target = target
         self._run_loop: RunLoop | None = None
@@ -86,16 +84,20 @@ class Worker:
         await self._running
 
     async def _run_with_own_heartbeat(self) -> None:
-        await in_thread(self._app._database.ensure_schema)
-        with _own_heartbeat(self._app, self._settings) as renewer:
+        await in_thread(self._registry._client._database.ensure_schema)
+        with _own_heartbeat(self._registry, self._settings) as renewer:
             await self._work(renewer)
 
     async def _work(self, renewer: LeaseRenewer) -> None:
-        app = self._app
-        async with hooked(app._hooks), Isolation(app, self._target) as isolation, _recording(app) as recorder:
+        registry = self._registry
+        async with (
+            lifespan(registry._hooks),
+            Isolation(self._target) as isolation,
+            _recording(registry) as recorder,
+        ):
             while lease := await self._open_lease(renewer):
                 run_loop = self._run_loop = RunLoop(
-                    app, self._settings, lease, isolation, renewer.supervisor, recorder
+                    registry, self._settings, lease, isolation, renewer.supervisor, recorder
                 )
                 if self._grace is not None:
                     run_loop.stop(self._grace)
@@ -106,14 +108,14 @@ class Worker:
                     break
 
     async def _open_lease(self, renewer: LeaseRenewer) -> Lease | None:
-        settings, database = self._settings, self._app._database
+        settings, database = self._settings, self._registry._client._database
         queues = None if settings.queues is None else sorted(settings.queues)
         about = leases.About(
-            socket.gethostname(), os.getpid(), queues, sorted(self._app.tasks), settings.concurrency
+            socket.gethostname(), os.getpid(), queues, sorted(self._registry._tasks), settings.concurrency
         )
-        scheduler = Scheduler.of_worker(self._app, settings)
+        scheduler = Scheduler.of_worker(self._registry, settings)
 
-        secrets = {name: task._signature.secret for name, task in self._app.tasks.items()}
+        secrets = {name: task._signature.secret for name, task in self._registry._tasks.items()}
 
         def start() -> tuple[int, float]:
             scheduler.prepare()
@@ -139,8 +141,8 @@ class Worker:
 
 
 @asynccontextmanager
-async def _recording(app: "App") -> AsyncIterator[Recorder]:
-    recorder = Recorder(app._database, app._hooks.events)
+async def _recording(registry: Registry) -> AsyncIterator[Recorder]:
+    recorder = Recorder(registry._client._database, registry._hooks.events)
     metering = in_thread(recorder.meter.run)
     try:
         yield recorder
@@ -170,8 +172,8 @@ class _ThreadRenewer:
 
 
 @contextmanager
-def _own_heartbeat(app: "App", settings: WorkerSettings) -> Iterator[LeaseRenewer]:
-    database = app._database
+def _own_heartbeat(registry: Registry, settings: WorkerSettings) -> Iterator[LeaseRenewer]:
+    database = registry._client._database
     heartbeat = Heartbeat(database, settings.lease)
 
     def run() -> None:

@@ -16,11 +16,11 @@ from django.utils.connection import ConnectionProxy
 from oarlock.app import App
 from oarlock.contrib.django.configuration import is_in_memory, read_configuration, url_of
 from oarlock.contrib.django.connections import ConnectionCare
+from oarlock.model.attempt import running_job
 from oarlock.model.errors import ConfigurationError
 from oarlock.store.database.database import Database, DatabaseSettings
 from oarlock.store.django_connection import DjangoDatabase
 from oarlock.tasks.batch import BatchTask
-from oarlock.tasks.running_job import running_job
 from oarlock.tasks.task import Task
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -77,10 +77,8 @@ class DjangoApp(App):
         self.on_startup(self._care.start_worker)
         self._hooks.middleware.append(self._care.around_job)
 
-    enqueue_many = _on_djangos_connection(App.enqueue_many)
-    aenqueue_many = _on_djangos_connection(App.aenqueue_many)
-    start = _on_djangos_connection(App.start)
-    astart = _on_djangos_connection(App.astart)
+    _send = _on_djangos_connection(App._send)
+    _asend = _on_djangos_connection(App._asend)
     signal = _on_djangos_connection(App.signal)
     asignal = _on_djangos_connection(App.asignal)
     publish = _on_djangos_connection(App.publish)

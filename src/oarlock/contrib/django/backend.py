@@ -21,8 +21,8 @@ from django.utils.json import normalize_json
 from oarlock import Fail, InvalidJob, JobInfo, JobNotFound, Retry, Snooze, current
 from oarlock.contrib.django import app
 from oarlock.contrib.django.results import changed, note_class, result_of
+from oarlock.model.control_flow import Suspended
 from oarlock.model.options import Settings
-from oarlock.tasks.journal import Suspended
 
 __all__ = ["OarlockBackend"]
 

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from oarlock.model import checks
+from oarlock.model.call import Call
 from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import Limit
 from oarlock.model.options import MAX_LABELS, MAX_LIMITS, MAX_WEIGHT, KeyWhile, OnConflict, Settings
@@ -19,7 +20,6 @@ from oarlock.model.signature import dump_arguments
 from oarlock.server.api.problems import Refusal
 from oarlock.server.api.requests import ApiRequest
 from oarlock.store.jobs.remote_leases import QueuePolicy
-from oarlock.tasks.task import Call
 
 THIRTY_DAYS = 30 * 86400
 DEFAULT_RETRY = Retry(attempts=4, delay=60, max_delay=3600, jitter=0.1)

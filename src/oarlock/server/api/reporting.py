@@ -18,8 +18,8 @@ from oarlock.store.jobs.outcomes import BUSY, COMPLETED, STALE, complete_plain, 
 from oarlock.store.jobs.remote_leases import Standing
 from oarlock.store.reports import secret_arguments
 from oarlock.store.workflows import graphs
+from oarlock.telemetry.failures import storable
 from oarlock.telemetry.recording import Recorder
-from oarlock.worker.attempt import storable
 
 BUSY_PAUSE = 0.02
 # While another process has a workflow locked.

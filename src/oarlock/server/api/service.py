@@ -12,6 +12,7 @@ from typing import Any
 from oarlock.app import App
 from oarlock.background import start_thread
 from oarlock.client.job import Job
+from oarlock.model.call import Call
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.server.access import Credentials
 from oarlock.server.api.batching import Batcher
@@ -28,7 +29,6 @@ from oarlock.store.jobs import remote_leases
 from oarlock.store.jobs.remote_leases import QueuePolicy
 from oarlock.store.reports import job_reads, workflow_reads
 from oarlock.store.reports.queue_stats import QueueStats
-from oarlock.tasks.task import Call
 from oarlock.telemetry import tracing
 from oarlock.telemetry.meter import Meter
 from oarlock.telemetry.prometheus import Exporter

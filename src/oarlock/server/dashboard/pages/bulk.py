@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from oarlock.client.jobs import BATCH
+from oarlock.client.bulk import BATCH
 from oarlock.model.errors import InvalidJob
 from oarlock.model.records import WAITING_STATES
 from oarlock.server.dashboard import listing

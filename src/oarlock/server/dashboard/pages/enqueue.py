@@ -3,12 +3,12 @@
 from typing import Any
 
 from oarlock.model import checks
+from oarlock.model.call import Call
 from oarlock.model.errors import InvalidJob
 from oarlock.model.retry import Retry
 from oarlock.server.dashboard.request_context import Routes, Visit
 from oarlock.server.dashboard.web import Response
 from oarlock.store.reports import worker_reads
-from oarlock.tasks.task import Call
 
 routes = Routes()
 

@@ -1,0 +1,60 @@
+"""Changing the jobs that a filter selects, in batches that each hold their locks briefly."""
+
+import time
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+from oarlock.model.errors import DatabaseUnavailable, InvalidJob
+from oarlock.model.records import WAITING_STATES
+from oarlock.store.database.database import DEFAULT_TIMEOUT, Database
+from oarlock.store.jobs import controls
+from oarlock.store.jobs.controls import Change
+from oarlock.store.jobs.selection import MAX_ID, Selection
+from oarlock.store.reports import job_reads, job_search
+
+BATCH = 500
+
+
+def select(filters: Mapping[str, Any], states: Collection[str]) -> Selection:
+    if all(value is None for value in filters.values()):
+        raise InvalidJob("give at least one filter, such as state=, to say which jobs you mean")
+    selection = Selection(filters)
+    selection.add("state", states)
+    return selection
+
+
+def cancel(database: Database, filters: Mapping[str, Any], dry_run: bool = False) -> int:
+    return apply(database, controls.cancel, select(filters, [*WAITING_STATES, "running"]), dry_run)
+
+
+def retry(database: Database, filters: Mapping[str, Any], dry_run: bool = False) -> int:
+    named = filters.get("ids") is not None or filters.get("state") is not None
+    selection = select(filters, ["failed", "cancelled", "scheduled"] if named else ["failed"])
+    selection.add("replayed", False)
+    if dry_run:
+        return database.run(job_search.count(selection))
+    # Not through `apply`, which locks the jobs first: a retry must lock keys first, as producers do.
+    return in_batches(database, partial(controls.retry_selected, selection), selection)
+
+
+def apply(database: Database, change: Change, selection: Selection, dry_run: bool) -> int:
+    if dry_run:
+        return database.run(job_search.count(selection))
+    return in_batches(database, partial(controls.if_selected, change, selection), selection)
+
+
+def in_batches(database: Database, change: Change, selection: Selection) -> int:
+    # Jobs above `newest` are left alone, or on a busy queue this loop would never end.
+    newest = database.run(job_reads.newest_id())
+    changed, after = 0, -MAX_ID
+    while ids := [i for i in database.run(job_search.ids_after(selection, after, BATCH)) if i <= newest]:
+        after, deadline = ids[-1], time.monotonic() + DEFAULT_TIMEOUT
+        while ids:
+            done, ids = database.run(change(ids))
+            changed += len(done)
+            if ids and time.monotonic() > deadline:
+                raise DatabaseUnavailable(f"job {ids[0]} stayed locked by another transaction")
+            if ids:
+                time.sleep(0.02)
+    return changed

@@ -1,0 +1,56 @@
+"""The one operation that turns calls into jobs, for `enqueue`, `enqueue_many`, `start` and `publish`."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from oarlock.client.job import HasDatabase, Job
+from oarlock.model import checks
+from oarlock.model.call import Call
+from oarlock.store.database.operation import Op, dialect
+from oarlock.store.workflows import graphs
+
+R = TypeVar("R")
+
+# A bulk enqueue is sent in pieces of about this size, within one transaction.
+_PIECE_JOBS = 10_000
+_PIECE_BYTES = 16 * 1024 * 1024
+
+
+def in_pieces(calls: Iterable[Call[R]]) -> tuple[list[list[Call[R]]], bool]:
+    """The calls split into one list for each statement, and whether any call has a key."""
+    pieces: list[list[Call[R]]] = []
+    size = _PIECE_BYTES
+    keyed = False
+    for call in calls:
+        if not isinstance(call, Call):
+            raise checks.refuse("each of the calls", "made by task.bind(...)", call)
+        if size >= _PIECE_BYTES:
+            pieces.append([])
+            size = 0
+        pieces[-1].append(call)
+        size += len(call._args) + _PIECE_BYTES // _PIECE_JOBS
+        keyed = keyed or call._spec.key is not None or call._spec.idempotency_key is not None
+    # Keys are locked in order only within a piece, so two pieces could deadlock with another producer.
+    return [[call for piece in pieces for call in piece]] if keyed else pieces, keyed
+
+
+def insert(
+    client: HasDatabase, pieces: list[list[Call[R]]], max_bytes: int, *, advance: bool = False
+) -> Op[list[Job[R]]]:
+    """With `advance` the calls are workflows, and their first steps are enqueued in the same transaction."""
+    put = (yield from dialect()).put
+    jobs: list[Job[R]] = []
+    for calls in pieces:
+        placed = yield from put(
+            [
+                (call._spec.within(max_bytes) if call._spec.append else call._spec, call._args)
+                for call in calls
+            ]
+        )
+        jobs += [
+            Job(client, job_id, created, call._load_result)
+            for call, (job_id, created) in zip(calls, placed, strict=True)
+        ]
+    if advance and (created_ids := [job.id for job in jobs if job.created]):
+        yield from graphs.advance(created_ids)
+    return jobs

@@ -1,0 +1,66 @@
+"""The state of a running attempt that the worker, durable calls and telemetry all read."""
+
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, Literal
+
+from oarlock.model import redaction
+from oarlock.model.claims import Claim, Failure, Outcome
+from oarlock.model.signature import Signature
+
+# The job was cancelled; it ran out of time; or the worker must give it up.
+Interruption = Literal["cancel", "timeout", "release"]
+
+# The outcome of every attempt that called `complete(tx=...)`. If that transaction committed, the claim
+# is stale and this failure is discarded.
+UNCOMMITTED = Failure("Uncommitted", "complete(tx=...) was called, but that transaction did not commit")
+
+
+class Attempt:
+    """The base of `RunningJob`. Defaults are class attributes, so that starting a job sets few."""
+
+    _claim: Claim
+    _signature: Signature
+    _interruption: Interruption | None = None
+    _interrupted_at = 0.0
+    # Whether the task saw the interruption, and so may have returned with its work undone.
+    _noticed = False
+    # Set by a durable call that ends the attempt. It overrides whatever the task returns or raises.
+    _outcome: Outcome | None = None
+    _scrubber: redaction.Scrubber | None = None
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the task should stop: it was cancelled, it timed out, or its worker is giving it up."""
+        self._noticed = self._interruption is not None
+        return self._noticed
+
+    def _interrupted_outcome(self) -> Outcome:
+        if self._interruption == "timeout":
+            failure = Failure("TimeoutError", f"the attempt exceeded {self._claim.timeout:g} s")
+            return Outcome(self._claim, "error", failure=failure)
+        return Outcome(self._claim, "released")  # the store ends a released job that was being cancelled
+
+    def _secrets(self) -> list[Any]:
+        """The values of the secret arguments, both as stored and as the task receives them."""
+        names = redaction.names_of(self._claim.meta, self._signature.secret)
+        if found := redaction.values_of(self._claim.args, names):
+            # Set before `load`: a validator that logs would otherwise call `_secrets` again, without end.
+            self._scrubber = self._scrubber or redaction.Scrubber(found)
+            with suppress(Exception):  # arguments that cannot be decoded never reach the task
+                found += redaction.decoded_values_of(self._signature.load(self._claim.args), names)
+        return found
+
+
+running_job: ContextVar[Attempt | None] = ContextVar("oarlock_job", default=None)
+running_batch: ContextVar[tuple[Attempt, ...]] = ContextVar("oarlock_batch", default=())
+
+
+def scrubbed(text: str) -> str:
+    """The text without the secret arguments of the job or batch that is running in this context."""
+    job = running_job.get() or next(iter(running_batch.get()), None)
+    if job is None:
+        return text
+    if job._scrubber is None:
+        job._scrubber = redaction.Scrubber(job._secrets())
+    return job._scrubber(text)

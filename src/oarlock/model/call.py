@@ -1,0 +1,23 @@
+"""A job that is ready to be enqueued."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from oarlock.model import codec
+from oarlock.model.records import Spec
+
+Result = TypeVar("Result", covariant=True)
+
+
+class Call(Generic[Result]):
+    """A task with its arguments and options, checked and ready to be enqueued."""
+
+    __slots__ = ("_args", "_load_result", "_spec")
+
+    def __init__(self, spec: Spec, args: str, load_result: Callable[[str], Any] = codec.peek) -> None:
+        self._spec = spec
+        self._args = args
+        self._load_result = load_result
+
+    def __repr__(self) -> str:
+        return f"<Call of {self._spec.task}>"
