@@ -4,6 +4,7 @@ With OARLOCK_TEST_POOLER set, PostgreSQL is reached through PgBouncer in transac
 """
 
 import compileall
+import gc
 import os
 import shutil
 import signal
@@ -24,7 +25,18 @@ from tests.support.project import Project
 TESTS = Path(__file__).parent
 # These have tests of a first use, so their PostgreSQL databases start empty. The rest get a copy of a
 # migrated one, which takes half the time of migrating.
-STARTING_EMPTY = ["cli", "contrib", "hosting", "importers", "store/database", "testing", "upgrades"]
+STARTING_EMPTY = [
+    "cli",
+    "contrib",
+    "hosting",
+    "importers",
+    "server/api",
+    "store/database",
+    "store/reports",
+    "test_docs.py",
+    "testing",
+    "upgrades",
+]
 MEMORY = "/dev/shm"
 
 
@@ -121,6 +133,17 @@ def _memory_can_hold_databases():
     if not os.access(MEMORY, os.W_OK):
         return False
     return shutil.disk_usage(MEMORY).free > 4 * 2**30 and not os.statvfs(MEMORY).f_flag & os.ST_NOEXEC
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collection imports lives to the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -120,6 +120,7 @@ def test_a_wrong_setting_is_named(checkout, sqlite_url, setting, message):
 
 
 @pytest.mark.unpooled
+@pytest.mark.slow
 def test_a_worker_outlives_its_sessions_and_stays_the_same_size(checkout, postgres_url):
     site, app = checkout(SITE, SITE_DATABASE=postgres_url), App(postgres_url)
     site.run("manage.py", "migrate")

@@ -118,6 +118,7 @@ def test_a_large_body_is_refused_before_it_has_all_been_sent(tenant, chunked):
             assert answer.readline().startswith(b"HTTP/1.1 413")
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_500(project):
     served = Served(project, *CREDENTIALS)
     tenant, admin = Tenant(served), served.admin

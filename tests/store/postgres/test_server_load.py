@@ -38,6 +38,7 @@ def test_a_burst_of_commits_sends_few_notifications(postgres_url):
     app.close()
 
 
+@pytest.mark.slow
 def test_overlapping_transactions_use_no_multixacts_for_their_jobs(make_project):
     def multixacts(connection):
         connection.execute("checkpoint")

@@ -21,6 +21,7 @@ LEASE = 2
 KEPT_LEASE = 5
 
 
+@pytest.mark.slow
 def test_jobs_that_run_long_block_the_loop_or_hold_the_gil_run_once(project):
     project.write(f"""
         import contextlib, ctypes
@@ -176,6 +177,7 @@ def test_a_short_outage_does_not_count_against_a_short_lease(app):
     assert database.run(reaper.reap()) == [lease]
 
 
+@pytest.mark.slow
 def test_workers_wait_out_a_sqlite_writer_that_outlasts_their_leases(sqlite_url, make_project):
     project = make_project(sqlite_url)
     project.write("""

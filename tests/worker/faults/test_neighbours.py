@@ -22,6 +22,7 @@ def claimer_and_lease(app):
     return Claimer(app._database, Scope()), app._database.run(leases.open_lease("remote", 3600))
 
 
+@pytest.mark.slow
 def test_a_timed_out_task_that_blocks_the_loop_loses_its_process(project):
     project.write("""
         @app.task(name="block")

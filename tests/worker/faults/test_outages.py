@@ -38,6 +38,7 @@ def cpu_seconds(worker):
     return sum(sum(process.cpu_times()[:2]) for process in [supervisor, *supervisor.children()])
 
 
+@pytest.mark.slow
 def test_outcomes_are_saved_after_an_outage_longer_than_the_lease(fragile, cluster):
     fragile.write(TASKS)
     workers = [fragile.worker("--lease", 5, ready=False) for _ in range(2)]
@@ -94,6 +95,7 @@ def test_an_outcome_whose_answer_is_lost_is_saved_once(fragile, proxy):
     assert (dropped.is_set(), job.result(0), job.info().attempts) == (True, "the-result", 1)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_cut_off_stops_its_jobs_and_carries_on_afterwards(fragile, proxy):
     fragile.write(TASKS)
     worker = fragile.worker("--lease", 2, url=proxy.url)
@@ -112,6 +114,7 @@ def test_a_worker_that_is_cut_off_stops_its_jobs_and_carries_on_afterwards(fragi
     assert job.info().errors == []
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_worker_whose_database_has_gone_silent(fragile, proxy):
     fragile.write(TASKS)
     worker = fragile.worker("--grace", 0.5, url=proxy.url)
@@ -123,6 +126,7 @@ def test_sigterm_ends_a_worker_whose_database_has_gone_silent(fragile, proxy):
     assert "its lease runs out" in worker.log
 
 
+@pytest.mark.slow
 async def test_draining_over_a_slow_network_with_a_schedule_always_ends(fragile, proxy):
     proxy.latency = 0.006
     app = App(proxy.url)

@@ -66,6 +66,7 @@ def test_jobs_that_outlast_the_grace_keep_their_attempts_and_free_their_limits(p
     assert app.jobs.count(state="completed") == 3
 
 
+@pytest.mark.slow
 def test_a_blocked_loop_cannot_keep_the_worker_from_exiting(sqlite_url, make_project):
     project = make_project(sqlite_url)
     project.write("""
@@ -117,6 +118,7 @@ def test_a_base_exception_fails_only_its_own_attempt(project):
     assert (len(project.notes("start")), worker.log.count("is ready")) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_thread_that_ignores_its_timeout_is_ended_with_its_process(sqlite_url, make_project):
     project = make_project(sqlite_url)
     project.write(TASKS)
