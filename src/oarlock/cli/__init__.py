@@ -32,7 +32,7 @@ SUBCOMMANDS = {
 }
 
 
-def _assemble(names: Iterable[str]) -> typer.Typer:
+def _build_cli(names: Iterable[str]) -> typer.Typer:
     cli = typer.Typer(
         help="A durable job queue on SQLite or PostgreSQL.",
         callback=lambda: None,  # or a lone subcommand would become the command itself
@@ -51,14 +51,14 @@ def _assemble(names: Iterable[str]) -> typer.Typer:
 
 
 def __getattr__(name: str) -> typer.Typer:
-    """`cli` has every subcommand."""
+    """`oarlock.cli.cli`, with every subcommand, is built only if it is imported."""
     if name != "cli":
         raise AttributeError(name)
-    return _assemble(SUBCOMMANDS)
+    return _build_cli(SUBCOMMANDS)
 
 
 def main() -> None:
-    cli = _assemble(SUBCOMMANDS.keys() & sys.argv[1:2] or SUBCOMMANDS)
+    cli = _build_cli(SUBCOMMANDS.keys() & sys.argv[1:2] or SUBCOMMANDS)
     gc.freeze()  # so that collections, the one at exit among them, do not walk all that was imported
     try:
         cli(prog_name="oarlock")

@@ -11,13 +11,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from oarlock.app import App
 from oarlock.model.errors import InvalidJob
 from oarlock.telemetry.logs import printable
 
 
 def not_blank(url: str | None) -> str | None:
-    # As from an unset shell variable. Taken for no flag, it would send the command to another database.
+    # `--database "$UNSET"` gives a blank. Treated as no flag, it would select the default database instead.
     if url is not None and not url.strip():
         raise typer.BadParameter("it is empty")
     return url
@@ -49,10 +48,6 @@ def command_group(help: str) -> typer.Typer:
     return typer.Typer(help=help, no_args_is_help=True, rich_markup_mode=None)
 
 
-def open_app(database: str | None) -> App:
-    return App(database)
-
-
 def parse_time(option: str, text: str | None, *, needs_zone: bool = True) -> datetime | None:
     try:
         moment = None if text is None else datetime.fromisoformat(text)
@@ -77,7 +72,7 @@ def print_json(value: object) -> None:
 
 
 def cell(value: object) -> Text:
-    """Users' text stays text: it is neither markup nor terminal codes."""
+    """A table cell. Users' text is escaped, so that it cannot act as Rich markup or terminal codes."""
     match value:
         case Text():
             return value

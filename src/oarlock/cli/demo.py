@@ -27,20 +27,20 @@ def demo(
     ] = None,
 ) -> None:
     """Watch real jobs survive an error and a killed worker."""
-    from oarlock.demo.temporary_worker import staged
+    from oarlock.demo.temporary_worker import demo_environment
 
     if files is not None if serve else port is not None:
         raise ConfigurationError("--files does not go with --serve" if serve else "--port goes with --serve")
     if serve:
         from oarlock.demo import shop, shop_traffic
 
-        with staged(shop, database) as stage:
-            shop_traffic.serve(stage, 8000 if port is None else port)
+        with demo_environment(shop, database) as environment:
+            shop_traffic.serve(environment, 8000 if port is None else port)
         return
 
     from oarlock.demo import tasks
-    from oarlock.demo.crash_demo import Story, library_files
+    from oarlock.demo.crash_demo import CrashDemo, library_files
 
-    with staged(tasks, database) as stage:
-        if not Story(stage, library_files()[:files], console()).tell():
+    with demo_environment(tasks, database) as environment:
+        if not CrashDemo(environment, library_files()[:files], console()).run():
             raise typer.Exit(1)

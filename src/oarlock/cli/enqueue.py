@@ -8,13 +8,14 @@ import msgspec
 import typer
 
 from oarlock.app import App
-from oarlock.cli.common import DatabaseOption, JsonOption, open_app, print_json
-from oarlock.cli.job_options import given, job_options, taking
+from oarlock.cli.common import DatabaseOption, JsonOption, print_json
+from oarlock.cli.job_options import job_options, with_shared_flags
 from oarlock.client.job import Job
 from oarlock.model.call import Call
 from oarlock.model.errors import InvalidJob
 from oarlock.model.json_options import from_plain
 from oarlock.model.options import check_option
+from oarlock.model.unset import given
 from oarlock.worker.loading import load_app
 
 AppOption = Annotated[
@@ -25,7 +26,7 @@ Arguments = Annotated[str, typer.Argument(help="A JSON object, or - to read one 
 _BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
-@taking(job_options)
+@with_shared_flags(job_options)
 def enqueue(
     options: dict[str, Any],
     task: Annotated[str | None, typer.Argument(help="The task's name.")] = None,
@@ -56,7 +57,7 @@ def enqueue(
 
 
 def open_producer(app: str | None, database: str | None) -> App:
-    producer = load_app(app) if app else open_app(database)
+    producer = load_app(app) if app else App(database)
     if app and database:
         producer._point_at(database)
     return producer

@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 
 from oarlock.app import App
-from oarlock.cli.common import DatabaseOption, JsonOption, command_group, open_app, print_fields, print_json
+from oarlock.cli.common import DatabaseOption, JsonOption, command_group, print_fields, print_json
 from oarlock.importers.report import Progress, Report
 from oarlock.telemetry.logs import printable
 
@@ -48,7 +48,7 @@ def import_graphile(
     from oarlock.importers import graphile
     from oarlock.tasks.crontab import parse_crontab, read_crontab
 
-    app = open_app(database)
+    app = App(database)
     schedules = parse_crontab(app, read_crontab(crontab)) if crontab else []
     with _progress("jobs") as progress:
         report = graphile.import_graphile(
@@ -69,7 +69,7 @@ def import_pg_boss(
     """Import pg-boss's queues, waiting and failed jobs, flows, schedules and subscriptions."""
     from oarlock.importers import pg_boss
 
-    target = open_app(database)._database
+    target = App(database)._database
     with _progress("jobs") as progress:
         report = pg_boss.import_pg_boss(target, source, schema, progress, dry_run=dry_run, force=force)
     _print(report, json)
@@ -89,7 +89,7 @@ def move(
 
     with _progress("rows") as progress:
         report = move(
-            App(source, schema=schema)._database, open_app(database)._database, progress, dry_run=dry_run
+            App(source, schema=schema)._database, App(database)._database, progress, dry_run=dry_run
         )
     _print(report, json)
 
@@ -110,7 +110,7 @@ def compat_graphile(
     """Install graphile-worker's SQL functions and jobs view, so that its producers enqueue here."""
     from oarlock.importers.graphile_compat import install
 
-    target = open_app(database)._database
+    target = App(database)._database
     with _progress("jobs") as progress:
         report = install(target, schema, progress, replace=replace, dry_run=dry_run, force=force)
     _print(report, json)

@@ -1,4 +1,4 @@
-"""The flags that stand for a job's options, and the way a command takes on a shared set of flags."""
+"""The flags for a job's options, and `with_shared_flags`, which adds a set of flags to a command."""
 
 import functools
 import inspect
@@ -12,13 +12,14 @@ from oarlock.cli.common import comma_list, parse_time
 from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import Limit
 from oarlock.model.retry import Retry
+from oarlock.model.unset import given
 
 Command = Callable[..., None]
 
 _BOUND = re.compile(r",(?:(concurrency|rate)=(\d{1,10})|(per)=(\d+(?:\.\d+)?)|(ordered|shared))$")
 
 
-def taking(flags: Callable[..., object]) -> Callable[[Command], Command]:
+def with_shared_flags(flags: Callable[..., object]) -> Callable[[Command], Command]:
     """Give a command the parameters of `flags`, whose result it receives as its first parameter."""
     options = inspect.signature(flags).parameters
 
@@ -34,10 +35,6 @@ def taking(flags: Callable[..., object]) -> Callable[[Command], Command]:
         return with_flags
 
     return decorate
-
-
-def given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def job_options(
@@ -71,34 +68,19 @@ def job_options(
     dead_letter: Annotated[str | None, typer.Option(help="A queue that gets a copy if it fails.")] = None,
     retention: Annotated[float | None, typer.Option(help="Seconds to keep it once it has completed.")] = None,
 ) -> dict[str, Any]:
-    return given(
-        queue=queue,
-        priority=priority,
-        delay=delay,
-        timeout=timeout,
-        expires=expires,
-        key=key,
-        on_conflict=on_conflict,
-        key_while=key_while,
-        append=append,
-        debounce=debounce,
-        max_wait=max_wait,
-        throttle=throttle,
+    options = given(**locals())  # the flags not converted below have their options' names and types
+    for flag in ("attempts", "limit", "labels"):
+        options.pop(flag, None)
+    return options | given(
         run_at=parse_time("--run-at", run_at),
         retry=None if attempts is None else Retry(attempts),
-        idempotency_key=idempotency_key,
         limits=[_parse_limit(text) for text in limit] if limit else None,
-        group=group,
-        weight=weight,
-        tenant=tenant,
         labels=comma_list(labels) or None,
-        dead_letter=dead_letter,
-        retention=retention,
     )
 
 
 def _parse_limit(text: str) -> Limit:
-    """Read from the right, so that the name may hold commas."""
+    """Parse NAME,BOUND,... from the right, so that the name may hold commas."""
     name = text
     bounds: dict[str, Any] = {}
     while found := _BOUND.search(name):

@@ -6,20 +6,20 @@ import msgspec
 import typer
 from rich.text import Text
 
+from oarlock.app import App
 from oarlock.cli.common import (
     STATE_COLOURS,
     DatabaseOption,
     JsonOption,
     comma_list,
     command_group,
-    open_app,
     parse_time,
     print_fields,
     print_json,
     print_table,
 )
 from oarlock.cli.enqueue import parse_arguments
-from oarlock.cli.job_options import taking
+from oarlock.cli.job_options import with_shared_flags
 from oarlock.model.errors import InvalidJob, OarlockError
 from oarlock.model.records import JobInfo
 from oarlock.store.reports import secret_arguments
@@ -53,7 +53,7 @@ def _filters(
     }
 
 
-filtered = taking(_filters)
+filtered = with_shared_flags(_filters)
 
 
 def _state(job: JobInfo) -> Text:
@@ -71,7 +71,7 @@ def list_jobs(
     as_json: JsonOption = False,
 ) -> None:
     """List jobs, the newest first."""
-    app = open_app(database)
+    app = App(database)
     jobs = app._database.run(secret_arguments.hidden(app.jobs.list(limit=limit, before=before, **filters)))
     if as_json:
         return print_json(jobs)
@@ -84,7 +84,7 @@ def list_jobs(
 @cli.command()
 def show(job_id: int, database: DatabaseOption = None, as_json: JsonOption = False) -> None:
     """Show one job, with every attempt's error."""
-    app = open_app(database)
+    app = App(database)
     [job] = app._database.run(secret_arguments.hidden([app.job(job_id)]))
     if as_json:
         print_json(job)
@@ -121,7 +121,7 @@ def _apply(
 ) -> None:
     if not ids and all(value is None for value in filters.values()):
         raise InvalidJob("give job ids, or a filter such as --state failed")
-    app, dry_run = open_app(database), options["dry_run"]
+    app, dry_run = App(database), options["dry_run"]
     count = getattr(app.jobs, action)(**filters, ids=ids or None, **options)
     if ids and not count:
         job = app.job(ids[0])

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from oarlock.cli.common import DatabaseOption, JsonOption, command_group, open_app, print_json, print_table
+from oarlock.app import App
+from oarlock.cli.common import DatabaseOption, JsonOption, command_group, print_json, print_table
 from oarlock.model.errors import OarlockError
 from oarlock.model.records import LimitInfo
 
@@ -22,7 +23,7 @@ def list_limits(
     as_json: JsonOption = False,
 ) -> None:
     """List the limits that are in use or overridden."""
-    found = open_app(database).limits.list(prefix=prefix, tenant=tenant, limit=limit)
+    found = App(database).limits.list(prefix=prefix, tenant=tenant, limit=limit)
     if as_json:
         return print_json(found)
     rows = [(each.name, each.tenant, _bounds(each), each.running, each.blocked, each.head) for each in found]
@@ -41,14 +42,14 @@ def set_bounds(
     database: DatabaseOption = None,
 ) -> None:
     """Put bounds in place of those that jobs declare."""
-    open_app(database).limits.set(name, concurrency=concurrency, rate=rate, per=per, tenant=tenant)
+    App(database).limits.set(name, concurrency=concurrency, rate=rate, per=per, tenant=tenant)
     print(f"{name} is overridden until it is reset.")
 
 
 @cli.command()
 def reset(name: str, tenant: Tenant = None, database: DatabaseOption = None) -> None:
     """Go back to the bounds that jobs declare."""
-    if not open_app(database).limits.reset(name, tenant=tenant):
+    if not App(database).limits.reset(name, tenant=tenant):
         raise OarlockError(f"{name} is not overridden")
     print(f"{name} has the bounds that its jobs declare.")
 

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from oarlock.cli.common import DatabaseOption, open_app
+from oarlock.app import App
+from oarlock.cli.common import DatabaseOption
 from oarlock.store.database import migrations
 
 
@@ -13,7 +14,7 @@ def migrate(
     sql: Annotated[bool, typer.Option("--sql", help="Print the migrations, without connecting.")] = False,
 ) -> None:
     """Create or upgrade Oarlock's tables."""
-    app = open_app(database)
+    app = App(database)
     if sql:
         print(migrations.script(app._database.dialect))
     elif applied := app.migrate():

@@ -6,11 +6,12 @@ from typing import Annotated
 import msgspec
 import typer
 
-from oarlock.cli.common import DatabaseOption, JsonOption, comma_list, open_app, print_json, print_table
-from oarlock.cli.job_options import given
+from oarlock.app import App
+from oarlock.cli.common import DatabaseOption, JsonOption, comma_list, print_json, print_table
 from oarlock.model import checks
 from oarlock.model.records import QueueDefaults, QueueInfo
 from oarlock.model.retry import Retry
+from oarlock.model.unset import given
 from oarlock.store.reports.depths import STATES
 
 cli = typer.Typer(help="Show, pause and configure queues.", rich_markup_mode=None)
@@ -30,25 +31,25 @@ def queues(context: typer.Context, database: DatabaseOption = None, as_json: Jso
 @cli.command("list")
 def list_queues(database: DatabaseOption = None, as_json: JsonOption = False) -> None:
     """Show each queue's jobs and workers."""
-    found = open_app(database).queues.list()
+    found = App(database).queues.list()
     if as_json:
         return print_json(found)
     headings = ["queue", "ready", "scheduled", "blocked", "running", "failed", "oldest ready", "workers", ""]
-    rows = [(q.name, *_counts(q), _age(q), q.workers, _trouble(q)) for q in found]
+    rows = [(q.name, *_counts(q), _age(q), q.workers, _warning(q)) for q in found]
     return print_table(headings, rows, "No queue has unfinished or failed jobs.")
 
 
 @cli.command()
 def pause(name: str, tenant: Tenant = None, database: DatabaseOption = None) -> None:
     """Have workers claim no more of a queue's jobs. Running jobs finish."""
-    changed = open_app(database).queues.pause(name, tenant)
+    changed = App(database).queues.pause(name, tenant)
     print(f"{_whose(name, tenant)} {'is' if changed else 'was already'} paused.")
 
 
 @cli.command()
 def resume(name: str, tenant: Tenant = None, database: DatabaseOption = None) -> None:
     """Lift a pause."""
-    changed = open_app(database).queues.resume(name, tenant)
+    changed = App(database).queues.resume(name, tenant)
     print(f"{_whose(name, tenant)} {'is resumed' if changed else 'was not paused'}.")
 
 
@@ -68,7 +69,7 @@ def configure(
     as_json: JsonOption = False,
 ) -> None:
     """Store defaults for a queue's new jobs, and show all that it has."""
-    queues = open_app(database).queues
+    queues = App(database).queues
     changes = given(
         priority=priority, timeout=timeout, expires=expires, retention=retention, dead_letter=dead_letter
     )
@@ -98,7 +99,7 @@ def _age(queue: QueueInfo) -> str | None:
     return None if queue.oldest_ready_age is None else f"{queue.oldest_ready_age:,.0f} s"
 
 
-def _trouble(queue: QueueInfo) -> str | None:
+def _warning(queue: QueueInfo) -> str | None:
     if queue.paused:
         return "paused"
     if queue.paused_tenants:

@@ -13,19 +13,19 @@ from oarlock.cli.common import (
     DatabaseOption,
     JsonOption,
     command_group,
-    open_app,
     parse_time,
     print_fields,
     print_json,
     print_table,
 )
 from oarlock.cli.enqueue import AppOption, Arguments, open_producer, parse_arguments
-from oarlock.cli.job_options import given, job_options, taking
+from oarlock.cli.job_options import job_options, with_shared_flags
 from oarlock.model import checks, recurrence
 from oarlock.model.errors import InvalidJob
 from oarlock.model.recurrence.definition import Overlap
 from oarlock.model.recurrence.interval import parse_period
 from oarlock.model.redaction import hide_arguments
+from oarlock.model.unset import given
 from oarlock.store.reports import secret_arguments
 from oarlock.store.schedules.schedules import ScheduleInfo
 from oarlock.telemetry.logs import printable
@@ -87,7 +87,7 @@ def list_schedules(
     as_json: JsonOption = False,
 ) -> None:
     """List schedules, newest first."""
-    app = open_app(database)
+    app = App(database)
     found = _without_secrets(app, app.schedules.list(tenant=tenant, limit=limit, before=before))
     if as_json:
         return print_json(found)
@@ -99,17 +99,22 @@ def list_schedules(
     return print_table(headings, rows, "There are no schedules.")
 
 
-@cli.command()
-def show(
-    name: Name, database: DatabaseOption = None, tenant: Tenant = None, as_json: JsonOption = False
-) -> None:
-    """Show one schedule."""
-    app = open_app(database)
-    _show(app, app.schedules.get(name, tenant=tenant), as_json)
+def _showing_command(command: str, method: str, summary: str) -> None:
+    """Add a command that calls a method of `app.schedules` and prints the schedule."""
+
+    @cli.command(command, help=summary)
+    def run(
+        name: Name, database: DatabaseOption = None, tenant: Tenant = None, as_json: JsonOption = False
+    ) -> None:
+        app = App(database)
+        _show(app, getattr(app.schedules, method)(name, tenant=tenant), as_json)
+
+
+_showing_command("show", "get", "Show one schedule.")
 
 
 @cli.command()
-@taking(job_options)
+@with_shared_flags(job_options)
 def create(
     job: dict[str, Any],
     name: Name,
@@ -134,7 +139,7 @@ def create(
 
 
 @cli.command()
-@taking(job_options)
+@with_shared_flags(job_options)
 def update(
     job: dict[str, Any],
     name: Name,
@@ -157,30 +162,16 @@ def update(
     _show(producer, producer.schedules.update(name, rule and _rule(rule), call, **options), as_json)
 
 
-@cli.command()
-def pause(
-    name: Name, database: DatabaseOption = None, tenant: Tenant = None, as_json: JsonOption = False
-) -> None:
-    """Stop a schedule from firing."""
-    app = open_app(database)
-    _show(app, app.schedules.pause(name, tenant=tenant), as_json)
-
-
-@cli.command()
-def resume(
-    name: Name, database: DatabaseOption = None, tenant: Tenant = None, as_json: JsonOption = False
-) -> None:
-    """Let a paused schedule fire again, counting from now."""
-    app = open_app(database)
-    _show(app, app.schedules.resume(name, tenant=tenant), as_json)
+_showing_command("pause", "pause", "Stop a schedule from firing.")
+_showing_command("resume", "resume", "Let a paused schedule fire again, counting from now.")
 
 
 @cli.command()
 def trigger(
     name: Name, database: DatabaseOption = None, tenant: Tenant = None, as_json: JsonOption = False
 ) -> None:
-    """File one extra job now, and print its id."""
-    job = open_app(database).schedules.trigger(name, tenant=tenant)
+    """Enqueue one extra job now, and print its id."""
+    job = App(database).schedules.trigger(name, tenant=tenant)
     print_json({"id": job.id, "created": job.created} if as_json else job.id)
 
 
@@ -188,8 +179,8 @@ def trigger(
 def delete(
     name: Name, database: DatabaseOption = None, tenant: Tenant = None, as_json: JsonOption = False
 ) -> None:
-    """Delete a schedule. The jobs that it has filed stay."""
-    schedules = open_app(database).schedules
+    """Delete a schedule. The jobs that it has enqueued stay."""
+    schedules = App(database).schedules
     found = schedules.get(name, tenant=tenant)
     schedules.delete(found.id)
     if as_json:

@@ -17,8 +17,9 @@ log = logging.getLogger("oarlock")
 
 
 def _option(name: str, help: str, *aliases: str, **more: Any) -> Any:
-    """A flag with a variable of its own, and QueueFlow's for the same setting."""
-    # Kubernetes sets OARLOCK_PORT to a URL wherever a service has that name, so an alias comes first.
+    """A flag that can also be set by OARLOCK_NAME, or by QueueFlow's QUEUEFLOW_NAME."""
+    # The alias names the variable if there is one: Kubernetes sets OARLOCK_PORT to a URL for a service
+    # `oarlock`.
     variables = [
         f"{prefix}_{(*aliases, name)[0]}".upper().replace("-", "_") for prefix in ("oarlock", "queueflow")
     ]
@@ -73,9 +74,7 @@ def serve(
         float | None, _option("retention-hours", "How long jobs created here stay on record.", min=0)
     ] = None,
     max_batch: Annotated[int, _option("max-batch", "The most jobs in one request.", min=1)] = 1000,
-    max_body_bytes: Annotated[int, _option("max-body-bytes", "The largest request body.", min=1)] = 2
-    * 1024
-    * 1024,
+    max_body_bytes: Annotated[int, _option("max-body-bytes", "The largest request body.", min=1)] = 2**21,
     max_db_connections: Annotated[
         int, _option("max-db-connections", "Connections to the database, in all.", min=4)
     ] = 10,
@@ -88,8 +87,8 @@ def serve(
 
     Each of its own flags can also be set in the environment: --api-keys as OARLOCK_API_KEYS, and so on.
     """
-    from oarlock.server import Server, running
-    from oarlock.server.access import is_loopback
+    from oarlock.server import Server, uvicorn_runner
+    from oarlock.server.auth import is_loopback
 
     if dev and not is_loopback(host):
         raise ConfigurationError(f"--dev accepts any token, so it serves loopback only, not {host}")
@@ -113,13 +112,13 @@ def serve(
         max_body_bytes=max_body_bytes,
     )
     configure_logging(log_format, log_level)
-    listener = running.listen(host, port)
+    listener = uvicorn_runner.listen(host, port)
     try:
         app._database.ensure_schema(FIRST_CONTACT_TIMEOUT)
     except DatabaseUnavailable as error:
         log.warning("%s; answering 503 until it is back", error)
     log.info("Serving %s%s", app._database.label, " in development mode" if dev else "")
-    running.serve(server, listener, access_log=access_log)
+    uvicorn_runner.serve(server, listener, access_log=access_log)
 
 
 def _secret(name: str, given: str | None, file: Path | None) -> str | None:

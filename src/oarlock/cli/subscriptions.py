@@ -4,9 +4,10 @@ from typing import Any
 
 import msgspec
 
-from oarlock.cli.common import DatabaseOption, JsonOption, command_group, open_app, print_json, print_table
+from oarlock.app import App
+from oarlock.cli.common import DatabaseOption, JsonOption, command_group, print_json, print_table
 from oarlock.cli.enqueue import AppOption, Arguments, open_producer, parse_arguments, print_jobs
-from oarlock.cli.job_options import job_options, taking
+from oarlock.cli.job_options import job_options, with_shared_flags
 from oarlock.model.errors import OarlockError
 
 cli = command_group("Say which tasks an event enqueues.")
@@ -28,7 +29,7 @@ def publish(
 @cli.command("list")
 def list_subscriptions(database: DatabaseOption = None, as_json: JsonOption = False) -> None:
     """List the subscriptions."""
-    found = open_app(database).subscriptions.list()
+    found = App(database).subscriptions.list()
     if as_json:
         return print_json(found)
     rows = [(each.event, each.task, msgspec.json.encode(each.options).decode()) for each in found]
@@ -36,16 +37,16 @@ def list_subscriptions(database: DatabaseOption = None, as_json: JsonOption = Fa
 
 
 @cli.command()
-@taking(job_options)
+@with_shared_flags(job_options)
 def add(options: dict[str, Any], event: str, task: str, database: DatabaseOption = None) -> None:
     """Subscribe a task to an event, or replace the subscription's options."""
-    open_app(database).subscriptions.add(event, task, **options)
+    App(database).subscriptions.add(event, task, **options)
     print(f"{event} enqueues {task}.")
 
 
 @cli.command()
 def remove(event: str, task: str, database: DatabaseOption = None) -> None:
     """End a subscription."""
-    if not open_app(database).subscriptions.remove(event, task):
+    if not App(database).subscriptions.remove(event, task):
         raise OarlockError(f"{task} is not subscribed to {event}")
     print(f"{event} no longer enqueues {task}.")

@@ -92,7 +92,7 @@ def worker(
     try:
         app._database.ensure_schema(FIRST_CONTACT_TIMEOUT)
     except DatabaseUnavailable as error:
-        # A locked file is no mistake, and a health port means that something is watching for readiness.
+        # Start anyway if SQLite is only locked, or if a health port will report that the worker is not ready.
         if not health and not isinstance(error, DatabaseLocked):
             raise
     app.close()

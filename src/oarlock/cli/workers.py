@@ -1,11 +1,12 @@
 """`oarlock workers`."""
 
-from oarlock.cli.common import DatabaseOption, JsonOption, open_app, print_json, print_table
+from oarlock.app import App
+from oarlock.cli.common import DatabaseOption, JsonOption, print_json, print_table
 
 
 def workers(database: DatabaseOption = None, as_json: JsonOption = False) -> None:
     """List worker processes."""
-    found = open_app(database).workers.list()
+    found = App(database).workers.list()
     if as_json:
         return print_json(found)
     rows = [

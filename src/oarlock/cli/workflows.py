@@ -5,12 +5,12 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
+from oarlock.app import App
 from oarlock.cli.common import (
     STATE_COLOURS,
     DatabaseOption,
     JsonOption,
     command_group,
-    open_app,
     parse_time,
     print_fields,
     print_json,
@@ -62,7 +62,7 @@ def list_workflows(
         "created_after": parse_time("--created-after", created_after),
         "created_before": parse_time("--created-before", created_before),
     }
-    app = open_app(database)
+    app = App(database)
     found = app.workflows.list(limit=limit, after=before, **filters)
     found = app._database.run(secret_arguments.hidden_workflows(found))
     if as_json:
@@ -74,7 +74,7 @@ def list_workflows(
 @cli.command()
 def show(workflow_id: int, database: DatabaseOption = None, as_json: JsonOption = False) -> None:
     """Show one workflow and its steps. With --json, also its context."""
-    app = open_app(database)
+    app = App(database)
     if not (found := app._database.run(secret_arguments.hidden_workflows([app.workflows.get(workflow_id)]))):
         raise JobNotFound(workflow_id)
     [workflow] = found
@@ -96,7 +96,7 @@ def show(workflow_id: int, database: DatabaseOption = None, as_json: JsonOption 
 @cli.command()
 def diagram(workflow_id: int, database: DatabaseOption = None, as_json: JsonOption = False) -> None:
     """Print a workflow as a Mermaid flowchart, with each step coloured by its status."""
-    text = open_app(database).workflows.diagram(workflow_id)
+    text = App(database).workflows.diagram(workflow_id)
     if as_json:
         print_json({"format": "mermaid", "diagram": text})
     else:
@@ -105,7 +105,7 @@ def diagram(workflow_id: int, database: DatabaseOption = None, as_json: JsonOpti
 
 def _change_command(action: str, done: str, summary: str) -> None:
     def change(workflow_id: int, database: DatabaseOption = None, as_json: JsonOption = False) -> None:
-        workflows = open_app(database).workflows
+        workflows = App(database).workflows
         if not getattr(workflows, action)(workflow_id):
             status = workflows.get(workflow_id).status
             raise OarlockError(f"workflow {workflow_id} is {status}, and was not {done}")

@@ -1,1 +1,1 @@
-"""`oarlock demo`: a small application that is made to suffer, and loses nothing."""
+"""`oarlock demo`: sample applications that show crash recovery and the dashboard."""

@@ -1,4 +1,4 @@
-"""What the demo does, and says as it goes."""
+"""The default demo: runs jobs while one fails and a worker is killed, then checks every result."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ from rich.table import Table
 
 from oarlock.client.job import Job
 from oarlock.demo.tasks import COMPRESSORS, Measured, measure
-from oarlock.demo.temporary_worker import Stage
+from oarlock.demo.temporary_worker import DemoEnvironment
 from oarlock.model.records import JobInfo, WorkerInfo
 
 LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -34,30 +34,30 @@ def library_files() -> list[Path]:
     return sorted(path for path in found if path.is_file())
 
 
-class Story:
-    def __init__(self, stage: Stage, files: list[Path], console: Console) -> None:
-        self._stage = stage
-        self._app = stage.app
+class CrashDemo:
+    def __init__(self, environment: DemoEnvironment, files: list[Path], console: Console) -> None:
+        self._environment = environment
+        self._app = environment.app
         self._files = files
         self._console = console
         self._began = time.monotonic()
         self._jobs: list[Job[Measured]] = []
-        self._stumbled = self._recovered = False
-        self._victim: WorkerInfo | None = None
+        self._has_failed = self._recovered = False
+        self._killed: WorkerInfo | None = None
         self._workers_seen: set[int] = set()
 
-    def tell(self) -> bool:
-        """Gives whether every job ended with the right result."""
+    def run(self) -> bool:
+        """Returns whether every job ended with the right result."""
         self._console.print(
             f"[bold]Oarlock demo[/]: checksum and compress {len(self._files):,} files of Python's standard "
             "library.\nOne job will raise an error, and one worker process will be killed.\n"
         )
-        # Its priority keeps its retry from waiting behind all the others.
-        calls = [measure.using(priority=1).bind(self._files[0], stumble=True)]
+        # The failing job has a higher priority, so that its retry does not wait behind all the others.
+        calls = [measure.using(priority=1).bind(self._files[0], fail_once=True)]
         self._jobs = self._app.enqueue_many(calls + [measure.bind(path) for path in self._files[1:]])
-        self._say("cyan", f"Enqueued {len(self._jobs):,} jobs in {self._app._database.label}")
-        self._stage.start_worker(f"--processes={PROCESSES}", f"--concurrency={CONCURRENCY}")
-        self._say("cyan", f"Started `oarlock worker` with {PROCESSES} processes")
+        self._log("cyan", f"Enqueued {len(self._jobs):,} jobs in {self._app._database.label}")
+        self._environment.start_worker(f"--processes={PROCESSES}", f"--concurrency={CONCURRENCY}")
+        self._log("cyan", f"Started `oarlock worker` with {PROCESSES} processes")
         self._watch()
         infos = self._app.jobs.list(limit=len(self._jobs))
         completed = {info.id for info in infos if info.state == "completed"}
@@ -67,9 +67,9 @@ class Story:
             if job.id in completed
         }
         self._console.print("", _report(results), "")
-        return self._account_for(infos, results)
+        return self._print_totals(infos, results)
 
-    def _say(self, colour: str, text: str) -> None:
+    def _log(self, colour: str, text: str) -> None:
         self._console.print(f"{time.monotonic() - self._began:5.1f} s  {text}", style=colour, markup=False)
 
     def _watch(self) -> None:
@@ -78,39 +78,39 @@ class Story:
             bar, ended = progress.add_task("", total=len(self._jobs)), 0
             while ended < len(self._jobs):
                 time.sleep(REFRESH)
-                self._stage.check_worker()
+                self._environment.check_worker()
                 ended = self._app.jobs.count(state=["completed", "failed", "cancelled"])
                 workers = self._app.workers.list()
                 holdings = ", ".join(f"pid {worker.pid} holds {worker.running}" for worker in workers)
                 progress.update(bar, completed=ended, description=holdings)
-                self._follow_stumbler()
+                self._follow_failing_job()
                 self._follow_workers(workers, ended / len(self._jobs))
-        self._say("green", "Every job has ended")
+        self._log("green", "Every job has ended")
 
-    def _follow_stumbler(self) -> None:
+    def _follow_failing_job(self) -> None:
         if self._recovered:
             return
         job = self._jobs[0].info()
-        if not self._stumbled and any(error.type == "OSError" for error in job.errors):
-            self._stumbled = True
-            self._say("yellow", f"Job {job.id} raised {job.last_error}. It will be retried")
+        if not self._has_failed and any(error.type == "OSError" for error in job.errors):
+            self._has_failed = True
+            self._log("yellow", f"Job {job.id} raised {job.last_error}. It will be retried")
         if job.state == "completed":
             self._recovered = True
-            self._say("green", f"Job {job.id} completed on attempt {job.attempts}")
+            self._log("green", f"Job {job.id} completed on attempt {job.attempts}")
 
     def _follow_workers(self, workers: list[WorkerInfo], done: float) -> None:
         newcomers = [worker for worker in workers if worker.id not in self._workers_seen]
         self._workers_seen.update(worker.id for worker in workers)
-        if self._victim is None:
+        if self._killed is None:
             busy = [worker for worker in workers if worker.running]
             if done >= KILL_AFTER and busy and self._kill_if_busy(busy[0]):
-                self._victim = busy[0]
-                self._say("red", f"Killed worker process {self._victim.pid} with SIGKILL, in mid-job")
+                self._killed = busy[0]
+                self._log("red", f"Killed worker process {self._killed.pid} with SIGKILL, in mid-job")
         elif newcomers and len(self._workers_seen) > PROCESSES:
-            self._say("green", f"Process {newcomers[-1].pid} took its place")
+            self._log("green", f"Process {newcomers[-1].pid} took its place")
 
     def _kill_if_busy(self, worker: WorkerInfo) -> bool:
-        """It is stopped first, or it could save its last job between the look and the kill."""
+        """SIGSTOP comes first, or the worker could finish its last job between the check and SIGKILL."""
         busy = False
         os.kill(worker.pid, signal.SIGSTOP)
         try:
@@ -120,7 +120,7 @@ class Story:
             os.kill(worker.pid, signal.SIGKILL if busy else signal.SIGCONT)
         return busy
 
-    def _account_for(self, infos: list[JobInfo], results: dict[Path, Measured]) -> bool:
+    def _print_totals(self, infos: list[JobInfo], results: dict[Path, Measured]) -> bool:
         right = sum(
             result.sha256 == hashlib.sha256(path.read_bytes()).hexdigest() for path, result in results.items()
         )

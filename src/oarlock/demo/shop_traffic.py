@@ -1,4 +1,4 @@
-"""The shop's customers, and the dashboard to watch them on."""
+"""`oarlock demo --serve`: a steady stream of the shop's jobs, and the dashboard that shows them."""
 
 import itertools
 import math
@@ -7,34 +7,34 @@ import threading
 
 from oarlock.background import start_thread, suppress_and_log
 from oarlock.demo import shop
-from oarlock.demo.temporary_worker import Stage
-from oarlock.server import Server, running
+from oarlock.demo.temporary_worker import DemoEnvironment
+from oarlock.server import Server, uvicorn_runner
 
 TENANTS = ["acme", "globex", "initech"]
 ITEMS = ["kettle", "lamp", "notebook", "oar", "rope", "teapot"]
 
 
-def serve(stage: Stage, port: int) -> None:
-    """Until a signal says to stop."""
-    listener = running.listen("127.0.0.1", port)
-    server = Server(stage.app, dev=True)
+def serve(environment: DemoEnvironment, port: int) -> None:
+    """Serve the dashboard and enqueue jobs until SIGINT or SIGTERM."""
+    listener = uvicorn_runner.listen("127.0.0.1", port)
+    server = Server(environment.app, dev=True)
     open_shop()
-    stage.start_worker("--processes=2", "--concurrency=12", f"--queues={','.join(shop.SERVED_QUEUES)}")
-    closing = threading.Event()
-    customers = start_thread("customers", lambda: _trade(closing))
+    environment.start_worker("--processes=2", "--concurrency=12", f"--queues={','.join(shop.SERVED_QUEUES)}")
+    stopping = threading.Event()
+    customers = start_thread("customers", lambda: _generate_traffic(stopping))
     address = f"http://127.0.0.1:{listener.getsockname()[1]}/ui/"
     print(
         f"The dashboard of a pretend shop is at {address}\nCtrl-C stops it, and removes its jobs.", flush=True
     )
     try:
-        running.serve(server, listener, access_log=False)
+        uvicorn_runner.serve(server, listener, access_log=False)
     finally:
-        closing.set()
+        stopping.set()
         customers.join()
 
 
 def open_shop() -> None:
-    """With some things already stuck, for a visitor to find and fix."""
+    """Enqueue the first jobs. Some are stuck on purpose, for the user to find and fix."""
     shop.app.queues.pause("reports")
     shop.app.enqueue_many(shop.build_report.bind(kind) for kind in ("stock", "tax"))
     shop.app.start(shop.fulfilment(9999, ITEMS[:2], shop.BAD_CARD), tenant="globex")
@@ -64,9 +64,9 @@ def one_second(second: int) -> None:
         shop.send_email.using(tenant=tenant, delay=600).enqueue(f"customer{order}@example.com", "survey")
 
 
-def _trade(closing: threading.Event) -> None:
+def _generate_traffic(stopping: threading.Event) -> None:
     for second in itertools.count():
         with suppress_and_log("enqueueing the demo's jobs"):
             one_second(second)
-        if closing.wait(1):
+        if stopping.wait(1):
             return

@@ -28,8 +28,8 @@ class Measured:
 
 
 @app.task(name="demo.measure", retry=Retry(attempts=3, delay=1))
-def measure(path: Path, stumble: bool = False) -> Measured:
-    if stumble and oarlock.current().attempt == 1:
+def measure(path: Path, fail_once: bool = False) -> Measured:
+    if fail_once and oarlock.current().attempt == 1:
         raise OSError("a read error, staged for the demo")
     data = path.read_bytes()
     sizes = {name: len(compress(data)) for name, compress in COMPRESSORS.items()}

@@ -1,4 +1,4 @@
-"""A place for the demo's jobs and a worker to run them, both gone afterwards."""
+"""A temporary schema and worker for a demo, both removed afterwards."""
 
 import os
 import secrets
@@ -16,7 +16,7 @@ from oarlock.model.errors import OarlockError
 from oarlock.store.database import migrations
 
 
-class Stage:
+class DemoEnvironment:
     def __init__(self, module: ModuleType, folder: Path) -> None:
         self.app: App = module.app
         self._module = module
@@ -28,7 +28,7 @@ class Stage:
         database = self.app._database
         command = [sys.executable, "-m", "oarlock", "worker", f"{self._module.__name__}:app", "--grace=0"]
         command += [*options, "--log-level=warning"]
-        # Not as arguments, where any user of the machine could read the password.
+        # In the environment, as any user of the machine could read a password in the arguments.
         place = {"OARLOCK_DATABASE_URL": database.url, "OARLOCK_SCHEMA": database.settings.schema}
         with self._log.open("w") as log:
             self._worker = subprocess.Popen(
@@ -37,8 +37,8 @@ class Stage:
 
     def check_worker(self) -> None:
         if self._worker and self._worker.poll() is not None:
-            last_words = self._log.read_text().strip().rpartition("\n")[2]
-            raise OarlockError(f"the demo's worker exited: {last_words}")
+            last_line = self._log.read_text().strip().rpartition("\n")[2]
+            raise OarlockError(f"the demo's worker exited: {last_line}")
 
     def stop_worker(self) -> None:
         if self._worker:
@@ -47,17 +47,17 @@ class Stage:
 
 
 @contextmanager
-def staged(module: ModuleType, url: str | None) -> Iterator[Stage]:
+def demo_environment(module: ModuleType, url: str | None) -> Iterator[DemoEnvironment]:
     """The demo has a schema of its own, so it can share a database with real queues."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)  # so that these clear up as Ctrl-C does
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="oarlock-demo-")))
-        stage = Stage(module, folder)
-        app = stage.app
+        environment = DemoEnvironment(module, folder)
+        app = environment.app
         app._point_at(url or f"sqlite:///{folder}/demo.db", f"oarlock_demo_{secrets.token_hex(4)}")
         stack.callback(app.close)
         app.migrate()
         stack.callback(migrations.remove, app._database)
-        stack.callback(stage.stop_worker)
-        yield stage
+        stack.callback(environment.stop_worker)
+        yield environment

@@ -20,6 +20,7 @@ from oarlock.importers.importer import (
 from oarlock.importers.pg_boss_options import SEND_OPTIONS, BossSettings
 from oarlock.importers.report import Progress, Report
 from oarlock.model import checks
+from oarlock.model.call import Call
 from oarlock.model.errors import ConfigurationError
 from oarlock.model.json_options import to_plain
 from oarlock.model.options import Settings
@@ -27,7 +28,6 @@ from oarlock.store.database.database import Database
 from oarlock.store.transfer import imports
 from oarlock.store.transfer.imports import ImportedJob
 from oarlock.store.transfer.other_queues.source import Source, open_source
-from oarlock.tasks.task import Call
 
 ORIGIN = "pg-boss"
 

@@ -7,8 +7,8 @@ from oarlock.model.errors import ConfigurationError
 if not all(map(find_spec, ["litestar", "uvicorn", "jwt", "jinja2"])):
     raise ConfigurationError("the server needs Oarlock's 'server' extra: pip install 'oarlock[server]'")
 
-from oarlock.server.assembly import Server
+from oarlock.server.application import Server
+from oarlock.server.dashboard.http import Viewer
 from oarlock.server.dashboard.mounted import Dashboard
-from oarlock.server.dashboard.web import Viewer
 
 __all__ = ["Dashboard", "Server", "Viewer"]

@@ -1,4 +1,4 @@
-"""What a server can be told."""
+"""The server's options and their validation."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from oarlock.model.errors import ConfigurationError, InvalidJob
 
 MAX_BODY_BYTES = 2 * 1024 * 1024
 MAX_BATCH = 1000
-# Stands for every tenant that a quota does not name.
+# In a quota, the key for every tenant that has no entry of its own.
 EVERY_TENANT = "*"
 
 

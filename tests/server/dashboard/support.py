@@ -12,7 +12,7 @@ from starlette.routing import Mount, Router
 
 import oarlock
 from oarlock import Limit, Retry, Workflow
-from oarlock.server import Dashboard, Viewer, running
+from oarlock.server import Dashboard, Viewer, uvicorn_runner
 from oarlock.store.jobs import leases
 from tests.support import helpers
 
@@ -20,7 +20,7 @@ from tests.support import helpers
 class Host:
     def __init__(self):
         self.application = None
-        self._listener = running.listen("127.0.0.1", 0)
+        self._listener = uvicorn_runner.listen("127.0.0.1", 0)
         self.base = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         config = uvicorn.Config(self._call, interface="asgi3", lifespan="off", ws="none", log_config=None)
         self._server = uvicorn.Server(config)

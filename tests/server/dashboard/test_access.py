@@ -10,8 +10,8 @@ from starlette.routing import Mount, Router
 import oarlock
 from oarlock import App, ConfigurationError, Retry, Workflow
 from oarlock.server import Dashboard, Server, Viewer
+from oarlock.server.dashboard.http import MAX_FORM_BYTES
 from oarlock.server.dashboard.pages import ROUTES
-from oarlock.server.dashboard.web import MAX_FORM_BYTES
 from tests.server.api.support import JWT_SECRET, token_of
 from tests.server.dashboard.support import Client, Mounted, drain, hidden_fields, one_of_everything, words
 

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from oarlock.server.dashboard import charts, layout, wording
+from oarlock.server import formatting
+from oarlock.server.dashboard import charts, workflow_layout
 from oarlock.store.reports.rollups import Figures, Point
 
 
@@ -14,13 +15,13 @@ from oarlock.store.reports.rollups import Figures, Point
 def test_steps_never_overlap_and_follow_those_they_wait_for(seed):
     chance, names = random.Random(seed), [f"step {n}" for n in range(30)]
     after = {name: chance.sample(names[:n], min(n, chance.randrange(4))) for n, name in enumerate(names)}
-    drawing = layout.lay_out(dict(reversed(after.items())))
+    drawing = workflow_layout.lay_out(dict(reversed(after.items())))
     for name, (x, y) in drawing.corners.items():
-        assert 0 <= x <= drawing.width - layout.WIDTH
-        assert 0 <= y <= drawing.height - layout.HEIGHT + 0.01
-        assert all(drawing.corners[earlier][0] + layout.WIDTH < x for earlier in after[name])
+        assert 0 <= x <= drawing.width - workflow_layout.WIDTH
+        assert 0 <= y <= drawing.height - workflow_layout.HEIGHT + 0.01
+        assert all(drawing.corners[earlier][0] + workflow_layout.WIDTH < x for earlier in after[name])
     for (x, y), (other_x, other_y) in itertools.combinations(drawing.corners.values(), 2):
-        assert x != other_x or abs(y - other_y) > layout.HEIGHT
+        assert x != other_x or abs(y - other_y) > workflow_layout.HEIGHT
 
 
 def test_a_chart_is_scaled_to_its_tallest_stack():
@@ -37,5 +38,5 @@ def test_a_chart_is_scaled_to_its_tallest_stack():
 
 def test_spans_and_counts_round_without_surprises():
     spans = {0.012: "12 ms", 0.9999: "1 s", 9.96: "10 s", 59.7: "1 min", 3599.9: "1 h", 90_000: "1 d 1 h"}
-    assert {seconds: wording.span(seconds) for seconds in spans} == spans
-    assert [wording.compact(n) for n in (999, 1500, 999_400, 999_900)] == ["999", "1.5k", "999k", "1M"]
+    assert {seconds: formatting.span(seconds) for seconds in spans} == spans
+    assert [formatting.compact(n) for n in (999, 1500, 999_400, 999_900)] == ["999", "1.5k", "999k", "1M"]

@@ -105,7 +105,7 @@ def test_groups_add_up_across_strides_and_say_where_they_stopped(app):
 
 
 def test_a_bulk_change_touches_only_the_jobs_that_were_counted(app, site, monkeypatch):
-    monkeypatch.setattr("oarlock.server.dashboard.pages.bulk.MOST_AT_ONCE", 3)
+    monkeypatch.setattr("oarlock.server.dashboard.pages.bulk.MAX_AT_ONCE", 3)
     declare_tasks(app)
     beyond, *counted = app.enqueue_many([app.bind("explode")] * 3)
     late = app.enqueue("explode", delay=3600)

@@ -109,10 +109,10 @@ def test_the_cost_follows_the_budget_and_not_the_jobs(app, tenant):
 def test_a_dear_count_is_reused_but_a_pause_shows_at_once(app, monkeypatch):
     counter = queue_stats.QueueStats(app._database)
     put(app, 1)
-    monkeypatch.setattr(queue_stats, "CHEAP", float("inf"))
+    monkeypatch.setattr(queue_stats, "CHEAP_SECONDS", float("inf"))
     assert counter.queues()[0].ready == 1
     put(app, 1)
-    monkeypatch.setattr(queue_stats, "CHEAP", 0.0)
+    monkeypatch.setattr(queue_stats, "CHEAP_SECONDS", 0.0)
     monkeypatch.setattr(queue_stats, "REST_FACTOR", 10**6)
     assert counter.queues()[0].ready == 2
     put(app, 1)

@@ -1,4 +1,4 @@
-"""Requests that arrive together share a statement and a commit."""
+"""Batching concurrent requests, so that they share a statement and a commit."""
 
 import asyncio
 from collections import deque
@@ -14,7 +14,7 @@ MAX_ITEMS = 100
 
 
 class Batcher(Generic[In, Out]):
-    """Waits for nothing: whatever is pending goes as soon as the previous batch returns."""
+    """Adds no delay: whatever is pending is sent as soon as the previous batch returns."""
 
     def __init__(self, handle: Callable[[list[In]], Awaitable[list[Out]]]) -> None:
         self._handle = handle
@@ -34,9 +34,8 @@ class Batcher(Generic[In, Out]):
             try:
                 answers = await self._handle([item for item, _ in batch])
             except Exception as error:
-                if isinstance(
-                    error, DatabaseUnavailable
-                ):  # or each later batch would wait out its own timeout
+                # Pending items fail too, or each later batch would wait out its own timeout.
+                if isinstance(error, DatabaseUnavailable):
                     batch += self._pending
                     self._pending.clear()
                 for _, future in batch:

@@ -1,10 +1,10 @@
-"""Ids as the protocol's UUIDs, and the tokens that prove a claim."""
+"""Job ids as the protocol's UUIDs, and lease tokens."""
 
 import hashlib
 import hmac
 import re
 
-from oarlock.server.api.problems import Refusal
+from oarlock.server.errors import HttpError
 from oarlock.store.jobs.selection import MAX_ID
 
 _UUID = re.compile(r"00000000-([0-7][0-9a-f]{3})-8000-8000-([0-9a-f]{12})")
@@ -26,12 +26,12 @@ def parse_id(text: str) -> int | None:
 
 def id_in_path(text: str, what: str = "job") -> int:
     if (number := parse_id(text)) is None:
-        raise Refusal(404, f"no such {what}")
+        raise HttpError(404, f"no such {what}")
     return number
 
 
 class LeaseTokens:
-    """A token is a claim number, signed together with the job's id. No server needs to remember it."""
+    """A token is a claim number, signed with the job's id, so any server can check it without storage."""
 
     def __init__(self, secret: str) -> None:
         self._key = secret.encode()

@@ -32,7 +32,7 @@ class Paging:
     window: Window
 
     def page(self, ids: list[int], total: int | None) -> dict[str, Any]:
-        """The fields of a Page, given the ids that `window` found: one too many if there are more."""
+        """The fields of a `Page`. `ids` has one more than `window.limit` if another page follows."""
         limit = self.window.limit
         more = len(ids) > limit
         cursor = to_uuid(ids[limit - 1]) if more else None

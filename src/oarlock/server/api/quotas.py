@@ -1,4 +1,4 @@
-"""Bounds on what one tenant may ask of a server."""
+"""Per-tenant quotas on requests a second and on waiting jobs."""
 
 import asyncio
 import math
@@ -8,15 +8,21 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from oarlock.server.api.problems import Refusal
+from oarlock.server.errors import HttpError
 from oarlock.server.settings import EVERY_TENANT
 
-# How long a count of waiting jobs is trusted. Other servers, and the library, add jobs unseen.
+# How long a count of waiting jobs is used. It misses the jobs that other servers and producers add.
 RECOUNT_INTERVAL = 1.0
 
 
 def quota_of(quotas: Mapping[str, int], tenant: str) -> int | None:
     return quotas.get(tenant, quotas.get(EVERY_TENANT)) if tenant else None
+
+
+def check_waiting(waiting: int, jobs: int, most: int, *, retry_after: float | None = None) -> None:
+    if waiting + jobs > most:
+        message = f"{jobs} more would be over this tenant's quota of {most} waiting jobs"
+        raise HttpError(429, message, retry_after=retry_after)
 
 
 class RequestRates:
@@ -34,13 +40,13 @@ class RequestRates:
         tokens = min(rate, tokens + (now - counted_at) * rate)
         if tokens < 1:
             message = f"over this tenant's quota of {rate} requests a second"
-            raise Refusal(429, message, retry_after=(1 - tokens) / rate)
+            raise HttpError(429, message, retry_after=(1 - tokens) / rate)
         self._buckets[tenant] = tokens - 1, now
 
 
 @dataclass
 class _Backlog:
-    # Never below the truth, as far as this server's own requests go.
+    # The last count plus the jobs reserved here since, so this server's own requests cannot exceed the quota.
     estimate: int = 0
     uncommitted: int = 0
     counted_at: float = -math.inf
@@ -54,8 +60,8 @@ class WaitingJobs:
         self._backlogs: defaultdict[str, _Backlog] = defaultdict(_Backlog)
 
     @asynccontextmanager
-    async def room_for(self, tenant: str, jobs: int) -> AsyncIterator[None]:
-        """Reserve room while the block enqueues, or refuse."""
+    async def reserve(self, tenant: str, jobs: int) -> AsyncIterator[None]:
+        """Count `jobs` against the tenant's quota while the block enqueues them, or raise a 429."""
         if (most := quota_of(self._most, tenant)) is None:
             yield
             return
@@ -66,9 +72,7 @@ class WaitingJobs:
                 asked_at, uncommitted = time.monotonic(), backlog.uncommitted
                 backlog.estimate = uncommitted + await self._count(tenant, most)
                 backlog.counted_at = asked_at
-            if backlog.estimate + jobs > most:
-                message = f"{jobs} more would be over this tenant's quota of {most} waiting jobs"
-                raise Refusal(429, message, retry_after=RECOUNT_INTERVAL)
+            check_waiting(backlog.estimate, jobs, most, retry_after=RECOUNT_INTERVAL)
             backlog.estimate += jobs
             backlog.uncommitted += jobs
         try:

@@ -1,4 +1,4 @@
-"""Reading a request: who sent it, whether they may, and its body."""
+"""Authenticating and authorising API requests, and decoding their bodies."""
 
 import asyncio
 import codecs
@@ -14,9 +14,9 @@ from litestar.handlers import BaseRouteHandler
 from litestar.types import Scope
 
 from oarlock.model import checks, codec
-from oarlock.server.access import Principal, is_local
-from oarlock.server.api.problems import Refusal
 from oarlock.server.api.service import Service
+from oarlock.server.auth import Principal, bearer_token, require_local
+from oarlock.server.errors import HttpError
 from oarlock.telemetry import tracing
 
 # Room for the deepest payload inside the deepest sub-workflow.
@@ -39,14 +39,14 @@ class ApiRequest(Request[Principal, None, Any]):
         """Decoded straight to the handler's type, and strictly: Litestar would take "5" for 5."""
         media_type = self.content_type[0].lower()
         if media_type and media_type != "application/json" and not media_type.endswith("+json"):
-            raise Refusal(415, "the body must be sent with Content-Type: application/json")
+            raise HttpError(415, "the body must be sent with Content-Type: application/json")
         body = (await self.body()).removeprefix(codecs.BOM_UTF8)
         if _too_deep(body):
-            raise Refusal(400, f"the body is nested more than {MAX_NESTING} deep")
+            raise HttpError(400, f"the body is nested more than {MAX_NESTING} deep")
         try:
             return _decoder(self.route_handler).decode(body)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise Refusal(400, f"bad body: {error!s:.500}") from None
+            raise HttpError(400, f"bad body: {error!s:.500}") from None
 
     async def body(self) -> bytes:
         try:
@@ -54,10 +54,10 @@ class ApiRequest(Request[Principal, None, Any]):
         except HTTPException as error:
             if error.status_code != 413:
                 raise
-        raise Refusal(413, f"the body is over the limit of {self.service.settings.max_body_bytes:,} bytes")
+        raise HttpError(413, f"the body is over the limit of {self.service.settings.max_body_bytes:,} bytes")
 
     async def wait_for(self, future: asyncio.Future[Any], timeout: float | None) -> None:
-        """Wait until it is done, the time is up, the client hangs up or the server stops. Then cancel it."""
+        """Wait for `future`, the timeout, a disconnect or the server's stop. Then cancel `future`."""
         hang_up = asyncio.create_task(self._hang_up())
         hang_up.add_done_callback(lambda _: future.cancel())
         try:
@@ -72,11 +72,11 @@ class ApiRequest(Request[Principal, None, Any]):
     def check_batch(self, name: str, items: Sized) -> None:
         most = self.service.settings.max_batch
         if not 1 <= len(items) <= most:
-            raise Refusal(400, f"{name} must have from 1 to {most} entries, not {len(items)}")
+            raise HttpError(400, f"{name} must have from 1 to {most} entries, not {len(items)}")
 
     def check_owner(self, tenant: str | None, what: str) -> None:
         if not self.user.sees(tenant):
-            raise Refusal(403, f"this {what} belongs to another tenant")
+            raise HttpError(403, f"this {what} belongs to another tenant")
 
 
 @cache
@@ -93,29 +93,28 @@ def _too_deep(body: bytes) -> bool:
 
 
 def authenticate(request: ApiRequest) -> Principal:
-    client = request.client.host if request.client else None
-    if request.service.settings.dev and not is_local(request.headers.get("host"), client):
-        raise Refusal(403, "in development mode the server answers only this machine, at localhost")
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not token.strip():
-        raise Refusal(401, "send a token in the header Authorization: Bearer TOKEN")
-    if (principal := request.service.credentials.identify(token.strip())) is None:
-        raise Refusal(401, "the token is unknown or has expired")
+    if request.service.settings.dev:
+        require_local(request.headers.get("host"), request.client.host if request.client else None)
+    if not (token := bearer_token(request.headers)):
+        raise HttpError(401, "send a token in the header Authorization: Bearer TOKEN")
+    if (principal := request.service.credentials.identify(token)) is None:
+        raise HttpError(401, "the token is unknown or has expired")
     return principal
 
 
-# These two run as `before_request`, ahead of any parsing. Litestar's guards copy the handler on each call.
+# `tenants_only` and `workers_only` are `before_request` hooks, so they run before the body is parsed.
+# Litestar's guards would do that too, but copy the handler on each call.
 async def tenants_only(received: Request[Any, Any, Any]) -> None:
     request = cast(ApiRequest, received)
     principal = authenticate(request)
     if not principal.reads:
-        raise Refusal(403, "the worker token may only lease jobs and report on them")
+        raise HttpError(403, "the worker token may only lease jobs and report on them")
     if not principal.writes and request.method != "GET":
-        raise Refusal(403, "this token is read-only")
+        raise HttpError(403, "this token is read-only")
     request.service.request_rates.spend(principal.tenant)
     if (tenant := request.headers.get("oarlock-tenant")) is not None:
         if not principal.admin:
-            raise Refusal(403, "only the admin token may act for a tenant")
+            raise HttpError(403, "only the admin token may act for a tenant")
         principal = principal._replace(tenant=checks.name("Oarlock-Tenant", tenant), sees_all=False)
     request.scope["user"] = principal
     tracing.receive(request.headers)
@@ -124,5 +123,5 @@ async def tenants_only(received: Request[Any, Any, Any]) -> None:
 async def workers_only(request: Request[Any, Any, Any]) -> None:
     principal = authenticate(cast(ApiRequest, request))
     if not principal.works:
-        raise Refusal(403, "this route needs the worker token")
+        raise HttpError(403, "this route needs the worker token")
     request.scope["user"] = principal

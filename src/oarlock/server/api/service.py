@@ -14,14 +14,14 @@ from oarlock.background import start_thread
 from oarlock.client.job import Job
 from oarlock.model.call import Call
 from oarlock.model.errors import DatabaseUnavailable
-from oarlock.server.access import Credentials
 from oarlock.server.api.batching import Batcher
+from oarlock.server.api.change_poller import ChangePoller
 from oarlock.server.api.dispatch import Deadlines, Dispatcher
 from oarlock.server.api.ids import LeaseTokens
-from oarlock.server.api.problems import Refusal
 from oarlock.server.api.quotas import RequestRates, WaitingJobs
 from oarlock.server.api.reporting import Receipt, Report, apply_reports, until_unlocked
-from oarlock.server.api.watching import Watcher
+from oarlock.server.auth import Credentials
+from oarlock.server.errors import HttpError
 from oarlock.server.settings import ServerSettings, by_tenant
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
 from oarlock.store.database.operation import Op, T
@@ -38,9 +38,9 @@ from oarlock.worker.maintenance_loop import MaintenanceLoop
 from oarlock.worker.settings import DEFAULT_LEASE
 
 # How long a request waits for the database in all, its turn for a connection included.
-PATIENCE = 1.5 * BACKGROUND_TIMEOUT
-# How long queues' stored defaults are remembered.
-POLICY_AGE = 0.25
+REQUEST_TIMEOUT = 1.5 * BACKGROUND_TIMEOUT
+# How long the queues' stored defaults are cached.
+POLICY_CACHE_SECONDS = 0.25
 STOP_TIMEOUT = 2.0
 LONG_WAIT = 10.0
 TICK = 0.5
@@ -58,56 +58,57 @@ class Service:
         )
         self.deadlines = Deadlines(database)
         self.dispatcher = Dispatcher(database, self.deadlines)
-        self.job_watcher = Watcher(lambda ids: self.run(job_reads.versions(ids)))
-        self.workflow_watcher = Watcher(lambda ids: self.run(workflow_reads.versions(ids)))
-        self.census = QueueStats(database)
+        self.job_changes = ChangePoller(lambda ids: self.run(job_reads.versions(ids)))
+        self.workflow_changes = ChangePoller(lambda ids: self.run(workflow_reads.versions(ids)))
+        self.queue_stats = QueueStats(database)
         self.exporter = Exporter(database)
         self.stopping = False
         self._recorder = Recorder(database, app._hooks.events)
-        self._chores: list[Dispatcher | Heartbeat | MaintenanceLoop | Meter] = []
+        self._loops: list[Dispatcher | Heartbeat | MaintenanceLoop | Meter] = []
         self._threads: list[threading.Thread] = []
         self._executor = ThreadPoolExecutor(database.settings.pool_size, thread_name_prefix="oarlock-server")
-        self._puts = Batcher(self._put)
+        self._enqueues = Batcher(self._enqueue_now)
         self._reports = Batcher(self._apply_many)
         self._policy_reads = Batcher(self._read_policies)
         self._policies: tuple[float, dict[str, QueuePolicy]] = 0.0, {}
         self._token_reads = Batcher(self._read_tokens)
         self._tokens: LeaseTokens | None = None
-        self._held: set[asyncio.Future[Any]] = set()
+        self._long_waits: set[asyncio.Future[Any]] = set()
 
     def start(self) -> None:
         if not self._threads and not self.stopping:
-            self._chores = [
+            self._loops = [
                 self.dispatcher,
                 Heartbeat(self.database, DEFAULT_LEASE),
                 MaintenanceLoop(self.database),
             ]
-            self._chores.append(self._recorder.meter)
-            self._threads = [start_thread(type(chore).__name__.lower(), chore.run) for chore in self._chores]
+            self._loops.append(self._recorder.meter)
+            self._threads = [start_thread(type(loop).__name__.lower(), loop.run) for loop in self._loops]
 
     async def stop(self) -> None:
         """End long polls, event streams and upkeep. Other requests are still answered."""
         self.stopping = True
-        for future in self._held:
+        for future in self._long_waits:
             future.cancel()
-        for chore in self._chores:
-            chore.stop()
+        for loop in self._loops:
+            loop.stop()
         deadline = time.monotonic() + STOP_TIMEOUT
         for thread in self._threads:
             await asyncio.to_thread(thread.join, max(0.0, deadline - time.monotonic()))
 
     async def hold(self, future: asyncio.Future[Any], timeout: float | None) -> None:
-        """Wait until it is done, the time is up or the server stops. Then cancel it."""
-        self._held.add(future)
+        """Wait for `future`, the timeout or the server's stop. Then cancel `future`."""
+        self._long_waits.add(future)
         if timeout is not None and timeout >= LONG_WAIT:
-            # Long waits end together, on a tick: waking the process costs more than answering one.
+            # Long timeouts are rounded up to a common `TICK`, as waking the process costs more than
+            # answering.
             timeout += -(time.monotonic() + timeout) % TICK
         try:
             await asyncio.wait([future], timeout=0 if self.stopping else timeout)
         finally:
-            self._held.remove(future)
+            self._long_waits.remove(future)
             if not future.cancel() and not future.cancelled():
-                future.exception()  # or asyncio would log it as unseen
+                future.exception()  # or asyncio logs it as never retrieved
 
     async def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Run a blocking call of the library."""
@@ -115,10 +116,12 @@ class Service:
             self._executor, partial(function, *args, **kwargs)
         )
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(REQUEST_TIMEOUT):
                 return await running
         except TimeoutError:
-            raise DatabaseUnavailable(f"{self.database.label} did not answer in {PATIENCE:g} s") from None
+            raise DatabaseUnavailable(
+                f"{self.database.label} did not answer in {REQUEST_TIMEOUT:g} s"
+            ) from None
 
     async def run(self, op: Op[T]) -> T:
         return await self.call(self.database.run, op, timeout=BACKGROUND_TIMEOUT)
@@ -131,21 +134,22 @@ class Service:
         return policies if time.monotonic() < valid_until else await self._policy_reads.submit(None)
 
     async def enqueue(self, tenant: str, calls: list[Call[Any]]) -> list[Job[Any]]:
-        calls = tracing.continuing(calls, tracing.current())  # here, as they are sent from another context
+        # here, as a batch is sent outside this request's trace
+        calls = tracing.continuing(calls, tracing.current())
         spec = calls[0]._spec
-        async with self.room_for(tenant, len(calls), spec.idempotency_key):
-            # A key may have to wait for an open transaction, and must not make other requests wait too.
+        async with self.reserve_quota(tenant, len(calls), spec.idempotency_key):
+            # A keyed job may wait for an open transaction, so it is not batched with other requests' jobs.
             if len(calls) == 1 and spec.key is None and spec.idempotency_key is None:
-                return [await self._puts.submit(calls[0])]
-            return await self._put(calls)
+                return [await self._enqueues.submit(calls[0])]
+            return await self._enqueue_now(calls)
 
     @asynccontextmanager
-    async def room_for(self, tenant: str, jobs: int, idempotency_key: str | None) -> AsyncIterator[None]:
-        """A repeat adds nothing, and must get its first answer even if the quota has filled since."""
+    async def reserve_quota(self, tenant: str, jobs: int, idempotency_key: str | None) -> AsyncIterator[None]:
+        """A repeated `idempotency_key` adds no job, so it is let through even if the quota is full."""
         async with AsyncExitStack() as stack:
             try:
-                await stack.enter_async_context(self.waiting_jobs.room_for(tenant, jobs))
-            except Refusal:
+                await stack.enter_async_context(self.waiting_jobs.reserve(tenant, jobs))
+            except HttpError:
                 if idempotency_key is None or not await self.run(
                     remote_leases.is_repeat(tenant, idempotency_key)
                 ):
@@ -155,7 +159,7 @@ class Service:
     async def report(self, reports: list[Report]) -> list[Receipt]:
         return await until_unlocked(self._apply_many if len(reports) > 1 else self._apply_one, reports)
 
-    async def _put(self, calls: list[Call[Any]]) -> list[Job[Any]]:
+    async def _enqueue_now(self, calls: list[Call[Any]]) -> list[Job[Any]]:
         jobs = await self.call(self.app.enqueue_many, calls)
         self.dispatcher.nudge()
         return jobs
@@ -171,5 +175,8 @@ class Service:
         return [self._tokens] * len(requests)
 
     async def _read_policies(self, requests: list[None]) -> list[dict[str, QueuePolicy]]:
-        self._policies = time.monotonic() + POLICY_AGE, await self.run(remote_leases.queue_policies())
+        self._policies = (
+            time.monotonic() + POLICY_CACHE_SECONDS,
+            await self.run(remote_leases.queue_policies()),
+        )
         return [self._policies[1]] * len(requests)

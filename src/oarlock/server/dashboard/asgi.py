@@ -1,26 +1,27 @@
-"""Answering ASGI requests with a site."""
+"""Adapts ASGI requests to the dashboard's `Handler`, which runs on threads."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from oarlock.server.dashboard.site import Site
-from oarlock.server.dashboard.web import MAX_FORM_BYTES, Request, Viewer
+from oarlock.server.dashboard.handler import Handler
+from oarlock.server.dashboard.http import MAX_FORM_BYTES, Request, Viewer
 
 Scope = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Any]]
 Send = Callable[[Any], Awaitable[None]]
 
 
-class Gateway:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        # Few threads, so that pages cannot take up the app's connections. A long change holds up no page.
+class AsgiAdapter:
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+        # Few threads, so that pages cannot use up the app's connections. Separate pools, so that a long bulk
+        # change blocks no page.
         self._readers = ThreadPoolExecutor(2, thread_name_prefix="oarlock-dashboard")
         self._writers = ThreadPoolExecutor(2, thread_name_prefix="oarlock-dashboard")
 
-    async def answer(
+    async def handle(
         self, scope: Scope, receive: Receive, send: Send, mount: str, path: str, viewer: Viewer | None = None
     ) -> None:
         body = bytearray()
@@ -48,7 +49,7 @@ class Gateway:
         )
         threads = self._writers if request.method == "POST" else self._readers
         response = await asyncio.get_running_loop().run_in_executor(
-            threads, self._site.answer, request, viewer
+            threads, self._handler.handle, request, viewer
         )
         lines = [*response.headers.items(), ("Content-Length", str(len(response.body)))]
         lines += [("Set-Cookie", cookie) for cookie in response.cookies]

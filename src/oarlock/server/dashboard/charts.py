@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from oarlock.server.dashboard.wording import compact, number, span
+from oarlock.server.formatting import compact, number, span
 from oarlock.store.reports.rollups import Figures, Period, Point
 
 # A chart is this high, and one unit wide for each slot. The browser stretches it.
 HEIGHT = 100
 BAR_WIDTH = 0.74
-# So that one job is visible beside thousands.
+# The least height of a bar, so that one job is visible beside thousands.
 LEAST_HEIGHT = 1.5
 
 _TIMES = {"hour": ("1 h ago", "30 min"), "day": ("24 h ago", "12 h"), "week": ("7 d ago", "3½ d")}
@@ -50,7 +50,7 @@ class Chart(NamedTuple):
     series: list[Series]
     # For each series, an SVG path.
     paths: list[str]
-    # For each slot, what pointing at it shows.
+    # Each slot's tooltip.
     tips: list[str]
     # The labels of the axes, from the top and from the left.
     scale: list[str]
@@ -105,7 +105,7 @@ def _paths(stacks: list[tuple[float, ...]], top: float) -> list[str]:
 
 
 def _round_count(most: float) -> float:
-    """Its half is whole too."""
+    """The top of a count's axis: a round number, and even, so that the middle label is whole."""
     size = 10 ** math.floor(math.log10(max(most, 1)))
     return float(
         next(step * size for step in (1, 2, 3, 4, 6, 8, 10) if step * size >= most and step * size % 2 == 0)

@@ -1,4 +1,4 @@
-"""Answering Django's requests with a site, so that its sessions and its login apply."""
+"""Adapts Django's requests to the dashboard's `Handler`, so that Django's sessions and login apply."""
 
 from collections.abc import Awaitable, Callable
 from importlib import import_module
@@ -6,8 +6,8 @@ from typing import Any
 
 from asgiref.sync import async_to_sync, sync_to_async
 
-from oarlock.server.dashboard.site import Site
-from oarlock.server.dashboard.web import Request, Viewer
+from oarlock.server.dashboard.handler import Handler
+from oarlock.server.dashboard.http import Request, Viewer
 
 # Django has no type annotations.
 conf, http, urls, transaction = (
@@ -15,7 +15,7 @@ conf, http, urls, transaction = (
 )
 
 
-def patterns(site: Site, identify: Callable[..., Awaitable[Viewer | None]]) -> list[Any]:
+def patterns(handler: Handler, identify: Callable[..., Awaitable[Viewer | None]]) -> list[Any]:
     def view(received: Any, path: str = "") -> Any:
         request = Request(
             method=received.method,
@@ -28,13 +28,14 @@ def patterns(site: Site, identify: Callable[..., Awaitable[Viewer | None]]) -> l
             client=received.META.get("REMOTE_ADDR"),
         )
         viewer = async_to_sync(identify)(received, lambda function, *args: sync_to_async(function)(*args))
-        response = site.answer(request, viewer)
+        response = handler.handle(request, viewer)
         sent = http.HttpResponse(response.body, status=response.status, headers=response.headers)
         for cookie in response.cookies:
             sent.cookies.load(cookie)
         return sent
 
-    vars(view)["csrf_exempt"] = True  # the site checks its own forms
-    for alias in conf.settings.DATABASES:  # on SQLite, Django's transaction would lock the site out
+    vars(view)["csrf_exempt"] = True  # the handler has its own CSRF check
+    # on SQLite, ATOMIC_REQUESTS would lock Oarlock's own connections out
+    for alias in conf.settings.DATABASES:
         transaction.non_atomic_requests(using=alias)(view)
     return [urls.path("", view, name="dashboard"), urls.path("<path:path>", view)]

@@ -8,10 +8,10 @@ from urllib.parse import urlencode
 
 from oarlock.app import App
 from oarlock.model.errors import ConfigurationError
-from oarlock.server.api.problems import Refusal
-from oarlock.server.dashboard.asgi import Gateway, Receive, Scope, Send
-from oarlock.server.dashboard.site import Site
-from oarlock.server.dashboard.web import Request, Response, Viewer, redirect
+from oarlock.server.dashboard.asgi import AsgiAdapter, Receive, Scope, Send
+from oarlock.server.dashboard.handler import Handler
+from oarlock.server.dashboard.http import Request, Response, Viewer, redirect
+from oarlock.server.errors import HttpError
 
 Authorize = Callable[[Any], Viewer | Awaitable[Viewer | None] | None]
 
@@ -27,40 +27,41 @@ class Dashboard:
         if not callable(authorize):
             raise ConfigurationError("authorize must be a function that returns a Viewer or None")
         self._authorize = authorize
-        self._site = _MountedSite(app, login_url)
-        self._gateway = Gateway(self._site)
+        self._handler = _MountedHandler(app, login_url)
+        self._asgi = AsgiAdapter(self._handler)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             viewer = await self._identify(scope, asyncio.to_thread)
             mount = scope.get("root_path", "").rstrip("/")
-            await self._gateway.answer(scope, receive, send, mount, scope["path"].removeprefix(mount), viewer)
+            await self._asgi.handle(scope, receive, send, mount, scope["path"].removeprefix(mount), viewer)
 
     @property
     def django_urls(self) -> tuple[list[Any], str, str]:
         """For `path("jobs/", dashboard.django_urls)`. The first page's name is `oarlock:dashboard`."""
         from oarlock.server.dashboard.django_views import patterns
 
-        return patterns(self._site, self._identify), "oarlock", "oarlock"
+        return patterns(self._handler, self._identify), "oarlock", "oarlock"
 
     async def _identify(self, request: object, in_thread: Callable[..., Awaitable[Any]]) -> Viewer | None:
         viewer = await in_thread(self._authorize, request)
         if inspect.isawaitable(viewer):
             viewer = await viewer
-        # Anything else, such as a user or a test's result, might have been meant as a no.
+        # Any other value, such as a user object or a bool, is refused: it might have been meant to deny
+        # access.
         if not isinstance(viewer, Viewer | None):
             raise ConfigurationError(f"authorize must return a Viewer or None, not {type(viewer).__name__}")
         return viewer
 
 
-class _MountedSite(Site):
+class _MountedHandler(Handler):
     def __init__(self, app: App, login_url: str | None) -> None:
         super().__init__(app)
         self._login_url = login_url
 
-    def turn_away(self, request: Request) -> Response:
+    def require_login(self, request: Request) -> Response:
         if self._login_url is None:
-            raise Refusal(403, "you may not see this dashboard")
+            raise HttpError(403, "you may not see this dashboard")
         wanted = request.url(request.path, **request.query) if request.method == "GET" else request.url("/")
         login_url = str(self._login_url)  # Django's may be lazy
         return redirect(login_url + ("&" if "?" in login_url else "?") + urlencode({"next": wanted}))

@@ -1,17 +1,17 @@
-"""How the queues are doing, and what needs somebody's attention."""
+"""Each queue's status, and the warnings about it that pages show."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from oarlock.model.graphs import WORKFLOW_SPEC
 from oarlock.model.records import QueueInfo
-from oarlock.server.dashboard.reasons import NO_WORKER_REMEDY, UNKNOWN_TASK_REMEDY, Reason
-from oarlock.server.dashboard.request_context import Visit
-from oarlock.server.dashboard.web import local_url
-from oarlock.server.dashboard.wording import clip, plural, span
-from oarlock.store.reports import job_search, queue_reads, rollups, worker_reads
+from oarlock.server.dashboard.http import local_url
+from oarlock.server.dashboard.job_lists import group_failures
+from oarlock.server.dashboard.request_context import RequestContext
+from oarlock.server.dashboard.wait_reasons import NO_WORKER_REMEDY, UNKNOWN_TASK_REMEDY, Reason
+from oarlock.server.formatting import clip, plural, span
+from oarlock.store.reports import queue_reads, rollups, worker_reads
 from oarlock.store.reports.depths import STATES
-from oarlock.store.reports.job_search import Grouped, Search, SearchState
 from oarlock.store.reports.rollups import Figures
 
 # A ready job that has waited for this many seconds is late.
@@ -22,7 +22,7 @@ SEARCH_SECONDS = 0.01
 class Queue(NamedTuple):
     info: QueueInfo
     last_hour: Figures
-    # In a word or two, and the class that colours them.
+    # A word or two, and the CSS class that colours them.
     status: str
     tone: str
 
@@ -32,28 +32,25 @@ class Queue(NamedTuple):
         return jobs, any(state in self.info.capped for state in states)
 
 
-def troubled(visit: Visit, state: SearchState, tenant: str | None) -> Grouped:
-    chosen = Search(state=state, tenant=tenant, unreplayed=True)
-    return visit.run(job_search.group(chosen, "queue" if state == "dead_letter" else "error", SEARCH_SECONDS))
-
-
-def queues(visit: Visit, tenant: str | None, *also: str) -> list[Queue]:
-    """Those that have jobs, settings or workers of their own, or that had jobs in the last day."""
-    hour = visit.run(rollups.by_queue("hour", tenant))
-    day = visit.site.remember(("queues", tenant), 30, lambda: visit.run(rollups.by_queue("day", tenant)))
+def queues(context: RequestContext, tenant: str | None, *also: str) -> list[Queue]:
+    """The queues that have jobs, settings or workers of their own, or had jobs in the last day."""
+    hour = context.run(rollups.by_queue("hour", tenant))
+    day = context.site.cached(("queues", tenant), 30, lambda: context.run(rollups.by_queue("day", tenant)))
     named = {
-        name for worker in visit.run(worker_reads.workers()) if worker.alive for name in worker.queues or ()
+        name for worker in context.run(worker_reads.workers()) if worker.alive for name in worker.queues or ()
     }
     used = {*also, *hour, *day, *(named if tenant is None else ())}
-    remote = visit.run(worker_reads.queues_leased_remotely())
+    remote = context.run(worker_reads.queues_leased_remotely())
     # A worker takes the copies in a dead-letter queue only if it names the queue.
-    dead_letters = {group.shared for group in troubled(visit, "dead_letter", tenant).groups} - named
+    copies = group_failures(context, SEARCH_SECONDS, state="dead_letter", tenant=tenant)
+    dead_letters = {group.shared for group in copies.groups} - named
     listed = [
         Queue(info, hour.get(info.name) or Figures(), *_status(info, remote, dead_letters))
-        for info in visit.site.census.queues(tenant, used)
+        for info in context.site.queue_stats.queues(tenant, used)
         if info.name != WORKFLOW_SPEC.queue  # no worker claims from it
     ]
-    # That an operator has configured or paused a queue is no reason for a tenant to learn its name.
+    # A queue that an operator has only configured or paused is hidden, so that a tenant cannot learn its
+    # name.
     return [
         queue
         for queue in listed
@@ -68,7 +65,7 @@ def _status(info: QueueInfo, remote: set[str], dead_letters: set[str]) -> tuple[
     leased_remotely = info.name in remote
     if info.paused:
         return "paused", "warn"
-    # Copies that no worker is to take have no age.
+    # `oldest_ready_age` leaves out dead-letter copies, unless a worker names their queue.
     has_other_jobs = info.oldest_ready_age is not None or info.scheduled or info.blocked
     if info.name in dead_letters and not has_other_jobs and not leased_remotely:
         return "dead letters", "info"
@@ -83,16 +80,16 @@ def _status(info: QueueInfo, remote: set[str], dead_letters: set[str]) -> tuple[
     return "waiting" if info.blocked or info.scheduled else "empty", "idle"
 
 
-def concerns(visit: Visit, queue: Queue, tenant: str | None) -> Iterator[Reason]:
+def concerns(context: RequestContext, queue: Queue, tenant: str | None) -> Iterator[Reason]:
     info, name = queue.info, f"“{queue.info.name}”"
     count, capped = queue.depth("ready", "scheduled", "blocked", "running")
     jobs = ("at least " if capped and count else "") + plural(count, "unfinished job")
     link = "Jobs", local_url("/jobs", queue=info.name, state="ready" if info.ready else None, tenant=tenant)
     match queue.status:
         case "paused":
-            paused_for = visit.run(queue_reads.paused_tenants(info.name))
+            paused_for = context.run(queue_reads.paused_tenants(info.name))
             whose = tenant if tenant in paused_for else None
-            resume = (info.name, whose) if whose or visit.is_operator else None
+            resume = (info.name, whose) if whose or context.is_operator else None
             yield Reason("warn", f"The queue {name} is paused, with {jobs}.", resume=resume)
         case "no worker" if queue.tone == "bad":
             yield Reason("bad", f"The queue {name} has {jobs} and no live worker.", NO_WORKER_REMEDY, link)

@@ -1,23 +1,21 @@
-"""What a page is given: who asked for what, the database, and ways to answer."""
+"""`RequestContext`, which every page receives: the request, the viewer, the database and responses."""
 
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from oarlock.server.api.problems import Refusal
-from oarlock.server.dashboard.fields import Fields
-from oarlock.server.dashboard.web import Request, Response, Viewer, local_url, redirect
+from oarlock.server.dashboard.form_fields import Fields
+from oarlock.server.dashboard.http import Request, Response, Viewer, local_url, redirect
+from oarlock.server.dashboard.site import Site
+from oarlock.server.errors import HttpError
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
 from oarlock.store.database.operation import Op, T, now
 
-if TYPE_CHECKING:
-    from oarlock.server.dashboard.site import Site
-
 Page = TypeVar("Page", bound=Callable[..., Response])
 
-# With no dot or second slash in its path, it cannot lead out of the dashboard.
-_WITHIN = re.compile(r"/(?:\w+/)*\w*(?:\?[\w.~%&=+-]*)?", re.ASCII)
+# No dot and no double slash in the path, so that a redirect to it cannot leave the dashboard.
+_LOCAL_URL = re.compile(r"/(?:\w+/)*\w*(?:\?[\w.~%&=+-]*)?", re.ASCII)
 
 
 class Route(NamedTuple):
@@ -27,7 +25,7 @@ class Route(NamedTuple):
 
 
 class Routes(list[Route]):
-    """`ID` in a path is a number, which is passed to the page."""
+    """The pages of one module. `ID` in a path matches a number, which is passed to the page."""
 
     def get(self, path: str) -> Callable[[Page], Page]:
         return self._add("GET", path)
@@ -43,8 +41,8 @@ class Routes(list[Route]):
         return add
 
 
-class Visit:
-    def __init__(self, site: "Site", request: Request, viewer: Viewer) -> None:
+class RequestContext:
+    def __init__(self, site: Site, request: Request, viewer: Viewer) -> None:
         self.site = site
         self.app = site.app
         self.request = request
@@ -64,30 +62,32 @@ class Visit:
         return self.viewer.tenant is None
 
     def tenant_in(self, fields: Fields) -> str | None:
-        """The tenant that a filter or a form is about. A tenant has no choice."""
+        """The tenant that a filter or a form names. A viewer who is a tenant always gets their own."""
         return self.viewer.tenant or fields.name("tenant")
 
     def check_owner(self, tenant: str | None, what: str) -> None:
         if self.viewer.tenant not in (None, tenant):
-            raise Refusal(404, f"no such {what}")
+            raise HttpError(404, f"no such {what}")
 
     def check_operator(self) -> None:
         if not self.is_operator:
-            raise Refusal(403, "this concerns every tenant, so it is for operators only")
+            raise HttpError(403, "this concerns every tenant, so it is for operators only")
 
-    def show(self, template: str, *, status: int = 200, **values: Any) -> Response:
+    def render(self, template: str, *, status: int = 200, **values: Any) -> Response:
         return self.site.render(self.request, self.viewer, template, status, {"now": self.now} | values)
 
-    def go(self, path: str, /, **parameters: object) -> Response:
+    def redirect(self, path: str, /, **parameters: object) -> Response:
         return redirect(self.request.url(path, **parameters))
 
-    def done(self, message: str, path: str | None = None, /, **parameters: object) -> Response:
-        """Go to a page, by default the one that the form was on, and say there what was done."""
-        target = local_url(path, **parameters) if path else within(self.form.text("back"))
+    def redirect_with_notice(
+        self, message: str, path: str | None = None, /, **parameters: object
+    ) -> Response:
+        """Redirect to `path`, by default the form's own page, and show `message` there."""
+        target = local_url(path, **parameters) if path else safe_local_url(self.form.text("back"))
         response = redirect(self.request.base + target)
-        self.site.announce(self.request, self.viewer, response, message)
+        self.site.set_notice(self.request, self.viewer, response, message)
         return response
 
 
-def within(target: str) -> str:
-    return target if _WITHIN.fullmatch(target) else "/"
+def safe_local_url(target: str) -> str:
+    return target if _LOCAL_URL.fullmatch(target) else "/"

@@ -1,4 +1,4 @@
-"""Signed cookies, and the tokens that show a form to be one of ours."""
+"""Signed cookies and CSRF tokens."""
 
 import hmac
 import secrets
@@ -8,28 +8,28 @@ from typing import Any
 
 import jwt
 
-from oarlock.server.api.problems import Refusal
-from oarlock.server.dashboard.web import Request, Response, Viewer
+from oarlock.server.dashboard.http import Request, Response, Viewer
+from oarlock.server.errors import HttpError
 
 BROWSER_COOKIE = "oarlock_browser"
 
 
-class Seals:
+class TokenSigner:
     def __init__(self, read_secret: Callable[[], str]) -> None:
         self._read_secret = read_secret
         self._secret = b""
 
-    def seal(
-        self, request: Request, response: Response, name: str, claims: dict[str, Any], life: int
+    def set_signed_cookie(
+        self, request: Request, response: Response, name: str, claims: dict[str, Any], max_age: int
     ) -> None:
-        sealed = jwt.encode(claims | {"exp": int(time.time()) + life}, self._sign(name))
-        set_cookie(request, response, name, sealed, life)
+        token = jwt.encode(claims | {"exp": int(time.time()) + max_age}, self._sign(name))
+        set_cookie(request, response, name, token, max_age)
 
-    def unseal(self, request: Request, name: str) -> dict[str, Any] | None:
-        if not (sealed := request.cookie(name)):
+    def read_signed_cookie(self, request: Request, name: str) -> dict[str, Any] | None:
+        if not (token := request.cookie(name)):
             return None
         try:
-            return jwt.decode(sealed, self._sign(name), ["HS256"])
+            return jwt.decode(token, self._sign(name), ["HS256"])
         except (jwt.PyJWTError, RecursionError):
             return None
 
@@ -42,17 +42,19 @@ class Seals:
     def check_form(self, request: Request, viewer: Viewer | None) -> None:
         expected = self._sign(f"form {request.cookie(BROWSER_COOKIE)} {viewer!a}")
         if not hmac.compare_digest(request.form.get("csrf", "").encode(), expected.encode()):
-            raise Refusal(403, "the form is not from this session: go back, reload the page and try again")
+            raise HttpError(403, "the form is not from this session: go back, reload the page and try again")
 
     def _sign(self, text: str) -> str:
         self._secret = self._secret or self._read_secret().encode()
         return hmac.new(self._secret, text.encode(), "sha256").hexdigest()
 
 
-def set_cookie(request: Request, response: Response, name: str, value: str, life: int | None = None) -> None:
+def set_cookie(
+    request: Request, response: Response, name: str, value: str, max_age: int | None = None
+) -> None:
     cookie = f"{name}={value}; Path={request.base or '/'}; HttpOnly; SameSite=Lax"
-    if life is not None:
-        cookie += f"; Max-Age={life}"
+    if max_age is not None:
+        cookie += f"; Max-Age={max_age}"
     if "https" in (request.scheme, request.headers.get("x-forwarded-proto")):
         cookie += "; Secure"
     response.cookies.append(cookie)

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, TypedDict, cast, get_args
 
 import msgspec
 
 from oarlock.model import checks, codec, graphs
 from oarlock.model.graphs import Node, OnFailure
-from oarlock.model.records import moment
+from oarlock.model.records import FINAL_STATES, moment
 from oarlock.store.database.operation import Op, query
 from oarlock.store.jobs.selection import Selection
 
@@ -84,6 +84,13 @@ class WorkflowFilter(TypedDict, total=False):
     created_before: datetime | None
 
 
+def status_of(state: str, blocked_on: str | None, reason: str | None) -> Status:
+    """A workflow's status, from its job. `_WITH_STATUS` is the same rule in SQL."""
+    if state not in FINAL_STATES:
+        return "running" if blocked_on == "steps" else "created"
+    return cast(Status, reason if reason == "partially_failed" else state)
+
+
 def selecting(filters: Mapping[str, Any], *ids: int) -> Selection:
     for field in filters:
         checks.choice("a filter", field, WorkflowFilter.__annotations__)
@@ -118,9 +125,6 @@ def _workflow(row: Any, runs: int, steps: Mapping[str, Any]) -> WorkflowInfo:
     job_id, tenant, state, blocked_on, reason, args, last_error, parent_id, meta, *times = row
     created_at, started_at, finished_at = times
     declared = graphs.load_graph(args)
-    status = reason if reason == "partially_failed" else state
-    if finished_at is None:
-        status = "running" if blocked_on == "steps" else "created"
     results = {
         node.name: codec.peek(found[1])
         for node in declared.steps
@@ -130,7 +134,7 @@ def _workflow(row: Any, runs: int, steps: Mapping[str, Any]) -> WorkflowInfo:
         id=job_id,
         name=declared.name,
         tenant=tenant or None,
-        status=status,
+        status=status_of(state, blocked_on, reason),
         error=last_error.partition(": ")[2] if state == "failed" and last_error else None,
         steps=[_step(node, steps.get(node.name), finished_at) for node in declared.steps],
         context={name: codec.peek(bytes(value).decode()) for name, value in declared.context.items()}

@@ -1,8 +1,7 @@
-"""Schedules."""
+"""The routes for schedules, which the protocol calls crons."""
 
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
 
 import msgspec
 from litestar import Router, delete, get, post
@@ -11,12 +10,13 @@ from litestar.params import FromPath, JSONBody
 
 from oarlock.model.errors import InvalidJob
 from oarlock.model.recurrence.definition import CatchUp, Overlap
-from oarlock.server.api.configs import Config, ConfigRequest, Name, Seconds, binder, describe_spec
+from oarlock.model.unset import given
 from oarlock.server.api.ids import id_in_path, to_uuid
+from oarlock.server.api.job_config import Config, ConfigRequest, Name, Seconds, binder, describe_spec
+from oarlock.server.api.job_views import Object, as_object
 from oarlock.server.api.paging import Page, Paging
 from oarlock.server.api.requests import ApiRequest, tenants_only
 from oarlock.server.api.routes.jobs import JobCreated
-from oarlock.server.api.views import Object, as_object
 from oarlock.store.database.operation import now
 from oarlock.store.reports import schedule_reads
 from oarlock.store.schedules import schedules
@@ -30,7 +30,7 @@ class NewCron(msgspec.Struct, forbid_unknown_fields=True):
     payload: Object | None = None
     queue: Name | None = None
     config: ConfigRequest | None = None
-    # From here on, Oarlock's own.
+    # The fields below are Oarlock's additions to QueueFlow's protocol.
     timezone: Name | None = None
     catch_up: CatchUp | None = None
     catch_up_secs: Seconds | None = None
@@ -54,7 +54,7 @@ class Cron(msgspec.Struct):
     queue_name: str
     tenant_id: str | None
     last_enqueued_at: datetime | None
-    # From here on, Oarlock's own.
+    # The fields below are Oarlock's additions to QueueFlow's protocol.
     timezone: str
     state: ScheduleState
     error: str | None
@@ -70,14 +70,9 @@ async def create_cron(request: ApiRequest, data: JSONBody[NewCron]) -> CronCreat
     if data.catch_up is not None and data.catch_up_secs is not None:
         raise InvalidJob("give catch_up or catch_up_secs, not both")
     call = (await binder(request)).bind_for_later(data.task_name, data.payload, data.config, data.queue)
-    options: dict[str, Any] = {
-        "tz": data.timezone,
-        "catch_up": data.catch_up or data.catch_up_secs,
-        "overlap": data.overlap,
-    }
-    given = {name: value for name, value in options.items() if value is not None}
+    options = given(tz=data.timezone, catch_up=data.catch_up or data.catch_up_secs, overlap=data.overlap)
     info = await request.service.call(
-        request.service.app.schedules.create, data.name, data.cron_expr, call, **given
+        request.service.app.schedules.create, data.name, data.cron_expr, call, **options
     )
     return CronCreated(to_uuid(info.id))
 
@@ -93,37 +88,37 @@ async def list_crons(request: ApiRequest, paging: NamedDependency[Paging]) -> Cr
 @get("/cron/{id:str}")
 async def get_cron(request: ApiRequest, id: FromPath[str]) -> Cron:
     """Read a schedule."""
-    return (await _show_all(request, [await _own_cron(request, id)]))[0]
+    return (await _show_all(request, [await _visible_cron(request, id)]))[0]
 
 
 @delete("/cron/{id:str}")
 async def delete_cron(request: ApiRequest, id: FromPath[str]) -> None:
     """Delete a schedule. The jobs it has enqueued stay."""
-    await request.service.call(request.service.app.schedules.delete, (await _own_cron(request, id)).id)
+    await request.service.call(request.service.app.schedules.delete, (await _visible_cron(request, id)).id)
 
 
 @post("/cron/{id:str}/pause", status_code=204)
 async def pause_cron(request: ApiRequest, id: FromPath[str]) -> None:
     """Pause a schedule."""
-    await request.service.call(request.service.app.schedules.pause, (await _own_cron(request, id)).id)
+    await request.service.call(request.service.app.schedules.pause, (await _visible_cron(request, id)).id)
 
 
 @post("/cron/{id:str}/resume", status_code=204)
 async def resume_cron(request: ApiRequest, id: FromPath[str]) -> None:
     """Resume a schedule, counting from now."""
-    await request.service.call(request.service.app.schedules.resume, (await _own_cron(request, id)).id)
+    await request.service.call(request.service.app.schedules.resume, (await _visible_cron(request, id)).id)
 
 
 @post("/cron/{id:str}/trigger")
 async def trigger_cron(request: ApiRequest, id: FromPath[str]) -> JobCreated:
     """Enqueue one extra job now."""
-    stored, service = await _own_cron(request, id), request.service
-    async with service.waiting_jobs.room_for(stored.definition.tenant, 1):
+    stored, service = await _visible_cron(request, id), request.service
+    async with service.waiting_jobs.reserve(stored.definition.tenant, 1):
         job = await service.call(service.app.schedules.trigger, stored.id)
     return JobCreated(to_uuid(job.id), job.created)
 
 
-async def _own_cron(request: ApiRequest, text: str) -> Stored:
+async def _visible_cron(request: ApiRequest, text: str) -> Stored:
     stored = await request.service.run(schedules.find(id_in_path(text, "schedule"), None))
     request.check_owner(stored.definition.tenant, "schedule")
     return stored
@@ -145,7 +140,7 @@ def _show(stored: Stored, at: float) -> Cron:
         cron_expr=info.rule,
         task_name=info.task,
         enabled=not info.paused and info.next_at is not None,
-        # The protocol needs a time even of a schedule that has run out.
+        # The protocol requires a time even for a schedule that will never fire again.
         next_run_at=info.next_at or info.last_due_at or info.created_at,
         created_at=info.created_at,
         payload=None if config is None else as_object(stored.definition.args),

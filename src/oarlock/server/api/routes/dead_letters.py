@@ -10,10 +10,10 @@ from litestar.params import FromPath, FromQuery, JSONBody
 from oarlock.model import codec
 from oarlock.model.records import moment
 from oarlock.server.api.ids import id_in_path, to_uuid
+from oarlock.server.api.job_views import error_text
 from oarlock.server.api.paging import Bulk, Page, Paging
-from oarlock.server.api.problems import Refusal
 from oarlock.server.api.requests import ApiRequest, tenants_only
-from oarlock.server.api.views import error_text
+from oarlock.server.errors import HttpError
 from oarlock.store.jobs import dead_letters
 from oarlock.store.jobs.selection import Selection
 from oarlock.store.reports import job_search
@@ -78,15 +78,15 @@ async def list_dead_letters(
 @get("/dlq/{id:str}")
 async def get_dead_letter(request: ApiRequest, id: FromPath[str]) -> DeadLetter:
     """Read a dead letter."""
-    return _show(await _own_letter(request, id))
+    return _show(await _visible_letter(request, id))
 
 
 @post("/dlq/{id:str}/replay")
 async def replay_dead_letter(request: ApiRequest, id: FromPath[str]) -> Replay:
     """Enqueue a dead letter's job afresh. This works once."""
-    letter = _show(await _own_letter(request, id))
+    letter = _show(await _visible_letter(request, id))
     if letter.replay_job_id or (job_id := (await _replay(request, [letter.id]))[0].job_id) is None:
-        raise Refusal(409, "the dead letter has already been replayed")
+        raise HttpError(409, "the dead letter has already been replayed")
     return Replay(job_id)
 
 
@@ -104,7 +104,7 @@ async def replay_dead_letters(request: ApiRequest, data: JSONBody[Bulk | None] =
 
 async def _replay(request: ApiRequest, ids: list[int]) -> list[ReplayOutcome]:
     service = request.service
-    async with service.waiting_jobs.room_for(request.user.tenant, len(ids)):
+    async with service.waiting_jobs.reserve(request.user.tenant, len(ids)):
         done, _ = await service.run(dead_letters.replay(ids, None))
     rows = await service.run(job_search.rows_by_id(done))
     replays = {row.id: _show(row).replay_job_id for row in rows}
@@ -116,12 +116,12 @@ async def _replay(request: ApiRequest, ids: list[int]) -> list[ReplayOutcome]:
     ]
 
 
-async def _own_letter(request: ApiRequest, text: str) -> JobRow:
+async def _visible_letter(request: ApiRequest, text: str) -> JobRow:
     for row in await request.service.run(job_search.rows_by_id([id_in_path(text, "dead letter")])):
         if row.state == "failed":
             request.check_owner(row.tenant, "dead letter")
             return row
-    raise Refusal(404, "no such dead letter")
+    raise HttpError(404, "no such dead letter")
 
 
 def _select(request: ApiRequest, queue: str | None, task: str | None, replayed: bool | None) -> Selection:

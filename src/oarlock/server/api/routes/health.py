@@ -8,8 +8,8 @@ import msgspec
 from litestar import Response, Router, get
 
 from oarlock.model.errors import DatabaseUnavailable
-from oarlock.server.api.problems import Refusal
 from oarlock.server.api.requests import ApiRequest, authenticate
+from oarlock.server.errors import HttpError
 from oarlock.store.database.operation import now
 
 VERSION = version("oarlock")
@@ -43,7 +43,7 @@ async def get_ready(request: ApiRequest) -> Readiness:
 @get("/metrics", include_in_schema=False)
 async def get_metrics(request: ApiRequest) -> Response[bytes]:
     if not authenticate(request).admin:
-        raise Refusal(403, "the metrics cover every tenant, and need the admin token")
+        raise HttpError(403, "the metrics cover every tenant, and need the admin token")
     exporter = request.service.exporter
     return Response(await asyncio.to_thread(exporter.render), media_type=exporter.media_type)
 

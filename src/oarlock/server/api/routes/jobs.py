@@ -13,13 +13,13 @@ from litestar.response import Stream
 from oarlock.model import checks
 from oarlock.model.errors import InvalidJob
 from oarlock.model.records import FINAL_STATES, WAITING_STATES
-from oarlock.server.api import streams
-from oarlock.server.api.configs import ConfigRequest, Name, binder
+from oarlock.server.api import event_streams
 from oarlock.server.api.ids import id_in_path, to_uuid
+from oarlock.server.api.job_config import ConfigRequest, Name, binder
+from oarlock.server.api.job_views import Job, Object, Status, show_job
 from oarlock.server.api.paging import Bulk, Page, Paging, clamp
-from oarlock.server.api.problems import Refusal
 from oarlock.server.api.requests import ApiRequest, tenants_only
-from oarlock.server.api.views import Job, Object, Status, show_job
+from oarlock.server.errors import HttpError
 from oarlock.store.jobs.result_waiters import Waiters
 from oarlock.store.jobs.selection import Selection
 from oarlock.store.reports import job_search
@@ -120,7 +120,7 @@ async def list_jobs(
 @get("/jobs/{id:str}")
 async def get_job(request: ApiRequest, id: FromPath[str]) -> Job:
     """Read a job."""
-    return show_job(await _own_job(request, id))
+    return show_job(await _visible_job(request, id))
 
 
 @get("/jobs/{id:str}/result")
@@ -130,15 +130,15 @@ async def wait_for_job(
     wait_secs: Annotated[int, QueryParameter(description=f"Clamped to 0..{MAX_RESULT_WAIT}.")] = 30,
 ) -> Job:
     """Read a job once it has ended, or as it is when the wait is over."""
-    row, service = await _own_job(request, id), request.service
+    row, service = await _visible_job(request, id), request.service
     if row.state in FINAL_STATES:
         return show_job(row)
     with service.database.per_process(Waiters).watching(row.id) as ending:
         await request.wait_for(asyncio.wrap_future(ending), clamp(wait_secs, 0, 0, MAX_RESULT_WAIT))
-    return show_job(await _own_job(request, id))
+    return show_job(await _visible_job(request, id))
 
 
-@get("/jobs/{id:str}/events", media_type=streams.MEDIA_TYPE)
+@get("/jobs/{id:str}/events", media_type=event_streams.MEDIA_TYPE)
 async def stream_job_events(
     request: ApiRequest,
     id: FromPath[str],
@@ -148,20 +148,20 @@ async def stream_job_events(
 ) -> Stream:
     """Follow a job as server-sent events, until it ends."""
 
-    async def read() -> streams.Snapshot:
-        job = show_job(await _own_job(request, id))
-        gist = job.status, job.retry_count, progress and job.progress
-        return streams.Snapshot(job, gist, job.status in FINAL_STATES)
+    async def read() -> event_streams.Snapshot:
+        job = show_job(await _visible_job(request, id))
+        version = job.status, job.retry_count, progress and job.progress
+        return event_streams.Snapshot(job, version, job.status in FINAL_STATES)
 
-    return await streams.follow(request.service, request.service.job_watcher, id_in_path(id), read)
+    return await event_streams.follow(request.service, request.service.job_changes, id_in_path(id), read)
 
 
 @post("/jobs/{id:str}/cancel", status_code=204)
 async def cancel_job(request: ApiRequest, id: FromPath[str]) -> None:
     """Cancel a job, even a running one."""
-    row, service = await _own_job(request, id), request.service
+    row, service = await _visible_job(request, id), request.service
     if row.cancelling or not await service.call(service.app.jobs.cancel, ids=[row.id]):
-        raise Refusal(409, "the job has already ended")
+        raise HttpError(409, "the job has already ended")
 
 
 @post("/jobs/cancel", status_code=200)
@@ -179,16 +179,16 @@ async def cancel_jobs(request: ApiRequest, data: JSONBody[CancelJobs | None] = N
 @post("/jobs/{id:str}/signal", status_code=204)
 async def signal_job(request: ApiRequest, id: FromPath[str], data: JSONBody[Signal]) -> None:
     """Send a value to a durable task's wait_for, now or when it gets there."""
-    row, service = await _own_job(request, id), request.service
+    row, service = await _visible_job(request, id), request.service
     if not await service.call(service.app.signal, row.id, data.name, data.value):
-        raise Refusal(409, "the job has already ended")
+        raise HttpError(409, "the job has already ended")
 
 
-async def _own_job(request: ApiRequest, text: str) -> JobRow:
+async def _visible_job(request: ApiRequest, text: str) -> JobRow:
     for row in await request.service.run(job_search.rows_by_id([id_in_path(text)])):
         request.check_owner(row.tenant, "job")
         return row
-    raise Refusal(404, "no such job")
+    raise HttpError(404, "no such job")
 
 
 def _select(request: ApiRequest, status: str | None, **filters: Any) -> Selection:

@@ -1,4 +1,4 @@
-"""Queues, totals, and what the server knows of the caller."""
+"""The routes for queues, totals, known tasks and the caller's identity."""
 
 from collections.abc import Collection
 from typing import Literal
@@ -10,7 +10,7 @@ from litestar.params import FromPath
 
 from oarlock.model.graphs import WORKFLOW_SPEC
 from oarlock.model.records import QueueInfo
-from oarlock.server.api.configs import strict_queue_name
+from oarlock.server.api.job_config import strict_queue_name
 from oarlock.server.api.requests import ApiRequest, tenants_only
 from oarlock.store.reports import tenant_totals, worker_reads
 
@@ -53,7 +53,8 @@ async def list_queues(request: ApiRequest) -> Queues:
     """The backlog of every queue that the tenant has unfinished or recent jobs in, or has paused."""
     tenant = request.user.view
     used = await request.service.run(tenant_totals.used_queues(tenant))
-    # That an operator has configured or paused a queue is no reason for a tenant to learn its name.
+    # A queue that an operator has only configured or paused is hidden, so that a tenant cannot learn its
+    # name.
     return Queues(
         [
             _show(queue)
@@ -111,7 +112,7 @@ async def who_am_i(request: ApiRequest) -> Identity:
 
 
 async def _queues(request: ApiRequest, also: Collection[str] = ()) -> list[QueueInfo]:
-    return await request.service.call(request.service.census.queues, request.user.view, also)
+    return await request.service.call(request.service.queue_stats.queues, request.user.view, also)
 
 
 async def _backlog(request: ApiRequest, name: str) -> Queue:

@@ -1,4 +1,4 @@
-"""Workflows."""
+"""The routes for starting, reading, cancelling and retrying workflows."""
 
 from contextvars import copy_context
 from typing import Annotated, Literal
@@ -11,13 +11,20 @@ from litestar.response import Stream
 
 from oarlock.client.diagram import mermaid
 from oarlock.model import conditions, graphs
-from oarlock.server.api import streams
-from oarlock.server.api.configs import binder
-from oarlock.server.api.graphs import NewWorkflow, StepState, Workflow, declare, show_steps, show_workflow
+from oarlock.server.api import event_streams
 from oarlock.server.api.ids import id_in_path, to_uuid
+from oarlock.server.api.job_config import binder
 from oarlock.server.api.paging import Page, Paging
-from oarlock.server.api.problems import Refusal
 from oarlock.server.api.requests import ApiRequest, tenants_only
+from oarlock.server.api.workflow_views import (
+    NewWorkflow,
+    StepState,
+    Workflow,
+    declare,
+    show_steps,
+    show_workflow,
+)
+from oarlock.server.errors import HttpError
 from oarlock.store.reports import workflow_reads
 from oarlock.store.reports.pagination import Window
 from oarlock.store.reports.workflow_reads import WorkflowRow
@@ -58,11 +65,11 @@ async def create_workflow(
     service, tenant, steps = request.service, request.user.tenant, data.all_steps()
     request.check_batch("steps", steps)
     flow, key = declare(data, await binder(request)), (idempotency_key or "").strip()
-    # Apart from jobs' keys, or the answer could be the id of a job.
+    # Prefixed, so that a job with the same Idempotency-Key is not returned as the workflow.
     stored_key = f"workflow:{key}" if key else None
-    async with service.room_for(tenant, len(steps) + _first_items(data), stored_key):
+    async with service.reserve_quota(tenant, len(steps) + _first_items(data), stored_key):
         job = await service.call(
-            copy_context().run,  # which holds the request's trace
+            copy_context().run,  # the context holds the request's trace
             service.app.start,
             flow,
             tenant=tenant or None,
@@ -73,7 +80,7 @@ async def create_workflow(
 
 
 def _first_items(flow: NewWorkflow) -> int:
-    """How many jobs the first steps' fan-outs add to the one that each step is counted for."""
+    """The extra jobs that the first steps fan out into, beyond the one counted for each step."""
     context = graphs.load_fields(graphs.dump(flow.context or {}))
     first = [step for step in flow.steps if not step.depends_on]
     lists = [conditions.look_up(context, step.fan_out.path.split(".")) for step in first if step.fan_out]
@@ -95,13 +102,13 @@ async def list_workflows(
 @get("/workflows/{id:str}")
 async def get_workflow(request: ApiRequest, id: FromPath[str]) -> Workflow:
     """Read a workflow."""
-    return show_workflow(await _own_workflow(request, id))
+    return show_workflow(await _visible_workflow(request, id))
 
 
 @get("/workflows/{id:str}/steps")
 async def get_workflow_step_states(request: ApiRequest, id: FromPath[str]) -> StepStates:
     """How far each step has got."""
-    return StepStates(show_steps(await _own_workflow(request, id)))
+    return StepStates(show_steps(await _visible_workflow(request, id)))
 
 
 @get("/workflows/{id:str}/diagram")
@@ -109,46 +116,46 @@ async def get_workflow_diagram(
     request: ApiRequest, id: FromPath[str], states: FromQuery[bool] = False
 ) -> Diagram:
     """The graph in Mermaid's notation. With states, each step is coloured by its status."""
-    return Diagram("mermaid", mermaid((await _own_workflow(request, id)).info, states=states))
+    return Diagram("mermaid", mermaid((await _visible_workflow(request, id)).info, states=states))
 
 
-@get("/workflows/{id:str}/events", media_type=streams.MEDIA_TYPE)
+@get("/workflows/{id:str}/events", media_type=event_streams.MEDIA_TYPE)
 async def stream_workflow_events(request: ApiRequest, id: FromPath[str]) -> Stream:
     """Follow a workflow as server-sent events, until it ends."""
 
-    async def read() -> streams.Snapshot:
-        row = await _own_workflow(request, id)
+    async def read() -> event_streams.Snapshot:
+        row = await _visible_workflow(request, id)
         shown = show_workflow(row)
         event = WorkflowEvent(shown.id, shown.status, show_steps(row), shown.error_message)
-        return streams.Snapshot(event, event, shown.completed_at is not None)
+        return event_streams.Snapshot(event, event, shown.completed_at is not None)
 
     service = request.service
-    return await streams.follow(service, service.workflow_watcher, id_in_path(id, "workflow"), read)
+    return await event_streams.follow(service, service.workflow_changes, id_in_path(id, "workflow"), read)
 
 
 @post("/workflows/{id:str}/cancel", status_code=204)
 async def cancel_workflow(request: ApiRequest, id: FromPath[str]) -> None:
     """Cancel a workflow and its unfinished steps."""
-    row, service = await _own_workflow(request, id), request.service
+    row, service = await _visible_workflow(request, id), request.service
     if not await service.call(service.app.workflows.cancel, row.info.id):
-        raise Refusal(409, "the workflow has already ended")
+        raise HttpError(409, "the workflow has already ended")
 
 
 @post("/workflows/{id:str}/retry", status_code=204)
 async def retry_workflow(request: ApiRequest, id: FromPath[str]) -> None:
     """Run the steps that did not complete again."""
-    row, service = await _own_workflow(request, id), request.service
-    async with service.waiting_jobs.room_for(row.info.tenant or "", 1):
+    row, service = await _visible_workflow(request, id), request.service
+    async with service.waiting_jobs.reserve(row.info.tenant or "", 1):
         if not await service.call(service.app.workflows.retry, row.info.id):
-            raise Refusal(409, "only a workflow that failed or was cancelled can be retried")
+            raise HttpError(409, "only a workflow that failed or was cancelled can be retried")
 
 
-async def _own_workflow(request: ApiRequest, text: str) -> WorkflowRow:
+async def _visible_workflow(request: ApiRequest, text: str) -> WorkflowRow:
     selection = graph_reads.selecting({}, id_in_path(text, "workflow"))
     for row in (await request.service.run(workflow_reads.workflows(selection, Window(1))))[0]:
         request.check_owner(row.info.tenant, "workflow")
         return row
-    raise Refusal(404, "no such workflow")
+    raise HttpError(404, "no such workflow")
 
 
 router = Router(

@@ -8,15 +8,15 @@ import msgspec
 from oarlock.client.bulk import BATCH
 from oarlock.model.errors import InvalidJob
 from oarlock.model.records import WAITING_STATES
-from oarlock.server.dashboard import listing
-from oarlock.server.dashboard.fields import Fields
-from oarlock.server.dashboard.request_context import Routes, Visit, within
-from oarlock.server.dashboard.web import Response
-from oarlock.server.dashboard.wording import plural
+from oarlock.server.dashboard import job_lists
+from oarlock.server.dashboard.form_fields import Fields
+from oarlock.server.dashboard.http import Response
+from oarlock.server.dashboard.request_context import RequestContext, Routes, safe_local_url
+from oarlock.server.formatting import plural
 from oarlock.store.reports import job_search
 from oarlock.store.reports.job_search import Search
 
-MOST_AT_ONCE = 20_000
+MAX_AT_ONCE = 20_000
 EXAMPLES = 5
 
 routes = Routes()
@@ -30,7 +30,7 @@ class Action(NamedTuple):
     takes_queue: bool = False
 
 
-# By the method of `app.jobs` that does it.
+# Keyed by the name of the `app.jobs` method.
 ACTIONS = {
     "retry": Action(
         ("failed", "cancelled", "scheduled", "retrying"),
@@ -65,46 +65,48 @@ ACTIONS = {
 
 
 @routes.get("/bulk")
-def confirm(visit: Visit) -> Response:
-    name, chosen = _request(visit, visit.query)
-    counted_at = visit.now
-    found = visit.run(job_search.find(chosen, MOST_AT_ONCE))
-    return visit.show(
+def confirm(context: RequestContext) -> Response:
+    name, search = _request(context, context.query)
+    counted_at = context.now
+    found = context.run(job_search.find(search, MAX_AT_ONCE))
+    return context.render(
         "confirm.html",
         name=name,
         action=ACTIONS[name],
         found=found,
         counted_at=counted_at,
-        rows=listing.rows(visit, found.ids[:EXAMPLES]),
-        filters=listing.filters_in(visit.query),
-        back=within(visit.query.text("back")),
+        rows=job_lists.rows(context, found.ids[:EXAMPLES]),
+        filters=job_lists.active_filters(context.query),
+        back=safe_local_url(context.query.text("back")),
     )
 
 
 @routes.post("/bulk")
-def carry_out(visit: Visit) -> Response:
-    name, chosen = _request(visit, visit.form)
-    count, counted_at = visit.form.integer("count", 1, MOST_AT_ONCE), visit.form.seconds("counted_at")
+def apply_action(context: RequestContext) -> Response:
+    name, search = _request(context, context.form)
+    count, counted_at = context.form.integer("count", 1, MAX_AT_ONCE), context.form.seconds("counted_at")
     if count is None or counted_at is None:
         raise InvalidJob("a change to many jobs must be confirmed first")
-    # Jobs that have arrived or ended since they were counted are not meant.
-    chosen = msgspec.structs.replace(chosen, down_to=visit.form.integer("down_to") or 0, ended_by=counted_at)
-    ids = sorted(visit.run(job_search.find(chosen, count, math.inf)).ids)
-    if name in ("retry", "replay") and chosen.state in ("failed", "cancelled"):
-        visit.site.check_room(visit.viewer.tenant, len(ids))
+    # Leave out jobs that were created or ended after the count that the user confirmed.
+    search = msgspec.structs.replace(
+        search, down_to=context.form.integer("down_to") or 0, ended_by=counted_at
+    )
+    ids = sorted(context.run(job_search.find(search, count, math.inf)).ids)
+    if name in ("retry", "replay") and search.state in ("failed", "cancelled"):
+        context.site.check_quota(context.viewer.tenant, len(ids))
     options: dict[str, Any] = {
-        "state": WAITING_STATES if chosen.state in ("retrying", "dead_letter") else chosen.state
+        "state": WAITING_STATES if search.state in ("retrying", "dead_letter") else search.state
     }
     if ACTIONS[name].takes_queue:
-        options["to"] = visit.form.name("to")
-    change = getattr(visit.app.jobs, name)
+        options["to"] = context.form.name("to")
+    change = getattr(context.app.jobs, name)
     changed = sum(change(ids=ids[start : start + BATCH], **options) for start in range(0, len(ids), BATCH))
     rest = f" The other {count - changed:,} had changed, or had been dealt with." if changed < count else ""
-    return visit.done(f"{ACTIONS[name].done} {plural(changed, 'job')}.{rest}")
+    return context.redirect_with_notice(f"{ACTIONS[name].done} {plural(changed, 'job')}.{rest}")
 
 
-def _request(visit: Visit, fields: Fields) -> tuple[str, Search]:
-    name, chosen = fields.choice("action", *ACTIONS), listing.search_in(visit, fields)
-    if name is None or chosen.state not in ACTIONS[name].states:
+def _request(context: RequestContext, fields: Fields) -> tuple[str, Search]:
+    name, search = fields.choice("action", *ACTIONS), job_lists.parse_search(context, fields)
+    if name is None or search.state not in ACTIONS[name].states:
         raise InvalidJob("choose an action, and a state that it applies to")
-    return name, msgspec.structs.replace(chosen, unreplayed=True) if name in ("retry", "replay") else chosen
+    return name, msgspec.structs.replace(search, unreplayed=True) if name in ("retry", "replay") else search

@@ -1,14 +1,13 @@
 """Failed and retrying jobs by task and exception, and what waits in dead-letter queues."""
 
 from oarlock.model.records import moment
-from oarlock.server.dashboard import listing
-from oarlock.server.dashboard.request_context import Routes, Visit
-from oarlock.server.dashboard.web import Response
+from oarlock.server.dashboard import job_lists
+from oarlock.server.dashboard.http import Response
+from oarlock.server.dashboard.job_lists import group_failures
+from oarlock.server.dashboard.request_context import RequestContext, Routes
 from oarlock.store.jobs.selection import MAX_ID
-from oarlock.store.reports import job_search
-from oarlock.store.reports.job_search import Grouped, Search, SearchState
 
-MOST_GROUPS = 50
+MAX_GROUPS = 50
 # The page makes three searches.
 SECONDS_EACH = 0.03
 
@@ -16,26 +15,20 @@ routes = Routes()
 
 
 @routes.get("/failures")
-def list_failures(visit: Visit) -> Response:
-    tenant, queue = visit.tenant_in(visit.query), visit.query.name("queue")
-    states: list[SearchState] = ["failed", "retrying", "dead_letter"]
-    parts = {
-        state: grouped(visit, state, tenant, queue, visit.query.integer(f"{state}_before", 1) or MAX_ID)
-        for state in states
-    }
-    newest = [group.newest_id for part in parts.values() for group in part.groups[:MOST_GROUPS]]
-    return visit.show(
+def list_failures(context: RequestContext) -> Response:
+    tenant, queue = context.tenant_in(context.query), context.query.name("queue")
+    parts = {}
+    for state in ("failed", "retrying", "dead_letter"):
+        before = context.query.integer(f"{state}_before", 1) or MAX_ID
+        parts[state] = group_failures(
+            context, SECONDS_EACH, state=state, tenant=tenant, queue=queue, before=before
+        )
+    newest = [group.newest_id for part in parts.values() for group in part.groups[:MAX_GROUPS]]
+    return context.render(
         "failures.html",
         found=parts,
-        most=MOST_GROUPS,
+        most=MAX_GROUPS,
         moment=moment,
-        examples={job.id: job for job in listing.shown(visit, newest)},
-        scope={"tenant": visit.query.name("tenant"), "queue": queue},
+        examples={job.id: job for job in job_lists.visible_jobs(context, newest)},
+        scope={"tenant": context.query.name("tenant"), "queue": queue},
     )
-
-
-def grouped(
-    visit: Visit, state: SearchState, tenant: str | None, queue: str | None = None, before: int = MAX_ID
-) -> Grouped:
-    chosen = Search(state=state, tenant=tenant, queue=queue, before=before, unreplayed=True)
-    return visit.run(job_search.group(chosen, "queue" if state == "dead_letter" else "error", SECONDS_EACH))

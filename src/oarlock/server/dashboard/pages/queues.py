@@ -8,10 +8,11 @@ from oarlock.model.errors import InvalidJob
 from oarlock.model.graphs import WORKFLOW_SPEC
 from oarlock.model.records import QueueDefaults
 from oarlock.model.retry import Retry
+from oarlock.model.unset import given
 from oarlock.server.dashboard import queue_health
+from oarlock.server.dashboard.http import Response
 from oarlock.server.dashboard.pages.overview import history
-from oarlock.server.dashboard.request_context import Routes, Visit
-from oarlock.server.dashboard.web import Response
+from oarlock.server.dashboard.request_context import RequestContext, Routes
 from oarlock.store.flow import queues
 
 PAGE = 100
@@ -20,75 +21,72 @@ routes = Routes()
 
 
 @routes.get("/queues")
-def list_queues(visit: Visit) -> Response:
-    start = visit.query.name("from") or ""
+def list_queues(context: RequestContext) -> Response:
+    start = context.query.name("from") or ""
     found = [
-        each for each in queue_health.queues(visit, visit.tenant_in(visit.query)) if each.info.name >= start
+        each
+        for each in queue_health.queues(context, context.tenant_in(context.query))
+        if each.info.name >= start
     ]
-    return visit.show(
+    return context.render(
         "queues.html", queues=found[:PAGE], following=found[PAGE].info.name if found[PAGE:] else None
     )
 
 
 @routes.get("/queue")
-def show_queue(visit: Visit, error: str | None = None) -> Response:
-    name, tenant = checks.name("name", visit.query.required("name")), visit.tenant_in(visit.query)
+def show_queue(context: RequestContext, error: str | None = None) -> Response:
+    name, tenant = checks.name("name", context.query.required("name")), context.tenant_in(context.query)
     if name == WORKFLOW_SPEC.queue:
-        return visit.go("/workflows")
-    [queue] = [each for each in queue_health.queues(visit, tenant, name) if each.info.name == name]
-    return visit.show(
+        return context.redirect("/workflows")
+    [queue] = [each for each in queue_health.queues(context, tenant, name) if each.info.name == name]
+    return context.render(
         "queue.html",
         status=400 if error else 200,
         error=error,
         queue=queue,
-        concerns=list(queue_health.concerns(visit, queue, tenant)),
-        defaults=visit.form.given if error else _as_fields(queue.info.defaults),
-        **history(visit, tenant, name),
+        concerns=list(queue_health.concerns(context, queue, tenant)),
+        defaults=context.form.given if error else _as_fields(queue.info.defaults),
+        **history(context, tenant, name),
     )
 
 
 @routes.post("/queue")
-def configure_queue(visit: Visit) -> Response:
-    visit.check_operator()
-    name, form = visit.query.required("name"), visit.form
+def configure_queue(context: RequestContext) -> Response:
+    context.check_operator()
+    name, form = context.query.required("name"), context.form
     try:
-        # The form has only some of a retry policy, and the rest stays as it is.
-        stored = visit.run(queues.defaults()).get(name, {}).get("retry")
-        given: dict[str, Any] = {"attempts": form.integer("attempts", 1), "delay": form.seconds("delay")}
-        given = {field: value for field, value in given.items() if value is not None}
-        kept = {
-            field: value
-            for field, value in asdict(stored or Retry()).items()
-            if field not in ("attempts", "delay")
-        }
-        visit.app.queues.configure(
+        # The form has only `attempts` and `delay`. The other fields of the stored `Retry` are kept.
+        stored = context.run(queues.defaults()).get(name, {}).get("retry")
+        changes = given(attempts=form.integer("attempts", 1), delay=form.seconds("delay"))
+        kept = {k: v for k, v in asdict(stored or Retry()).items() if k not in ("attempts", "delay")}
+        context.app.queues.configure(
             name,
             priority=form.priority(),
-            retry=Retry(**kept, **given) if given else None,
+            retry=Retry(**kept, **changes) if changes else None,
             timeout=form.seconds("timeout"),
             expires=form.seconds("expires"),
             retention=form.seconds("retention"),
             dead_letter=form.name("dead_letter"),
         )
     except InvalidJob as error:
-        return show_queue(visit, str(error))
-    return visit.done(f"Saved the defaults of the queue “{name}”.")
+        return show_queue(context, str(error))
+    return context.redirect_with_notice(f"Saved the defaults of the queue “{name}”.")
 
 
 @routes.post("/queue/pause")
-def pause_queue(visit: Visit) -> Response:
-    name, tenant = visit.form.required("name"), visit.tenant_in(visit.form)
-    visit.app.queues.pause(name, tenant)
-    return visit.done(f"Paused {_label(name, tenant)}. Jobs that are running will finish.")
+def pause_queue(context: RequestContext) -> Response:
+    name, tenant = context.form.required("name"), context.tenant_in(context.form)
+    context.app.queues.pause(name, tenant)
+    return context.redirect_with_notice(f"Paused {_label(name, tenant)}. Jobs that are running will finish.")
 
 
 @routes.post("/queue/resume")
-def resume_queue(visit: Visit) -> Response:
-    name, tenant = visit.form.required("name"), visit.tenant_in(visit.form)
-    if visit.app.queues.resume(name, tenant):
-        return visit.done(f"Resumed {_label(name, tenant)}.")
+def resume_queue(context: RequestContext) -> Response:
+    name, tenant = context.form.required("name"), context.tenant_in(context.form)
+    if context.app.queues.resume(name, tenant):
+        return context.redirect_with_notice(f"Resumed {_label(name, tenant)}.")
     rest = " Only an operator can lift a pause for all tenants." if tenant else ""
-    return visit.done(f"There was no pause of {_label(name, tenant)}.{rest}")
+    return context.redirect_with_notice(f"There was no pause of {_label(name, tenant)}.{rest}")
 
 
 def _label(name: str, tenant: str | None) -> str:

@@ -1,9 +1,10 @@
-"""Who a token belongs to, and what they may do. Knows nothing of HTTP."""
+"""Authentication: which tenant or role a token stands for, and what it may do."""
 
 import hashlib
 import math
 import re
 import secrets
+from collections.abc import Mapping
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import jwt
 
 from oarlock.model import checks
 from oarlock.model.errors import ConfigurationError, InvalidJob
+from oarlock.server.errors import HttpError
 from oarlock.server.settings import ServerSettings
 
 DEV_TENANT = "tenant1"
@@ -20,7 +22,7 @@ _FITS_A_HEADER = re.compile(r"[!-~]+")
 
 
 class Principal(NamedTuple):
-    # Who owns what it creates. Empty for the admin, as for the library.
+    # The tenant of the jobs that it creates. Empty for the admin, whose jobs have none.
     tenant: str = ""
     reads: bool = False
     writes: bool = False
@@ -31,7 +33,7 @@ class Principal(NamedTuple):
 
     @property
     def view(self) -> str | None:
-        """The tenant that its reads and bulk changes cover, or None for all."""
+        """The tenant that its reads and bulk changes are limited to, or None for all."""
         return None if self.sees_all else self.tenant
 
     def sees(self, tenant: str | None) -> bool:
@@ -43,7 +45,7 @@ WORKER = Principal(works=True)
 
 
 class Credentials:
-    """No message from here quotes a token, or any part of an entry that might be one."""
+    """The configured tokens. No error message quotes one, or any part of an entry that might be one."""
 
     def __init__(self, settings: ServerSettings) -> None:
         if not (
@@ -80,7 +82,7 @@ class Credentials:
         return self._known.get(self._digest(token)) or self._from_jwt(token) or self.anyone
 
     def _digest(self, token: str) -> bytes:
-        # Only digests under a secret key are compared, so the time taken says nothing about any token.
+        # Tokens are looked up by keyed digest, so that the time a lookup takes reveals nothing about them.
         return hashlib.blake2b(token.encode(errors="replace"), key=self._pepper).digest()
 
     def _add(self, label: str, token: str, principal: Principal) -> None:
@@ -130,7 +132,14 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
-def is_local(host_header: str | None, client: str | None) -> bool:
-    # The name matters too: any web page can point its own at this machine.
+def bearer_token(headers: Mapping[str, str]) -> str | None:
+    """None unless the Authorization header has the Bearer scheme."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else None
+
+
+def require_local(host_header: str | None, client: str | None) -> None:
+    """For `--dev`. The Host header is checked too, as any web page can point its name at this machine."""
     host = "localhost" if host_header is None else re.sub(r":[0-9]*$", "", host_header).strip("[]").lower()
-    return is_loopback(host) and (client is None or is_loopback(client))
+    if not is_loopback(host) or not (client is None or is_loopback(client)):
+        raise HttpError(403, "in development mode the server answers only this machine, at localhost")

@@ -9,9 +9,9 @@ import msgspec
 from litestar.response import Stream
 
 from oarlock.model.errors import DatabaseUnavailable
-from oarlock.server.api.problems import Refusal
+from oarlock.server.api.change_poller import ChangePoller
 from oarlock.server.api.service import Service
-from oarlock.server.api.watching import Watcher
+from oarlock.server.errors import HttpError
 
 MEDIA_TYPE = "text/event-stream"
 KEEP_ALIVE = 15.0
@@ -20,32 +20,32 @@ LONGEST_STREAM = 15 * 60.0
 
 class Snapshot(NamedTuple):
     data: object
-    # An event is sent when this differs from the last one's.
-    gist: object
+    # An event is sent only if this differs from the previous snapshot's.
+    version: object
     final: bool
 
 
 async def follow(
-    service: Service, watcher: Watcher, subject: int, read: Callable[[], Awaitable[Snapshot]]
+    service: Service, poller: ChangePoller, subject: int, read: Callable[[], Awaitable[Snapshot]]
 ) -> Stream:
-    """The first read comes before the response, so that a refusal has its own status."""
+    """Stream snapshots until one is final. The first is read up front, so a 403 or 404 is the status."""
 
     async def events(sent: Snapshot) -> AsyncIterator[bytes]:
         yield _event(sent)
         ends_at = time.monotonic() + LONGEST_STREAM
-        mark: object = object()
+        seen: object = object()
         while not sent.final and not service.stopping and time.monotonic() < ends_at:
-            await service.hold(change := watcher.change(subject, mark), KEEP_ALIVE)
+            await service.hold(change := poller.change(subject, seen), KEEP_ALIVE)
             if change.cancelled():
                 yield b": keep-alive\n\n"
                 continue
-            with suppress(DatabaseUnavailable):  # the mark stays, so this change is read again
+            with suppress(DatabaseUnavailable):  # `seen` is not updated, so this change is read again
                 try:
                     current = await read()
-                except Refusal:  # its record is gone
+                except HttpError:  # the job was deleted
                     return
-                mark = change.result()
-                if current.gist != sent.gist:
+                seen = change.result()
+                if current.version != sent.version:
                     yield _event(sent := current)
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

@@ -1,4 +1,4 @@
-"""A job's options as the protocol spells them, and their translation to the engine's."""
+"""A job's `config` in the HTTP protocol, and its translation to and from a `Spec`."""
 
 import dataclasses
 import re
@@ -17,8 +17,9 @@ from oarlock.model.options import MAX_LABELS, MAX_LIMITS, MAX_WEIGHT, KeyWhile, 
 from oarlock.model.records import Spec
 from oarlock.model.retry import Backoff, Retry, load_retry
 from oarlock.model.signature import dump_arguments
-from oarlock.server.api.problems import Refusal
+from oarlock.model.unset import given
 from oarlock.server.api.requests import ApiRequest
+from oarlock.server.errors import HttpError
 from oarlock.store.jobs.remote_leases import QueuePolicy
 
 THIRTY_DAYS = 30 * 86400
@@ -47,14 +48,14 @@ class ConfigRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     queue: Name | None = None
     priority: Annotated[int, Meta(ge=-checks.MAX_INTEGER - 1, le=checks.MAX_INTEGER)] | None = None
     max_retries: Annotated[int, Meta(ge=0, le=1000)] | None = None
-    # The protocol has one name for this on a job, and the other on a step or a schedule.
+    # QueueFlow's protocol says `timeout` on a job, and `timeout_secs` on a step or a schedule.
     timeout: _Timeout | None = None
     timeout_secs: _Timeout | None = None
     retry_backoff: Backoff | None = None
     retry_delay_secs: _RetryDelay | None = None
     retry_max_delay_secs: _RetryDelay | None = None
     jitter_factor: Annotated[float, Meta(ge=0, le=1)] | None = None
-    # From here on, Oarlock's own.
+    # The fields below are Oarlock's additions to QueueFlow's protocol.
     delay_secs: Seconds | None = None
     expires_secs: Seconds | None = None
     retention_secs: Seconds | None = None
@@ -117,14 +118,14 @@ def describe_spec(spec: Spec) -> Config:
 
 
 def strict_queue_name(name: str) -> str:
-    """The protocol's rule, which it applies only to steps and pauses."""
+    """The protocol's stricter rule for queue names, which applies only to steps and pauses."""
     if re.search(r"\s", checks.name("the queue", name, MAX_QUEUE_BYTES)):
         raise checks.refuse("the queue", "free of whitespace", name)
     return name
 
 
 class Binder(NamedTuple):
-    """Makes calls for one request. An option is the request's, else the queue's, else the protocol's."""
+    """Builds one request's `Call`s. Options come from the request, else the queue, else the protocol."""
 
     request: ApiRequest
     policies: dict[str, QueuePolicy]
@@ -140,7 +141,7 @@ class Binder(NamedTuple):
     ) -> Call[Any]:
         service, principal, config = self.request.service, self.request.user, config or _NO_CONFIG
         if not principal.admin and any(limit.shared for limit in config.limits or ()):
-            raise Refusal(403, "only the admin token may use a limit that is shared between tenants")
+            raise HttpError(403, "only the admin token may use a limit that is shared between tenants")
         queue = config.queue or service.settings.default_queue
         policy = self.policies.get(queue, _NO_POLICY)
         spec = _spec(task, principal.tenant, queue, config, policy, service.settings.retention, run_at)
@@ -149,7 +150,8 @@ class Binder(NamedTuple):
         if idempotency_key:
             key = checks.key("Idempotency-Key", idempotency_key)
             meta = msgspec.json.encode({"idempotency_key": key}).decode()
-            # Apart from workflows' keys, whatever the client sends.
+            # Workflows store their keys as "workflow:KEY". A job's key that looks like one is escaped, so
+            # they never collide.
             stored = f"job:{key}" if key.startswith(("workflow:", "job:")) else key
             spec = msgspec.structs.replace(spec, idempotency_key=stored, meta=meta)
         return Call(spec, dump_arguments(task, payload or {}, service.app._max_payload_bytes))
@@ -157,7 +159,7 @@ class Binder(NamedTuple):
     def bind_for_later(
         self, task: str, payload: dict[str, Any] | None, config: ConfigRequest | None, queue: str | None
     ) -> Call[Any]:
-        """The call of a schedule or a step, where a config that names no jitter means none."""
+        """Bind a schedule's or a step's job. There, a config without `jitter_factor` means no jitter."""
         changes: dict[str, Any] = {"queue": queue} if queue else {}
         if config and config.jitter_factor is None:
             changes["jitter_factor"] = 0.0
@@ -192,14 +194,14 @@ def _spec(
         "queue": queue,
         "tenant": tenant or None,
         "run_at": run_at,
-        "retry": Retry(**dataclasses.asdict(base) | _given(retry)),
+        "retry": Retry(**dataclasses.asdict(base) | given(**retry)),
         "timeout": config.timeout or config.timeout_secs or policy.timeout or DEFAULT_TIMEOUT,
         "retention": next(
             (r for r in (config.retention_secs, policy.retention, retention) if r is not None), None
         ),
         "limits": [_limit(limit) for limit in config.limits or ()],
     }
-    return Settings().overridden(_given(options)).spec(checks.name("task_name", task), {})
+    return Settings().overridden(given(**options)).spec(checks.name("task_name", task), {})
 
 
 def _limit(limit: LimitRequest) -> Limit:
@@ -211,7 +213,3 @@ def _limit(limit: LimitRequest) -> Limit:
         ordered=bool(limit.ordered),
         shared=bool(limit.shared),
     )
-
-
-def _given(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}

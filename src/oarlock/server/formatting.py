@@ -1,4 +1,4 @@
-"""Numbers, times and values as people read them."""
+"""Formatting numbers, times and values for pages. `FILTERS` gives these functions to templates."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -31,7 +31,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def span(seconds: float) -> str:
-    """In its largest unit, and the next if that adds much."""
+    """A duration in its largest unit, with the next unit too if the count is under ten."""
     seconds = max(seconds, 0)
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f} ms"
@@ -63,7 +63,7 @@ def sentence(text: str) -> str:
 
 
 def with_code(text: str) -> Markup:
-    """For our own advice, in which backticks mark commands."""
+    """Turn backticks into <code> elements, and escape everything else."""
     parts = text.split("`")
     return Markup("").join(
         Markup("<code>{}</code>").format(part) if n % 2 else part for n, part in enumerate(parts)
@@ -78,7 +78,7 @@ def pretty(value: Any) -> str:
 
 
 def brief(value: Any, most: int = 90) -> str:
-    """On one line. Arguments read as they would in a call."""
+    """A value on one line, with a dict's items as `name=value`."""
     if not isinstance(value, dict):
         return clip(msgspec.json.encode(value).decode(), most)
     pairs = [

@@ -1,4 +1,4 @@
-"""The ASGI application."""
+"""`Server`: the ASGI application that joins the HTTP API and the dashboard."""
 
 import re
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -12,18 +12,18 @@ from litestar.di import Provide
 from litestar.exceptions import HTTPException
 
 from oarlock.app import App
-from oarlock.server.api import problems
+from oarlock.server import errors
+from oarlock.server.api.openapi import describe_errors, openapi_config
 from oarlock.server.api.paging import read_paging
-from oarlock.server.api.reference import describe_errors, openapi_config
 from oarlock.server.api.requests import ApiRequest
-from oarlock.server.api.routes import cron, dead_letters, health, jobs, system, work, workflows
+from oarlock.server.api.routes import cron, dead_letters, health, jobs, leases, system, workflows
 from oarlock.server.api.service import Service
-from oarlock.server.dashboard.asgi import Gateway
-from oarlock.server.dashboard.served import ServedSite
+from oarlock.server.dashboard.asgi import AsgiAdapter
+from oarlock.server.dashboard.standalone import StandaloneHandler
 from oarlock.server.settings import ServerOptions, ServerSettings
 
-_API = [jobs.router, work.router, dead_letters.router, cron.router, workflows.router, system.router]
-# The bare root leads there too.
+_API = [jobs.router, leases.router, dead_letters.router, cron.router, workflows.router, system.router]
+# The paths that the dashboard handles: /ui and below, and the root, which redirects there.
 _IN_DASHBOARD = re.compile(r"/?|/ui(/.*)?", re.DOTALL)
 _QUEUE_IN_PATH = re.compile(r"(.*?/api/v1/queues/)(.+)(/(?:lease|pause|resume))", re.DOTALL)
 
@@ -36,8 +36,10 @@ class Server:
 
     def __init__(self, app: App, **options: Unpack[ServerOptions]) -> None:
         self._service = Service(app, ServerSettings(**options))
-        self._litestar = _assemble(self._service)
-        self._dashboard = Gateway(ServedSite(self._service)) if self._service.settings.dashboard else None
+        self._litestar = _build_litestar(self._service)
+        self._dashboard = (
+            AsgiAdapter(StandaloneHandler(self._service)) if self._service.settings.dashboard else None
+        )
         describe_errors(self._litestar.openapi_schema)
 
     async def __aenter__(self) -> Self:
@@ -59,17 +61,17 @@ class Server:
             root = scope.get("root_path", "").rstrip("/")
             page = scope["type"] == "http" and _IN_DASHBOARD.fullmatch(scope["path"].removeprefix(root))
             if page and self._dashboard:
-                await self._dashboard.answer(scope, receive, send, f"{root}/ui", page[1] or "")
+                await self._dashboard.handle(scope, receive, send, f"{root}/ui", page[1] or "")
                 return
             if scope.get("method") == "HEAD" and scope["path"].endswith(("/health", "/ready")):
                 scope["method"] = "GET"  # as some probes ask; the ASGI server drops the body
-            # The path arrives decoded, and a slash in a queue's name would split it.
+            # ASGI decodes the path, so a slash in a queue's name is encoded again, or routing would split it.
             if "/queues/" in scope["path"] and (match := _QUEUE_IN_PATH.fullmatch(scope["path"])):
                 scope["path"] = match[1] + quote(match[2], safe="") + match[3]
         await self._litestar(cast(Any, scope), receive, send)
 
 
-def _assemble(service: Service) -> Litestar:
+def _build_litestar(service: Service) -> Litestar:
     settings = service.settings
     api = Router(
         "/api/v1",
@@ -82,7 +84,7 @@ def _assemble(service: Service) -> Litestar:
         [api, health.router],
         request_class=ApiRequest,
         request_max_body_size=settings.max_body_bytes,
-        exception_handlers={Exception: problems.respond, HTTPException: problems.respond},
+        exception_handlers={Exception: errors.respond, HTTPException: errors.respond},
         state=State({"service": service}, deep_copy=False),
         cors_config=cors if settings.cors_origins else None,
         openapi_config=openapi_config(),

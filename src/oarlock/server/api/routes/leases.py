@@ -1,4 +1,4 @@
-"""What remote workers call: leasing jobs and reporting on them."""
+"""The routes of HTTP workers: leasing jobs, heartbeats, and reporting outcomes."""
 
 import asyncio
 from contextlib import suppress
@@ -15,14 +15,14 @@ from oarlock.model.claims import Claim, Failure, Outcome, Scope
 from oarlock.model.errors import ClaimLost, InvalidJob
 from oarlock.model.options import MAX_LABELS
 from oarlock.model.records import FINAL_STATES
-from oarlock.server.api.configs import Name, Seconds
 from oarlock.server.api.dispatch import Poll
 from oarlock.server.api.ids import LeaseTokens, id_in_path, parse_id
+from oarlock.server.api.job_config import Name, Seconds
+from oarlock.server.api.job_views import REMOTE_ERROR, Job, Status, show_leased, status_of
 from oarlock.server.api.paging import clamp
-from oarlock.server.api.problems import Refusal
 from oarlock.server.api.reporting import Receipt, Report, make_failures_storable
 from oarlock.server.api.requests import ApiRequest, workers_only
-from oarlock.server.api.views import REMOTE_ERROR, Job, Status, show_leased, status_of
+from oarlock.server.errors import HttpError
 from oarlock.store.jobs import remote_leases
 from oarlock.store.jobs.outcomes import save_progress
 
@@ -39,7 +39,7 @@ class Lease(msgspec.Struct):
     max_jobs: int | None = None
     lease_secs: int | None = None
     wait_secs: int | None = None
-    # From here on, Oarlock's own.
+    # The fields below are Oarlock's additions to QueueFlow's protocol.
     task_names: Annotated[list[Name], Meta(min_length=1, max_length=1000)] | None = None
     labels: _Labels | None = None
     exclude_labels: _Labels | None = None
@@ -124,7 +124,7 @@ async def lease_jobs(
         await request.wait_for(asyncio.wrap_future(poll.answer), wait or None)
     finally:
         withdrawn = poll.answer.cancel()
-    # If it could not be withdrawn, its answer is being set at this very moment.
+    # If `cancel` failed, the dispatcher is setting the result right now, so this does not block for long.
     leased = [] if withdrawn else poll.answer.result()
     return LeasedJobs(
         [LeasedJob(show_leased(c, details), tokens.issue(c.id, c.number)) for c, details in leased]
@@ -146,9 +146,9 @@ async def heartbeat_job(request: ApiRequest, id: FromPath[str], data: JSONBody[H
                 await service.run(save_progress(_claim(job_id, number), progress))
             return HeartbeatAnswer("running")
     if (standing := (await service.run(remote_leases.standings([job_id]))).get(job_id)) is None:
-        raise Refusal(404, "no such job")
+        raise HttpError(404, "no such job")
     if standing.state == "running":
-        raise Refusal(409, _STALE)
+        raise HttpError(409, _STALE)
     return HeartbeatAnswer(status_of(standing.state, standing.attempts))
 
 
@@ -176,7 +176,7 @@ async def settle_jobs(request: ApiRequest, data: JSONBody[Settlements]) -> Settl
 async def _settle_one(request: ApiRequest, settlement: Settlement) -> None:
     [settled] = await _settle(request, [settlement])
     if settled.error:
-        raise Refusal(settled.code, settled.error)
+        raise HttpError(settled.code, settled.error)
 
 
 async def _settle(request: ApiRequest, settlements: list[Settlement]) -> list[Settled]:

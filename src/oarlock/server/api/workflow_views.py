@@ -1,4 +1,4 @@
-"""Workflows as the protocol declares and shows them."""
+"""Workflows as the HTTP API accepts and returns them."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -8,7 +8,8 @@ from msgspec import Meta
 
 from oarlock.model.errors import InvalidJob
 from oarlock.model.graphs import MAX_ITEMS, Graph, Node, OnFailure
-from oarlock.server.api.configs import (
+from oarlock.server.api.ids import to_uuid
+from oarlock.server.api.job_config import (
     THIRTY_DAYS,
     Binder,
     Config,
@@ -18,8 +19,7 @@ from oarlock.server.api.configs import (
     describe_spec,
     strict_queue_name,
 )
-from oarlock.server.api.ids import to_uuid
-from oarlock.server.api.views import REMOTE_ERROR, Object, error_text
+from oarlock.server.api.job_views import REMOTE_ERROR, Object, error_text
 from oarlock.store.reports.workflow_reads import WorkflowRow
 from oarlock.store.workflows import graph_reads
 from oarlock.store.workflows.graph_reads import FanOutInfo, StepInfo, StepStatus
@@ -196,7 +196,7 @@ def _step(node: Node) -> Step:
         on_failure=node.on_failure,
         on_success="continue",
         when=node.when,
-        # A list that was given outright, as the library allows, has no path.
+        # A fan-out over a literal list, which only the library can declare, has no path.
         fan_out=fan_out and FanOut(".".join(fan_out.path or ()), fan_out.item, fan_out.max_items),
         workflow=_declared(node.workflow) if node.workflow else None,
     )

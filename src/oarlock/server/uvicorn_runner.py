@@ -1,4 +1,4 @@
-"""Serving on a port until a signal says to stop."""
+"""Running a `Server` under uvicorn until SIGINT or SIGTERM."""
 
 import gc
 import logging
@@ -10,7 +10,7 @@ from contextlib import suppress
 import uvicorn
 
 from oarlock.model.errors import ConfigurationError
-from oarlock.server.assembly import Server
+from oarlock.server.application import Server
 
 log = logging.getLogger("oarlock")
 
@@ -33,7 +33,7 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(server: Server, listener: socket.socket, *, access_log: bool) -> None:
     class Uvicorn(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            # Uvicorn waits for open requests, and long polls would keep it waiting.
+            # Uvicorn waits for open requests, so long polls and event streams are ended first.
             for accepting in self.servers:
                 accepting.close()
             await server.__aexit__()
@@ -57,10 +57,11 @@ def serve(server: Server, listener: socket.socket, *, access_log: bool) -> None:
         timeout_graceful_shutdown=GRACE,
     )
     runner = Uvicorn(config)
-    # Uvicorn raises the signal again once it has stopped, which would make a clean stop look like a death.
+    # Uvicorn raises the signal again after stopping. With the default handlers, a clean stop would exit as
+    # killed.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, runner.handle_exit)
-    gc.freeze()  # or every full collection would walk all that was imported, and stall the requests
+    gc.freeze()  # so that full collections skip all imported objects and do not stall requests
     host, port = listener.getsockname()[:2]
     log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     runner.run([listener])

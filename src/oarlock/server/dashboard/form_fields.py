@@ -1,6 +1,6 @@
 """Reading what was typed into a form, or is in a URL. A blank field is None."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -8,6 +8,7 @@ import msgspec
 
 from oarlock.model import checks
 from oarlock.model.errors import InvalidJob
+from oarlock.store.database.operation import T
 from oarlock.store.jobs.selection import MAX_ID
 
 
@@ -31,34 +32,31 @@ class Fields:
         return checks.choice(field, text, choices) if (text := self.text(field)) else None
 
     def integer(self, field: str, least: int = 0, most: int = MAX_ID) -> int | None:
-        try:
-            number = int(self.text(field)) if self.text(field) else None
-        except ValueError:
-            raise checks.refuse(field, "a whole number", self.text(field)) from None
+        number = self._parse(field, int, "a whole number")
         return None if number is None else checks.integer(field, number, least, most)
 
     def priority(self) -> int | None:
         return self.integer("priority", -checks.MAX_INTEGER, checks.MAX_INTEGER)
 
     def seconds(self, field: str) -> float | None:
-        try:
-            number = float(self.text(field)) if self.text(field) else None
-        except ValueError:
-            raise checks.refuse(field, "a number of seconds", self.text(field)) from None
+        number = self._parse(field, float, "a number of seconds")
         return None if number is None else checks.duration(field, number)
 
     def timestamp(self, field: str) -> float | None:
         """In UTC, unless it has an offset."""
-        if not self.text(field):
-            return None
-        try:
-            moment = datetime.fromisoformat(self.text(field))
-        except ValueError:
-            raise checks.refuse(field, "a time such as 2030-01-31T09:00", self.text(field)) from None
-        return checks.timestamp(field, moment.replace(tzinfo=moment.tzinfo or UTC))
+        moment = self._parse(field, datetime.fromisoformat, "a time such as 2030-01-31T09:00")
+        return (
+            None if moment is None else checks.timestamp(field, moment.replace(tzinfo=moment.tzinfo or UTC))
+        )
 
     def json(self, field: str) -> Any:
         try:
             return msgspec.json.decode(self.text(field) or "null")
         except (msgspec.DecodeError, RecursionError) as error:
             raise InvalidJob(f"{field} must be JSON: {error}") from None
+
+    def _parse(self, field: str, parse: Callable[[str], T], expected: str) -> T | None:
+        try:
+            return parse(text) if (text := self.text(field)) else None
+        except ValueError:
+            raise checks.refuse(field, expected, self.text(field)) from None

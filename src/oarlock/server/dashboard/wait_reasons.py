@@ -1,15 +1,15 @@
-"""Why a job is not running."""
+"""Explaining why a job is not running, and what to do about it."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from oarlock.model.limits import Limit, limit_identity
 from oarlock.model.records import FINAL_STATES, JobInfo, WorkerInfo
-from oarlock.server.dashboard import listing
-from oarlock.server.dashboard.listing import is_workflow
-from oarlock.server.dashboard.request_context import Visit
-from oarlock.server.dashboard.web import local_url
-from oarlock.server.dashboard.wording import bounds, plural, relative
+from oarlock.server.dashboard import job_lists
+from oarlock.server.dashboard.http import local_url
+from oarlock.server.dashboard.job_lists import is_workflow
+from oarlock.server.dashboard.request_context import RequestContext
+from oarlock.server.formatting import bounds, plural, relative
 from oarlock.store.jobs.finalize import DEAD_LETTER_LABEL
 from oarlock.store.reports import job_reads, limit_reads, queue_reads, worker_reads
 from oarlock.store.workflows.suspensions import CHILDREN, SIGNAL
@@ -20,7 +20,7 @@ UNKNOWN_TASK_REMEDY = "Deploy a worker that declares the task, or add its old na
 
 
 class Reason(NamedTuple):
-    """Something that is the matter, and what to do about it."""
+    """A problem or a wait, and what to do about it."""
 
     tone: Literal["bad", "warn", "info"]
     text: str
@@ -33,49 +33,49 @@ class Reason(NamedTuple):
     signal: str | None = None
 
 
-def explain(visit: Visit, job: JobInfo) -> list[Reason]:
-    """Everything that is in its way, and not only the first thing."""
+def explain(context: RequestContext, job: JobInfo) -> list[Reason]:
+    """Every reason that the job is not running, not only the first."""
     if job.state in FINAL_STATES:
         return []
-    workers = visit.run(worker_reads.workers())
+    workers = context.run(worker_reads.workers())
     if job.state == "running":
-        return list(_running(visit, job, workers))
-    found = [*_waits(visit, job)]
-    if is_workflow(visit, job):
+        return list(_running(context, job, workers))
+    found = [*_waits(context, job)]
+    if is_workflow(context, job):
         return found or [Reason("info", "It is about to start.", "Any worker or server starts a workflow.")]
     for limit in job.limits:
-        found += _limit(visit, job, limit)
-    found += _pauses(visit, job)
-    return found + list(_workers(visit, job, [each for each in workers if each.alive], not found))
+        found += _limit(context, job, limit)
+    found += _pauses(context, job)
+    return found + list(_workers(context, job, [each for each in workers if each.alive], not found))
 
 
-def _running(visit: Visit, job: JobInfo, workers: list[WorkerInfo]) -> Iterator[Reason]:
+def _running(context: RequestContext, job: JobInfo, workers: list[WorkerInfo]) -> Iterator[Reason]:
     if job.cancelling:
         yield Reason("warn", "It has been cancelled.", "It ends once its worker has stopped it.")
     for worker in workers:
         if worker.id == job.worker_id and not worker.alive:
-            text = f"Its worker was last heard from {relative(worker.seen_at, visit.now)}."
+            text = f"Its worker was last heard from {relative(worker.seen_at, context.now)}."
             yield Reason("bad", text, "Any other worker or server will release the job, to run again.")
 
 
-def _waits(visit: Visit, job: JobInfo) -> Iterator[Reason]:
+def _waits(context: RequestContext, job: JobInfo) -> Iterator[Reason]:
     blocked_on = job.blocked_on or ""
     if job.state == "scheduled":
-        due = relative(job.run_at, visit.now)
+        due = relative(job.run_at, context.now)
         if job.errors and job.errors[-1].at >= (job.started_at or job.created_at):
             yield Reason(
                 "warn", f"Attempt {job.attempts} of {job.retry.attempts} failed. The next is due {due}."
             )
-        elif visit.run(job_reads.is_suspended(job.id)):
+        elif context.run(job_reads.is_suspended(job.id)):
             yield Reason("info", f"It is asleep, and is due to wake {due}.")
         else:
             yield Reason("info", f"It is due {due}.")
     elif blocked_on == "key" and job.key:
-        holders = visit.run(job_reads.key_holders(job.key, job.tenant))
+        holders = context.run(job_reads.key_holders(job.key, job.tenant))
         text = "Another job has the same key, and must end first."
         yield Reason("warn", text, link=_job_link(holders[0]) if holders else None)
     elif blocked_on == CHILDREN:
-        awaited = visit.run(job_reads.awaited(job.id, 101))
+        awaited = context.run(job_reads.awaited(job.id, 101))
         jobs = "more than 100 jobs" if len(awaited) > 100 else plural(len(awaited), "job")
         yield Reason("info", f"It waits for {jobs} to end.", link=_job_link(awaited[0]) if awaited else None)
     elif blocked_on.startswith(SIGNAL):
@@ -87,16 +87,16 @@ def _waits(visit: Visit, job: JobInfo) -> Iterator[Reason]:
         yield Reason("info", f"It waits for: {blocked_on}.")
 
 
-def _limit(visit: Visit, job: JobInfo, declared: Limit) -> Iterator[Reason]:
+def _limit(context: RequestContext, job: JobInfo, declared: Limit) -> Iterator[Reason]:
     owner = None if declared.shared else job.tenant
-    limit = visit.run(limit_reads.limit(limit_identity(declared.name, owner or "")))
+    limit = context.run(limit_reads.limit(limit_identity(declared.name, owner or "")))
     holds_it = job.blocked_on == f"limit:{declared.name}"
     if limit is None:
         if holds_it:
             yield Reason("warn", f"It waits for the limit “{declared.name}”.")
     elif limit.ordered and limit.head not in (None, job.id):
         text = f"The limit “{limit.name}” runs its jobs in order, and an older one"
-        heads = listing.shown(visit, [limit.head or 0])
+        heads = job_lists.visible_jobs(context, [limit.head or 0])
         link = _job_link(heads[0].id) if heads else None
         if heads and heads[0].state == "failed":
             yield Reason(
@@ -107,26 +107,28 @@ def _limit(visit: Visit, job: JobInfo, declared: Limit) -> Iterator[Reason]:
     elif holds_it or (job.state == "ready" and limit.running >= (limit.concurrency or float("inf"))):
         page = local_url("/limit", name=limit.name, tenant=owner)
         use = f"It allows {bounds(limit)}, and has {limit.running:,} running."
-        link = ("Adjust", page) if visit.is_operator and not visit.viewer.read_only else None
+        link = ("Adjust", page) if context.is_operator and not context.viewer.read_only else None
         yield Reason("warn", f"The limit “{limit.name}” is full.", use, link)
 
 
-def _pauses(visit: Visit, job: JobInfo) -> Iterator[Reason]:
-    paused_for = visit.run(queue_reads.paused_tenants(job.queue))
+def _pauses(context: RequestContext, job: JobInfo) -> Iterator[Reason]:
+    paused_for = context.run(queue_reads.paused_tenants(job.queue))
     if "" in paused_for:
-        resume = (job.queue, None) if visit.is_operator else None
+        resume = (job.queue, None) if context.is_operator else None
         yield Reason("warn", f"The queue “{job.queue}” is paused.", resume=resume)
     if job.tenant in paused_for:
         text = f"The queue “{job.queue}” is paused for the tenant “{job.tenant}”."
         yield Reason("warn", text, resume=(job.queue, job.tenant))
 
 
-def _workers(visit: Visit, job: JobInfo, alive: list[WorkerInfo], is_free: bool) -> Iterator[Reason]:
+def _workers(
+    context: RequestContext, job: JobInfo, alive: list[WorkerInfo], is_free: bool
+) -> Iterator[Reason]:
     is_copy = DEAD_LETTER_LABEL in job.labels  # which a worker takes only if it names the queue
     serving = [each for each in alive if (not is_copy if each.queues is None else job.queue in each.queues)]
     able = [worker for worker in serving if job.task in worker.tasks]
-    link = ("Workers", "/workers") if visit.is_operator else None
-    if not able and job.queue in visit.run(worker_reads.queues_leased_remotely()):
+    link = ("Workers", "/workers") if context.is_operator else None
+    if not able and job.queue in context.run(worker_reads.queues_leased_remotely()):
         if is_free:
             yield Reason("info", "It waits for one of the workers that lease from its queue over HTTP.")
     elif not serving and is_copy:

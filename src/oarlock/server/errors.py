@@ -1,4 +1,4 @@
-"""Errors as the protocol sends them."""
+"""Turning exceptions into HTTP statuses and the protocol's error body."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ class Error(msgspec.Struct):
     timestamp: datetime
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(self, status: int, message: str, *, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -32,33 +32,34 @@ class Refusal(Exception):
 
 
 def respond(request: Request[Any, Any, Any], error: Exception) -> Response[Error]:
-    refusal = as_refusal(error, request.method, request.scope["path"])
-    body = Error(printable(str(refusal)), datetime.now(UTC))
-    return Response(body, status_code=refusal.status, headers=refusal.headers, media_type="application/json")
+    http_error = as_http_error(error, request.method, request.scope["path"])
+    body = Error(printable(str(http_error)), datetime.now(UTC))
+    return Response(
+        body, status_code=http_error.status, headers=http_error.headers, media_type="application/json"
+    )
 
 
-def as_refusal(error: Exception, method: str, path: str) -> Refusal:
+def as_http_error(error: Exception, method: str, path: str) -> HttpError:
     match error:
-        case Refusal():
+        case HttpError():
             return error
         case InvalidJob():
-            return Refusal(400, str(error))
+            return HttpError(400, str(error))
         case JobNotFound():
-            return Refusal(404, "no such job")
+            return HttpError(404, "no such job")
         case ScheduleNotFound():
-            return Refusal(404, "no such schedule")
+            return HttpError(404, "no such schedule")
         case ScheduleExists():
-            return Refusal(409, str(error))
+            return HttpError(409, str(error))
         case DatabaseUnavailable() | SchemaError():
-            log_retried_error(
-                "answering a request", error
-            )  # the cause names hosts and files, so it stays in the log
-            return Refusal(503, "the database is unavailable", retry_after=1)
+            # The cause names hosts and files, so it goes only to the log.
+            log_retried_error("answering a request", error)
+            return HttpError(503, "the database is unavailable", retry_after=1)
         case HTTPException(extra=[*causes]) if causes:
-            return Refusal(400, "; ".join(f"{cause.get('key')}: {cause['message']}" for cause in causes))
+            return HttpError(400, "; ".join(f"{cause.get('key')}: {cause['message']}" for cause in causes))
         case HTTPException():
-            refusal = Refusal(error.status_code, error.detail)
-            refusal.headers |= error.headers or {}
-            return refusal
+            http_error = HttpError(error.status_code, error.detail)
+            http_error.headers |= error.headers or {}
+            return http_error
     log.error("Unexpected error in %s %s", method, path, exc_info=error)
-    return Refusal(500, "an unexpected error, which the server has logged")
+    return HttpError(500, "an unexpected error, which the server has logged")

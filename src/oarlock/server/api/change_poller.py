@@ -1,4 +1,4 @@
-"""One query follows all the jobs that a server's event streams are about."""
+"""Polling for changes to jobs or workflows, with one query for all of a server's event streams."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
@@ -8,8 +8,8 @@ from oarlock.background import suppress_and_log
 INTERVAL = 0.1
 
 
-class Watcher:
-    """`read` gives a value for each id, which differs whenever something about it has changed."""
+class ChangePoller:
+    """`read` returns a version for each id: any value that changes when the job or workflow does."""
 
     def __init__(self, read: Callable[[Collection[int]], Awaitable[Mapping[int, object]]]) -> None:
         self._read = read
@@ -17,7 +17,7 @@ class Watcher:
         self._polling: asyncio.Task[None] | None = None
 
     def change(self, subject: int, seen: object) -> asyncio.Future[object]:
-        """Its value once that is no longer `seen`, or None once it is gone."""
+        """A future for the version of `subject` once it differs from `seen`. It is None after a deletion."""
         future: asyncio.Future[object] = asyncio.get_running_loop().create_future()
         self._waiting[future] = subject, seen
         future.add_done_callback(self._waiting.pop)

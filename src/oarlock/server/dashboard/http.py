@@ -1,4 +1,4 @@
-"""A request and a response, as plain records that both ASGI and Django can supply."""
+"""The dashboard's request, response and viewer, independent of ASGI and Django."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, quote, urlencode
 
 from oarlock.model import checks
 from oarlock.model.errors import ConfigurationError, InvalidJob
-from oarlock.server.api.problems import Refusal
+from oarlock.server.errors import HttpError
 
 # Room for the largest arguments, percent-encoded.
 MAX_FORM_BYTES = 4 * 1024 * 1024
@@ -38,7 +38,7 @@ class Request:
     mount: str
     path: str
     query_string: str
-    # By names in lower case.
+    # Names are in lower case.
     headers: Mapping[str, str]
     body: bytes
     scheme: str
@@ -55,7 +55,7 @@ class Request:
     @cached_property
     def form(self) -> dict[str, str]:
         if len(self.body) > MAX_FORM_BYTES:
-            raise Refusal(413, f"the form is over the limit of {MAX_FORM_BYTES:,} bytes")
+            raise HttpError(413, f"the form is over the limit of {MAX_FORM_BYTES:,} bytes")
         return _fields(self.body.decode(errors="replace"))
 
     def cookie(self, name: str) -> str:
@@ -88,4 +88,4 @@ def _fields(encoded: str) -> dict[str, str]:
     try:
         return dict(parse_qsl(encoded, max_num_fields=MAX_FIELDS))
     except ValueError:
-        raise Refusal(400, f"the request has more than {MAX_FIELDS} fields") from None
+        raise HttpError(400, f"the request has more than {MAX_FIELDS} fields") from None

@@ -9,8 +9,8 @@ from typing import NamedTuple
 WIDTH, HEIGHT = 168, 54
 COLUMN_GAP, ROW_GAP = 48, 18
 # A larger graph would be no help to read.
-MOST_STEPS = 200
-MOST_EDGES = 1000
+MAX_STEPS = 200
+MAX_EDGES = 1000
 
 # A step, or the place where the edges from a step pass through a later column.
 _Place = tuple[str, int]
@@ -26,7 +26,7 @@ class Drawing(NamedTuple):
 
 
 def lay_out(after: Mapping[str, Sequence[str]]) -> Drawing | None:
-    if not 0 < len(after) <= MOST_STEPS or sum(map(len, after.values())) > MOST_EDGES:
+    if not 0 < len(after) <= MAX_STEPS or sum(map(len, after.values())) > MAX_EDGES:
         return None
     depth: dict[str, int] = {}
     for name in TopologicalSorter(after).static_order():
@@ -60,7 +60,7 @@ def lay_out(after: Mapping[str, Sequence[str]]) -> Drawing | None:
 
 
 def _spread(wanted: dict[_Place, float], heights: dict[_Place, int]) -> dict[_Place, float]:
-    """Keep a column's places apart, and on the whole where they want to be."""
+    """Move a column's places apart so that none overlap, keeping their mean position as `wanted`."""
     order, placed = sorted(wanted, key=wanted.__getitem__), dict(wanted)
     for above, below in pairwise(order):
         placed[below] = max(placed[below], placed[above] + (heights[above] + heights[below]) / 2 + ROW_GAP)

@@ -1,4 +1,4 @@
-"""A job as the protocol shows it."""
+"""Jobs as the HTTP API returns them."""
 
 from datetime import datetime
 from typing import Any, Literal, cast
@@ -10,8 +10,8 @@ from oarlock.model.claims import Claim
 from oarlock.model.graphs import load_fields
 from oarlock.model.limits import load_flow
 from oarlock.model.records import WAITING_STATES, State, moment
-from oarlock.server.api.configs import Config, describe_config
 from oarlock.server.api.ids import to_uuid
+from oarlock.server.api.job_config import Config, describe_config
 from oarlock.store.jobs.remote_leases import Details
 from oarlock.store.reports.job_reads import JobRow
 
@@ -43,7 +43,7 @@ class Job(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     idempotency_key: str | None = None
     workflow_id: str | None = None
     workflow_step_id: str | None = None
-    # From here on, Oarlock's own.
+    # The fields below are Oarlock's additions to QueueFlow's protocol.
     state: State
     blocked_on: str | None = None
     reason: str | None = None
@@ -71,7 +71,7 @@ def error_text(last_error: str | None) -> str | None:
 
 
 def show_job(row: JobRow) -> Job:
-    # A job that is being cancelled will end no other way.
+    # A job with `cancelling` set can only end as cancelled, so it is shown as such already.
     status = "cancelled" if row.cancelling else status_of(row.state, row.attempts)
     awaited_retry = status == "retrying" or (status == "cancelled" and row.run_at > (row.started_at or 0))
     flow = load_flow(row.flow)
@@ -130,7 +130,7 @@ def _why_cancelled(reason: str | None) -> str:
 def _with_origin(job: Job, stored_meta: str, parent_id: int | None, args: str) -> Job:
     meta = msgspec.json.decode(stored_meta)
     metadata = meta.get("trace", {}) | meta.get("metadata", {})
-    if source := meta.get("replay_of"):  # it has inherited the rest, but is no longer any of it
+    if source := meta.get("replay_of"):  # a replay inherits the fields tested below, which no longer apply
         metadata |= {"replayed_from_job": to_uuid(source), "replayed_from_dead_letter": source}
     elif source := meta.get("dead_letter_of"):
         metadata |= {"dead_letter_of": to_uuid(source), "source_queue": meta["source_queue"]}
