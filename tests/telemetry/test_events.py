@@ -103,7 +103,7 @@ def test_subscribers_that_raise_harm_neither_jobs_nor_each_other(file_app, caplo
 
 def test_a_stuck_subscriber_delays_no_job_and_its_backlog_is_bounded(file_app, monkeypatch, caplog):
     monkeypatch.setattr(events, "MAX_BACKLOG", 5)
-    monkeypatch.setattr(events, "PATIENCE", 0.01)
+    monkeypatch.setattr(events, "FLUSH_SECONDS", 0.01)
     app, release, seen = file_app, threading.Event(), []
     app.on()(lambda event: release.wait(60) and seen.append(event))
     app.enqueue_many([app.task(name="task")(lambda: None).bind()] * 20)

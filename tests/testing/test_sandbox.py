@@ -13,7 +13,7 @@ import pytest
 
 import oarlock
 from oarlock import App, InvalidJob, JobFailed, Limit, OarlockError, Retry, Workflow
-from oarlock.testing import Sandbox, stepping
+from oarlock.testing import Sandbox, stepper
 
 MONDAY = datetime(2020, 3, 2, 12, tzinfo=UTC)
 
@@ -207,7 +207,7 @@ def test_rate_limits_and_expiry_follow_the_clock(app, sandbox):
 
 
 def test_work_that_never_ends_fails_the_test(app, monkeypatch):
-    monkeypatch.setattr(stepping, "MAX_ATTEMPTS", 5)
+    monkeypatch.setattr(stepper, "MAX_ATTEMPTS", 5)
 
     @app.task(name="poll")
     def poll() -> None:

@@ -135,7 +135,7 @@ class Client:
 
     def _open(self, url: str, settings: DatabaseSettings) -> Database:
         opened = open_database(url, settings, self._directory)
-        opened.dialect.on_news = self._events.hear
+        opened.dialect.on_news = self._events.emit_committed
         return opened
 
     def _point_at(self, url: str, schema: str | None = None) -> None:

@@ -23,9 +23,9 @@ MAX_LISTED = 10_000
 
 
 class Jobs(Manager):
-    """A bulk change goes through the matching jobs in batches, oldest first, and gives how many it changed.
+    """A bulk change goes through the matching jobs in batches, oldest first, and returns how many it changed.
 
-    With `dry_run` it changes nothing, and gives how many it would.
+    With `dry_run` it changes nothing, and returns how many it would.
     """
 
     def handle(self, job_id: int) -> Job[Any]:
@@ -95,7 +95,7 @@ class Jobs(Manager):
         selection, stored = bulk.select(filters, WAITING_STATES), None
         selection.conditions.append("{@is_editable}")
         if args is not None:
-            selection.conditions.append("not ({@is_workflow})")  # whose arguments are its graph
+            selection.conditions.append("not ({@is_workflow})")  # a workflow's args hold its graph
             for (task,) in self._database.run(selection.select("distinct task")):
                 stored = self._client.bind(task, args)._args  # refuses what a declared task could not take
         change = partial(

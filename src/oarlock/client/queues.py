@@ -23,17 +23,17 @@ class Queues(Manager):
 
     def pause(self, name: str, tenant: str | None = None) -> bool:
         """Have workers claim no more of the queue's jobs, or of one tenant's. False if already paused."""
-        return self._database.run(queues.pause(*_whose(name, tenant)))
+        return self._database.run(queues.pause(*_queue_and_tenant(name, tenant)))
 
     async def apause(self, name: str, tenant: str | None = None) -> bool:
-        return await self._database.arun(queues.pause(*_whose(name, tenant)))
+        return await self._database.arun(queues.pause(*_queue_and_tenant(name, tenant)))
 
     def resume(self, name: str, tenant: str | None = None) -> bool:
         """Lift the pause that was made with the same arguments. False if there was none."""
-        return self._database.run(queues.resume(*_whose(name, tenant)))
+        return self._database.run(queues.resume(*_queue_and_tenant(name, tenant)))
 
     async def aresume(self, name: str, tenant: str | None = None) -> bool:
-        return await self._database.arun(queues.resume(*_whose(name, tenant)))
+        return await self._database.arun(queues.resume(*_queue_and_tenant(name, tenant)))
 
     def configure(self, name: str, **defaults: Unpack[QueueDefaults]) -> QueueDefaults:
         """Store defaults for jobs enqueued from now on. None clears one. Gives all that the queue has."""
@@ -43,7 +43,7 @@ class Queues(Manager):
         return await self._database.arun(_configure(name, defaults))
 
 
-def _whose(name: str, tenant: str | None) -> tuple[str, str]:
+def _queue_and_tenant(name: str, tenant: str | None) -> tuple[str, str]:
     return checks.name("a queue", name), "" if tenant is None else checks.name("tenant", tenant)
 
 
@@ -52,6 +52,6 @@ def _configure(name: str, defaults: Mapping[str, Any]) -> Op[QueueDefaults]:
     for option, value in defaults.items():
         checks.choice("a queue's default", option, queues.DEFAULTS)
         if option == "expires" and value is not None:
-            checks.positive_duration(option, value)  # a job may give a time, but a queue cannot
+            checks.positive_duration(option, value)  # `check_option` would also take a datetime
         checked[option] = check_option(option, value)
     return queues.configure(checks.name("a queue", name), checked)

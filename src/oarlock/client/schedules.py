@@ -9,7 +9,7 @@ import msgspec
 from oarlock.client.client import Manager
 from oarlock.client.job import Job
 from oarlock.client.jobs import MAX_LISTED
-from oarlock.model import checks, recurrence
+from oarlock.model import checks, codec, recurrence
 from oarlock.model.call import Call
 from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import line_of
@@ -147,7 +147,7 @@ def define(
 ) -> Definition:
     call = _bound(call)
     tenant = call._spec.tenant if options.get("tenant") is None else checks.name("tenant", options["tenant"])
-    policy = msgspec.json.encode(Policy(cron_argument=cron_argument)).decode()
+    policy = codec.encode(Policy(cron_argument=cron_argument))
     blank = Definition(tenant, checks.name("a schedule's name", name), "", "UTC", policy, "", "")
     return _changed(blank, recurrence.rule_text(rule), call, options)
 
@@ -171,7 +171,7 @@ def _changed(
 def _stored_policy(old: Definition, options: Mapping[str, Any]) -> str:
     try:
         policy = old.read_policy()
-    except UNREADABLE:  # an update is how a broken schedule is mended
+    except UNREADABLE:  # `update` must be able to repair a schedule with an unreadable policy
         policy = Policy()
     catch_up = options.get("catch_up", policy.catch_up)
     if isinstance(catch_up, str) and catch_up not in get_args(CatchUp):
@@ -181,7 +181,7 @@ def _stored_policy(old: Definition, options: Mapping[str, Any]) -> str:
         catch_up=catch_up if isinstance(catch_up, str) else checks.positive_duration("catch_up", catch_up),
         overlap=checks.choice("overlap", options.get("overlap", policy.overlap), get_args(Overlap)),
     )
-    return msgspec.json.encode(policy).decode()
+    return codec.encode(policy)
 
 
 def _bound(call: Target) -> Call[Any]:
@@ -199,7 +199,7 @@ def _stored_call(call: Call[Any], tenant: str) -> tuple[str, str]:
     if spec.tenant not in ("", tenant):
         raise InvalidJob(f"the call is for tenant {spec.tenant!r}, but the schedule is not")
     line = line_of(spec.flow, tenant)
-    return msgspec.json.encode(msgspec.structs.replace(spec, tenant=tenant, line=line)).decode(), call._args
+    return codec.encode(msgspec.structs.replace(spec, tenant=tenant, line=line)), call._args
 
 
 def _update(

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Unpack, runtime_checkable
 import msgspec
 
 from oarlock.client.client import Manager
-from oarlock.model import checks
+from oarlock.model import checks, codec
 from oarlock.model.json_options import to_plain
 from oarlock.model.options import Options
 from oarlock.model.records import Subscription
@@ -56,7 +56,7 @@ def _add(event: str, task: Subscriber, options: Mapping[str, Any]) -> Op[None]:
     plain = to_plain(options)
     if isinstance(task, _Task):
         task.using(**options)  # refuses what does not go with the declaration
-    yield query("subscribe", **_names(event, task), options=msgspec.json.encode(plain).decode())
+    yield query("subscribe", **_names(event, task), options=codec.encode(plain))
 
 
 def _remove(event: str, task: Subscriber) -> Op[bool]:

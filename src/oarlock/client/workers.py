@@ -1,4 +1,4 @@
-"""`app.workers`."""
+"""`app.workers`: the worker processes that hold a lease."""
 
 import builtins
 

@@ -62,7 +62,7 @@ class Workflows(Manager):
     def cancel(self, workflow_id: int) -> bool:
         """Cancel a workflow and its unfinished steps. False if it had already ended."""
         cancelled = self._handle(workflow_id).cancel()
-        if cancelled:  # a worker would do this soon, if there is one
+        if cancelled:  # without this, the steps would wait for a worker's maintenance
             self._database.run(cascade.cancel_descendants([workflow_id]))
         return cancelled
 

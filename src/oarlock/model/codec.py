@@ -17,7 +17,7 @@ DEFAULT_MAX_BYTES = 1024 * 1024
 
 
 class Unstorable(ValueError):
-    """A value that JSON cannot carry. The message says why, and the catcher says which value."""
+    """A value that JSON cannot carry. The message says why, and the caller adds which value it was."""
 
 
 def _is_pydantic_model(kind: object) -> bool:
@@ -43,6 +43,13 @@ def _from_builtin(kind: Any, value: Any) -> Any:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
+# Splits a JSON object into its fields, leaving each value as it was written.
+load_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def encode(value: object) -> str:
+    """JSON with none of the checks of `dump`, for Oarlock's own records."""
+    return msgspec.json.encode(value).decode()
 
 
 def decoder(annotation: Any) -> Callable[[str | bytes | msgspec.Raw], Any]:

@@ -93,7 +93,7 @@ def _kind(value: object) -> type:
 
 
 def _equal(one: Any, other: Any) -> bool:
-    """As JSON has it: true is not 1."""
+    """JSON's equality, in which true is not 1."""
     if _kind(one) is not _kind(other):
         return False
     if isinstance(one, list):

@@ -15,8 +15,8 @@ from oarlock.model.limits import line_of
 from oarlock.model.records import Spec
 
 WORKFLOW_TASK = "oarlock.workflow"
-# A workflow's flow begins so, which no option can bring about: its task's name alone proves nothing.
-# Having a flow also puts the job in a lane, and so a hint is left whenever it becomes ready.
+# The start of a workflow's `flow` column. SQL can give any job WORKFLOW_TASK, but no option can produce
+# this prefix. A job with a `flow` is also in a lane, so a hint is written whenever it becomes ready.
 WORKFLOW_MARK = '{"workflow":true'
 WORKFLOW_SPEC = Spec(task=WORKFLOW_TASK, queue="oarlock.workflows", flow=WORKFLOW_MARK + "}", dead_letter="")
 
@@ -79,7 +79,7 @@ load_graph = msgspec.json.Decoder(Graph).decode
 
 
 class Standing(NamedTuple):
-    """How far a step has got. A step with none is pending. "unmet" is a skip by its own condition."""
+    """The state of a step that is no longer pending. "unmet" means that its `when` was false."""
 
     state: Literal["running", "completed", "failed", "skipped", "unmet"]
     result: str | None = None
@@ -116,7 +116,7 @@ def as_child(spec: Spec, parent_id: int, tenant: str) -> Spec:
 
 
 class Run:
-    """One turn of a workflow: take in the steps that ended, and decide what follows."""
+    """One advance of a workflow: record the steps that ended, and decide which to launch next."""
 
     def __init__(self, graph: Graph, standings: Mapping[str, Standing]) -> None:
         self.graph = graph
@@ -148,20 +148,20 @@ class Run:
         if not self._halting():
             for node in self.graph.in_order():
                 if node.name not in self.standings:
-                    self._consider(node)
+                    self._decide_step(node)
         if halting := self._halting():
             for launch in self.launches:
                 self.changed.remove(launch.node.name)
             self.launches = []
-            return Conclusion("failed", "step_failed", error=self._blame(halting))
+            return Conclusion("failed", "step_failed", error=self._error_of(halting))
         states = {standing.state for standing in self.standings.values()}
         if "running" in states:
             return None
         if states <= {"completed", "unmet"}:
             return Conclusion("completed", result=dump(results_of(self.graph, self.standings)))
         reason = "step_failed" if states == {"failed"} else "partially_failed"
-        culprits = [n for n in self.graph.in_order() if self._state(n.name) in ("failed", "skipped")]
-        return Conclusion("failed", reason, error=self._blame(culprits))
+        failed_steps = [n for n in self.graph.in_order() if self._state(n.name) in ("failed", "skipped")]
+        return Conclusion("failed", reason, error=self._error_of(failed_steps))
 
     def _set(self, name: str, standing: Standing) -> None:
         self.standings[name] = standing
@@ -173,10 +173,10 @@ class Run:
     def _halting(self) -> list[Node]:
         return [n for n in self.graph.steps if n.on_failure == "halt" and self._state(n.name) == "failed"]
 
-    def _blame(self, culprits: list[Node]) -> str:
-        return f"step {culprits[0].name!r} failed: {self.standings[culprits[0].name].error}"
+    def _error_of(self, failed_steps: list[Node]) -> str:
+        return f"step {failed_steps[0].name!r} failed: {self.standings[failed_steps[0].name].error}"
 
-    def _consider(self, node: Node) -> None:
+    def _decide_step(self, node: Node) -> None:
         if broken := [name for name in node.after if self._state(name) in ("failed", "skipped")]:
             self._set(node.name, Standing("skipped", error=f"step {broken[0]!r} did not complete"))
         elif any(self._state(name) in ("pending", "running") for name in node.after):
@@ -218,10 +218,8 @@ class Run:
         marks: Mapping[str, object] = {},
         shared_context: str | None = None,
     ) -> None:
-        meta = {**load_fields(node.spec.meta or "{}"), "workflow_step": node.name, **marks}
-        if node.metadata:
-            meta["metadata"] = node.metadata
-        spec = msgspec.structs.replace(node.spec, meta=dump(meta))
+        metadata = {"metadata": node.metadata} if node.metadata else {}
+        spec = node.spec.with_meta(workflow_step=node.name, **marks, **metadata)
         arguments, size = [], self._launched
         for payload in payloads:
             arguments.append(dump(payload))

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 import msgspec
 
-from oarlock.model import checks
+from oarlock.model import checks, codec
 from oarlock.model.checks import Duration
 from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import Bound, Flow, Limit, dump_flow
@@ -198,7 +198,7 @@ class Settings:
         if meta := {
             option: value for option in ("executor", "secret") if (value := values.pop(option, None))
         }:
-            values["meta"] = msgspec.json.encode(meta).decode()
+            values["meta"] = codec.encode(meta)
         if "debounce" in values:
             values |= {"on_conflict": "replace", "delay": values.pop("debounce")}
         return Spec(task=task, flow=dump_flow(flow), **values)

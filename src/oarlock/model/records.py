@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict, overload
 
 import msgspec
 
+from oarlock.model import codec
 from oarlock.model.checks import Duration
 from oarlock.model.limits import Limit
 from oarlock.model.retry import Retry
@@ -34,7 +35,7 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     on_conflict: str | None = None
     key_while: str | None = None
     append: str | None = None
-    # The most that appending may make of the arguments.
+    # The size limit of the arguments after `append` has added to them.
     max_bytes: int | None = None
     max_wait: float | None = None
     throttle: float | None = None
@@ -44,6 +45,10 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     parent_id: int | None = None
     blocked_on: str | None = None
     meta: str | None = None
+
+    def with_meta(self, **fields: object) -> "Spec":
+        meta = codec.encode({**codec.load_fields(self.meta or "{}"), **fields})
+        return msgspec.structs.replace(self, meta=meta)
 
     def within(self, max_bytes: int) -> "Spec":
         return msgspec.structs.replace(self, max_bytes=max_bytes) if self.append else self

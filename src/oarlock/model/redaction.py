@@ -15,13 +15,13 @@ from oarlock.model.graphs import WORKFLOW_TASK, load_graph
 from oarlock.model.records import JobInfo
 
 HIDDEN = "[secret]"
-# Anything shorter occurs in most texts by chance, and hiding it there would only show what it is.
-SHORTEST = 3
-# How many characters may be searched in showing one job. Each search counts as so many more.
-BUDGET = 20_000_000
+# A shorter secret occurs in most texts by chance, and hiding those matches would reveal it.
+MIN_SECRET_LENGTH = 3
+# The characters that a Scrubber may search to show one job. Each string costs SEARCH_COST extra.
+SEARCH_BUDGET = 20_000_000
 SEARCH_COST = 64
 
-# What a task may be given in place of a stored string, and prints differently.
+# Types that a stored string can be decoded to, and that print differently from that string.
 _DECODED_TYPES = (bytes, bytearray, memoryview, datetime, date, time, timedelta, UUID, Decimal)
 
 # The names of secret arguments, by task.
@@ -34,7 +34,7 @@ def hide(job: JobInfo, marks: Marks) -> JobInfo:
     if not found:
         return job
     scrub = Scrubber(found).within
-    # What lists show comes first, while the budget lasts.
+    # Job lists show `key` and `last_error`, so scrub them before the budget can run out.
     key, last_error = scrub(job.key), scrub(job.last_error)
     if job.task == WORKFLOW_TASK and isinstance(args, dict):  # it keeps its shape, which pages rely on
         args = {
@@ -52,12 +52,12 @@ def hide(job: JobInfo, marks: Marks) -> JobInfo:
 
 
 def hide_arguments(task: str, args: Any, marks: Marks, meta: Mapping[str, Any] | None = None) -> Any:
-    """For arguments that are no job's yet, such as a schedule's."""
+    """Hide the secrets in arguments that belong to no job yet, such as a schedule's."""
     return _split(task, args, meta, marks)[0]
 
 
 def scrubber_of(job: JobInfo, marks: Marks) -> "Scrubber":
-    """For whatever else may repeat the job's secrets."""
+    """A Scrubber for other text that may repeat the job's secrets."""
     return Scrubber(_split(job.task, job.args, job.meta, marks)[1])
 
 
@@ -84,11 +84,11 @@ class Scrubber:
     """Replaces the strings and numbers in some JSON values, as they are or as Python and JSON quote them."""
 
     def __init__(self, secrets: Iterable[Any]) -> None:
-        self._budget = BUDGET
+        self._budget = SEARCH_BUDGET
         self._known = {
             spelling
             for text in _texts(list(secrets))
-            if len(text) >= SHORTEST
+            if len(text) >= MIN_SECRET_LENGTH
             for spelling in (
                 text,
                 repr(text)[1:-1],
@@ -175,7 +175,7 @@ def _split(task: str, args: Any, meta: Any, marks: Marks) -> tuple[Any, list[Any
 
 
 def _hide_arguments(args: Any, names: Collection[str]) -> tuple[Any, list[Any]]:
-    if not isinstance(args, dict):  # text that could not be parsed, in which nothing can be told apart
+    if not isinstance(args, dict):  # unparsable text: a secret could be anywhere in it
         return (HIDDEN, [args]) if names else (args, [])
     found = [value for name, value in args.items() if name in names]
     return {name: HIDDEN if name in names else value for name, value in args.items()}, found

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 import msgspec
 
-from oarlock.model import checks
+from oarlock.model import checks, codec
 
 Backoff = Literal["exponential", "linear", "fixed"]
 
@@ -51,12 +51,12 @@ class Retry:
                 growth = self.factor ** (attempt - 1)
             except OverflowError:
                 growth = 1e300
-        # Jitter comes after the cap, or jobs that failed together would retry together for ever.
+        # Jitter is applied after the cap, or jobs that failed together would retry together for ever.
         return min(self.delay * growth, self.max_delay) * random.uniform(1 - self.jitter, 1 + self.jitter)
 
 
 def dump_retry(retry: Retry) -> str:
-    return msgspec.json.encode(asdict(retry)).decode()
+    return codec.encode(asdict(retry))
 
 
 @lru_cache(maxsize=256)

@@ -22,7 +22,6 @@ if sys.version_info >= (3, 14):  # where reading a signature would evaluate its 
 
     _UNEVALUATED["annotation_format"] = annotationlib.Format.FORWARDREF
 
-_split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _UNDECODABLE = (msgspec.DecodeError, RecursionError)
 
 
@@ -105,9 +104,9 @@ class Signature:
         return arguments
 
     def _load_each(self, stored: str) -> dict[str, Any]:
-        """The slower way, which takes extra fields and names the one that does not fit."""
+        """The slow path of `load`: it accepts extra fields, and names the argument that does not fit."""
         try:
-            fields = _split_fields(stored)
+            fields = codec.load_fields(stored)
         except _UNDECODABLE as error:
             raise InvalidJob(f"the arguments of {self.task} are not a JSON object: {error}") from None
         arguments = {}
@@ -120,7 +119,7 @@ class Signature:
             try:
                 arguments[name] = self._decoders[parameter.name](text)
             except _UNDECODABLE as error:
-                # Validators quote what they refuse.
+                # A validator's message quotes the value, so a secret argument's is left out.
                 cause = " its annotation" if name in self.secret else f": {error}"
                 raise InvalidJob(f"argument {name!r} of {self.task} does not fit{cause}") from None
         for name in self.parameters:
@@ -172,5 +171,5 @@ class Signature:
     def _decode_result(self) -> Callable[[str], Any]:
         try:
             return codec.decoder(self._resolve(self._signature.return_annotation))
-        except (NameError, TypeError):  # the work is done by now, and must not fail over its annotation
+        except (NameError, TypeError):  # an unusable annotation must not fail a finished job
             return codec.decoder(Any)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import msgspec
 
-from oarlock.model.graphs import dump, load_fields
 from oarlock.model.records import Spec
 
 
@@ -23,6 +22,4 @@ def trace_of(meta: str | None) -> dict[str, str] | None:
 
 
 def with_trace(spec: Spec, headers: Mapping[str, str] | None) -> Spec:
-    if not headers:
-        return spec
-    return msgspec.structs.replace(spec, meta=dump({**load_fields(spec.meta or "{}"), "trace": headers}))
+    return spec.with_meta(trace=headers) if headers else spec

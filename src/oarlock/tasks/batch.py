@@ -1,4 +1,4 @@
-"""Batch tasks: each job is enqueued, limited and settled alone, and one call serves many."""
+"""Declaring batch tasks, whose jobs hold one item each and whose function takes many items in one call."""
 
 import functools
 import inspect
@@ -67,7 +67,7 @@ class _ItemSignature(Signature):
 
 
 class BatchTask(Task[..., Any, Any]):
-    """Its `function` makes a batch of one, as a plain call and a job that must run alone need."""
+    """`_batch_function` takes the list. `function` wraps it for one item, for direct calls and isolation."""
 
     _signature_type = _ItemSignature
     _is_batch = True
@@ -86,18 +86,18 @@ class BatchTask(Task[..., Any, Any]):
             raise InvalidJob(f"{function.__qualname__} must take one parameter, a list, to be a batch task")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidJob(f"{function.__qualname__} is a generator: return a list of outcomes instead")
-        self._whole = function
+        self._batch_function = function
         self._batching = batching
         super().__init__(app, _for_one_item(function), name, retry_on, options)
 
-    def _adopt(self, settings: Settings) -> None:
+    def _apply_settings(self, settings: Settings) -> None:
         if "executor" in settings.values:
             raise InvalidJob(f"{self.name} is a batch task, which cannot have an executor")
         if settings.values.get("timeout", float("inf")) <= self._batching.wait:
             raise InvalidJob(
                 f"the timeout of {self.name} includes its wait for a batch, so it must be longer"
             )
-        super()._adopt(settings)
+        super()._apply_settings(settings)
 
 
 def outcomes_of(returned: object, count: int) -> Sequence[Any]:

@@ -72,7 +72,11 @@ def _parse_line(registry: Registry, line: str) -> Definition:
 
 
 def _standard_rule(fields: list[str]) -> str:
-    """Either day field may match if both leave out some value. Cron goes by a leading * instead."""
+    """The fields as standard cron.
+
+    graphile-worker matches either day field when both exclude some value. Cron does so only when neither
+    starts with `*`, so `*/2` is respelled as a range.
+    """
     minute, hour, day, month, weekday = fields
     days = read_fields([minute, hour, day, "*", weekday])
     every_day = days.days >= set(range(1, 32))
@@ -103,7 +107,7 @@ def _job_options(options: dict[str, str]) -> dict[str, Any]:
     if "max" in options:
         given["retry"] = Retry(attempts=_integer("max", options))
     if "priority" in options:
-        given["priority"] = -_integer("priority", options)  # there, lower runs first
+        given["priority"] = -_integer("priority", options)  # in graphile-worker, lower runs first
     if "jobKey" in options:
         mode = checks.choice(
             "jobKeyMode", options.get("jobKeyMode", "replace"), ("replace", "preserve_run_at")
@@ -129,6 +133,6 @@ def _arguments(registry: Registry, command: re.Match[str]) -> dict[str, Any]:
             f"the payload is not a JSON5 object: {str(error).removeprefix('<string>:1 ')}"
         ) from None
     if (task := registry._tasks.get(command["task"])) and "_cron" in task._signature.parameters:
-        # A stand-in, so that the arguments pass the task's checks. Each job gets the real one.
+        # A placeholder that passes the task's argument checks. `Definition.jobs` sets the real value.
         arguments["_cron"] = {"ts": "1970-01-01T00:00:00.000Z", "backfilled": False}
     return arguments

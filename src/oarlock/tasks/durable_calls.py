@@ -1,4 +1,4 @@
-"""Carrying out a durable call's plan, on a thread or on the event loop."""
+"""Executing the plans that a `Journal` yields, from a sync task's thread or on the event loop."""
 
 import asyncio
 import inspect
@@ -9,13 +9,13 @@ from typing import Any, TypeVar, cast
 from oarlock.background import on_event_loop
 from oarlock.model.control_flow import Suspended
 from oarlock.model.errors import DatabaseUnavailable
-from oarlock.tasks.journal import Ask, Invoke, Journal, Plan
+from oarlock.tasks.journal import CallStep, Journal, Plan, RunOp
 
 T = TypeVar("T")
 
 # Giving up on a checkpoint would run its step again, so it is retried through an outage this long.
-PATIENCE = 300.0
-PAUSE = 0.5
+OUTAGE_RETRY_SECONDS = 300.0
+RETRY_PAUSE = 0.5
 
 _in_step: ContextVar["DurableRunner | None"] = ContextVar("oarlock_step", default=None)
 
@@ -25,7 +25,7 @@ class DurableRunner:
         self.journal = journal
         self._job = journal.attempt
         self._database = journal.client._database
-        self._underway: set[asyncio.Future[None]] = set()
+        self._in_progress: set[asyncio.Future[None]] = set()
 
     def run(self, plan: Plan[T]) -> T:
         if on_event_loop():
@@ -35,7 +35,7 @@ class DurableRunner:
             request = next(plan)
             while True:
                 try:
-                    answer = self._invoke(request) if isinstance(request, Invoke) else self._ask(request)
+                    answer = self._invoke(request) if isinstance(request, CallStep) else self._run_op(request)
                 except Exception as error:
                     request = plan.throw(error)
                 else:
@@ -46,26 +46,26 @@ class DurableRunner:
     async def arun(self, plan: Plan[T]) -> T:
         self._refuse_nesting()
         finished = asyncio.get_running_loop().create_future()
-        self._underway.add(finished)
+        self._in_progress.add(finished)
         try:
             try:
-                return await self._carry_out(plan)
+                return await self._arun_plan(plan)
             finally:
-                self._underway.remove(finished)
+                self._in_progress.remove(finished)
                 finished.set_result(None)
         except Suspended:
-            # Steps that run beside this call could not be saved once the attempt was over.
-            if self._underway:
-                await asyncio.wait(self._underway)
+            # Let concurrent steps finish first: once the attempt ends, their checkpoints are refused.
+            if self._in_progress:
+                await asyncio.wait(self._in_progress)
             raise
 
-    async def _carry_out(self, plan: Plan[T]) -> T:
+    async def _arun_plan(self, plan: Plan[T]) -> T:
         try:
             request = next(plan)
             while True:
                 try:
                     answer = await (
-                        self._ainvoke(request) if isinstance(request, Invoke) else self._aask(request)
+                        self._ainvoke(request) if isinstance(request, CallStep) else self._arun_op(request)
                     )
                 except Exception as error:
                     request = plan.throw(error)
@@ -78,7 +78,7 @@ class DurableRunner:
         if _in_step.get() is self:
             self.journal.refuse("a step's function cannot make durable calls: a replay would skip them")
 
-    def _invoke(self, request: Invoke) -> Any:
+    def _invoke(self, request: CallStep) -> Any:
         token = _in_step.set(self)
         try:
             result = request.function()
@@ -89,7 +89,7 @@ class DurableRunner:
             self.journal.refuse("the step's function is async: await job.astep in an async task")
         return result
 
-    async def _ainvoke(self, request: Invoke) -> Any:
+    async def _ainvoke(self, request: CallStep) -> Any:
         token = _in_step.set(self)
         try:
             result = request.function()
@@ -97,7 +97,7 @@ class DurableRunner:
         finally:
             _in_step.reset(token)
 
-    def _ask(self, request: Ask) -> Any:
+    def _run_op(self, request: RunOp) -> Any:
         began = time.monotonic()
         while True:
             try:
@@ -105,9 +105,9 @@ class DurableRunner:
             except DatabaseUnavailable:
                 if self._gives_up(request, began):
                     raise
-            time.sleep(PAUSE)
+            time.sleep(RETRY_PAUSE)
 
-    async def _aask(self, request: Ask) -> Any:
+    async def _arun_op(self, request: RunOp) -> Any:
         began = time.monotonic()
         while True:
             try:
@@ -115,7 +115,11 @@ class DurableRunner:
             except DatabaseUnavailable:
                 if self._gives_up(request, began):
                     raise
-            await asyncio.sleep(PAUSE)
+            await asyncio.sleep(RETRY_PAUSE)
 
-    def _gives_up(self, request: Ask, began: float) -> bool:
-        return request.tx is not None or bool(self._job._interruption) or time.monotonic() > began + PATIENCE
+    def _gives_up(self, request: RunOp, began: float) -> bool:
+        return (
+            request.tx is not None
+            or bool(self._job._interruption)
+            or time.monotonic() > began + OUTAGE_RETRY_SECONDS
+        )

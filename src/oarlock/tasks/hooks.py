@@ -1,4 +1,4 @@
-"""The application's code around a worker's life and around each attempt."""
+"""The functions that an App registers: start-up and shutdown hooks, middleware and event subscribers."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ class Hooks:
     def __init__(self, events: Events) -> None:
         self.startup: list[Callable[[], Any]] = []
         self.shutdown: list[Callable[[], Any]] = []
-        # Each takes the running job and gives a context manager, sync or async. The first is outermost.
+        # Each takes the running job and returns a context manager, sync or async. The first is outermost.
         self.middleware: list[Callable[[Any], Any]] = []
         self.events = events
 

@@ -1,6 +1,7 @@
 """One attempt's durable calls: what is replayed from its checkpoints, what is saved, and when it suspends.
 
-Each call is written once, as a plan that yields what must be done. `driving` carries plans out.
+Each call is written once for sync and async tasks, as a `Plan`: a generator that yields `RunOp` and
+`CallStep` requests, which `DurableRunner` executes.
 """
 
 import functools
@@ -30,26 +31,26 @@ from oarlock.telemetry import tracing
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# How often `gather` looks at a job that is not a child.
-POLL = 2.0
-_CALLS = {"waiting": "wait_for", "signalled": "wait_for", "timed_out": "wait_for"}
+# Only a child wakes its parent when it ends, so `gather` polls any other job at this interval.
+GATHER_POLL_SECONDS = 2.0
+_CALL_OF_CHECKPOINT = {"waiting": "wait_for", "signalled": "wait_for", "timed_out": "wait_for"}
 
 
-class Ask(NamedTuple):
-    """Run an operation, which may be made and run again if the database is out of reach."""
+class RunOp(NamedTuple):
+    """Run a store operation. `make` is called again for each retry during an outage."""
 
     make: Callable[[], Op[Any]]
     tx: object = None
     single: bool = False
 
 
-class Invoke(NamedTuple):
+class CallStep(NamedTuple):
     """Call a step's function."""
 
     function: Callable[[], Any]
 
 
-Plan = Generator[Ask | Invoke, Any, T]
+Plan = Generator[RunOp | CallStep, Any, T]
 
 
 def _one_at_a_time(
@@ -79,25 +80,25 @@ class Journal:
         self._may_wait = may_wait
         # A job's first claim has nothing to replay.
         self._saved: dict[str, Checkpoint] | None = {} if self._claim.number == 1 else None
-        self._used: set[str] = set()
-        self._lasting: list[BaseException] = []
+        self._used_names: set[str] = set()
+        self._permanent_errors: list[BaseException] = []
         self.waiting = False
 
     def would_recur(self, error: BaseException) -> bool:
         """Whether another attempt would only replay this error."""
-        return any(error is each for each in self._lasting)
+        return any(error is each for each in self._permanent_errors)
 
     def refuse(self, message: str) -> NoReturn:
-        raise self._for_good(InvalidJob(message))
+        raise self._permanent(InvalidJob(message))
 
     def step(
         self, name: str, function: Callable[..., T], args: Any, kwargs: dict[str, Any], tx: object
     ) -> Plan[T]:
         if not callable(function):
             self.refuse(f"step {name!r} needs a function, followed by its arguments")
-        retried = tx is not None and isinstance(name, str) and name in self._used
-        if retried and not (yield Ask(lambda: checkpoints.read(self._claim.id, name), tx)):
-            self._used.discard(name)  # its last transaction was rolled back
+        retried = tx is not None and isinstance(name, str) and name in self._used_names
+        if retried and not (yield RunOp(lambda: checkpoints.read(self._claim.id, name), tx)):
+            self._used_names.discard(name)  # its last transaction was rolled back
         saved = yield from self._replay(name, "step")
         load = _result_decoder(function)
         if saved:
@@ -106,9 +107,9 @@ class Journal:
             except msgspec.DecodeError as error:
                 self._incompatible(f"the saved result of step {name!r} no longer fits its function: {error}")
         try:
-            result = yield Invoke(tracing.step(name, functools.partial(function, *args, **kwargs)))
+            result = yield CallStep(tracing.step(name, functools.partial(function, *args, **kwargs)))
         except Exception:
-            self._used.discard(name)  # nothing was saved, so the task may try it again
+            self._used_names.discard(name)  # nothing was saved, so the task may try it again
             raise
         try:
             stored = codec.dump(result, self.client._max_payload_bytes)
@@ -116,7 +117,7 @@ class Journal:
         except (codec.Unstorable, msgspec.DecodeError) as error:
             self.refuse(f"the result of step {name!r} cannot be stored: {error}")
         save = functools.partial(checkpoints.save, self._claim, name, Checkpoint("step", stored))
-        yield Ask(save, tx, single=True)
+        yield RunOp(save, tx, single=True)
         return value
 
     @_one_at_a_time
@@ -127,8 +128,8 @@ class Journal:
         else:
             seconds, until = self._checked(checks.duration, "a sleep", duration), None
         saved = yield from self._replay(name, "sleep")
-        saved = saved or (yield Ask(lambda: checkpoints.begin_sleep(self._claim, name, seconds, until)))
-        if (end := float(saved.value)) > self._claim.claimed_at and (left := end - (yield Ask(now))) > 0:
+        saved = saved or (yield RunOp(lambda: checkpoints.begin_sleep(self._claim, name, seconds, until)))
+        if (end := float(saved.value)) > self._claim.claimed_at and (left := end - (yield RunOp(now))) > 0:
             self._suspend(None, left)
 
     @_one_at_a_time
@@ -138,12 +139,12 @@ class Journal:
         seconds = None if timeout is None else self._checked(checks.duration, "timeout", timeout)
         saved = yield from self._replay(name, "wait_for")
         if saved is None or saved.kind == "waiting":
-            saved = yield Ask(lambda: checkpoints.take_signal(self._claim, name, signal, seconds))
+            saved = yield RunOp(lambda: checkpoints.take_signal(self._claim, name, signal, seconds))
         if saved.kind == "timed_out":
-            raise self._for_good(TimeoutError(f"signal {signal!r} did not come in time"))
+            raise self._permanent(TimeoutError(f"signal {signal!r} did not come in time"))
         value = codec.peek(saved.value)
         if saved.kind == "waiting":
-            left = None if value is None else max(value - (yield Ask(now)), 0.0)
+            left = None if value is None else max(value - (yield RunOp(now)), 0.0)
             self._suspend(suspensions.SIGNAL + signal, left)
         return value
 
@@ -153,20 +154,20 @@ class Journal:
         saved = yield from self._replay(name, "spawn")
         [call] = tracing.continuing([call], tracing.current())
         spec = call._spec.within(self.client._max_payload_bytes)
-        saved = saved or (yield Ask(lambda: checkpoints.spawn(self._claim, name, spec, call._args)))
+        saved = saved or (yield RunOp(lambda: checkpoints.spawn(self._claim, name, spec, call._args)))
         child_id, created = codec.peek(saved.value)
         return Job(self.client, child_id, created, call._load_result)
 
     @_one_at_a_time
     def gather(self, given: Iterable[Job[Any]], return_exceptions: bool) -> Plan[list[Any]]:
-        self._check_going()
+        self._check_still_running()
         self._check_may_wait()
         jobs = list(given) if isinstance(given, Iterable) else None
         if jobs is None or not all(isinstance(job, Job) and job.id != self._claim.id for job in jobs):
             self.refuse("gather takes a list of other jobs, such as those that spawn gave")
-        endings, unannounced = yield Ask(lambda: checkpoints.gather(self._claim, [job.id for job in jobs]))
+        endings, unannounced = yield RunOp(lambda: checkpoints.gather(self._claim, [job.id for job in jobs]))
         if endings is None:
-            self._suspend(suspensions.CHILDREN, POLL if unannounced else None)
+            self._suspend(suspensions.CHILDREN, GATHER_POLL_SECONDS if unannounced else None)
         results = []
         for job in jobs:
             try:
@@ -174,14 +175,14 @@ class Journal:
                     raise JobNotFound(job.id)
                 results.append(job._value(endings[job.id]))
             except (JobFailed, JobCancelled, JobNotFound) as error:
-                results.append(self._for_good(error))
+                results.append(self._permanent(error))
                 if not return_exceptions:
                     raise
             except codec.Unstorable as error:
                 self._incompatible(f"the result of job {job.id} cannot be used: {error}")
         return results
 
-    def _check_going(self) -> None:
+    def _check_still_running(self) -> None:
         if self.attempt._outcome:
             raise Suspended
         if self.attempt.cancelled:
@@ -192,15 +193,15 @@ class Journal:
             self.refuse("a batch task cannot wait: that would unwind the other jobs of its batch too")
 
     def _replay(self, name: str, call: str) -> Plan[Checkpoint | None]:
-        self._check_going()
+        self._check_still_running()
         name = self._checked(checks.name, "a step's name", name)
-        if name in self._used:
+        if name in self._used_names:
             self.refuse(f"two durable calls are named {name!r}: in a loop, put the index in the name")
-        self._used.add(name)
+        self._used_names.add(name)
         if self._saved is None:
-            self._saved = yield Ask(lambda: checkpoints.load(self._claim.id))
+            self._saved = yield RunOp(lambda: checkpoints.load(self._claim.id))
         saved = self._saved.get(name)
-        if saved and (earlier := _CALLS.get(saved.kind, saved.kind)) != call:
+        if saved and (earlier := _CALL_OF_CHECKPOINT.get(saved.kind, saved.kind)) != call:
             self._incompatible(f"{name!r} was saved by {earlier}(), but now names a call of {call}()")
         return saved
 
@@ -208,11 +209,11 @@ class Journal:
         try:
             return check(what, value)
         except InvalidJob as error:
-            self._for_good(error)
+            self._permanent(error)
             raise
 
-    def _for_good(self, error: Exception) -> Exception:
-        self._lasting.append(error)
+    def _permanent(self, error: Exception) -> Exception:
+        self._permanent_errors.append(error)
         return error
 
     def _suspend(self, blocked_on: str | None, delay: float | None) -> NoReturn:

@@ -1,4 +1,4 @@
-"""The job that the calling code is running as."""
+"""`RunningJob`, which `oarlock.current()` returns: what a task can read and do about its own job."""
 
 import asyncio
 import logging

@@ -63,7 +63,7 @@ class Task(Generic[P, R, Returned]):
         self._tx: object = None
         declared = Settings().overridden(options)
         self._signature.secret = frozenset(declared.values.get("secret", ()))
-        self._adopt(declared.as_templates(self._fits_in_template))
+        self._apply_settings(declared.as_templates(self._fits_in_template))
 
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
@@ -78,7 +78,7 @@ class Task(Generic[P, R, Returned]):
         if tx is not None:
             other._tx = tx
         if options:
-            other._adopt(self._settings.overridden(options))
+            other._apply_settings(self._settings.overridden(options))
         return other
 
     def bind(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
@@ -96,7 +96,7 @@ class Task(Generic[P, R, Returned]):
         call = self._call_with(args, kwargs)
         return (await self._binding.client.aenqueue_many([call], tx=self._tx))[0]
 
-    def _adopt(self, settings: Settings) -> None:
+    def _apply_settings(self, settings: Settings) -> None:
         if settings.values.get("executor") == "process" and not self._importable:
             raise InvalidJob(f"{self.name} must be defined at the top level of a module to run in a process")
         if (field := settings.values.get("append")) and not self._signature.accepts(field):

@@ -242,7 +242,7 @@ def _listed(over: object, most: int) -> list[Any]:
 def _partial_call(
     task: Task[..., Any, Any], item: str | None, args: Mapping[str, Any] | None, items: list[Any]
 ) -> tuple[Call[Any], str]:
-    """A call that lacks only the item, and the parameter that takes it: by default, the first left open."""
+    """A call that lacks only the item, and the item's parameter: by default, the first not in `args`."""
     if task._tx is not None:
         raise InvalidJob("a step carries no tx: give it to app.start")
     stored, given, signature = _dump_fields("args", args), dict(args or {}), task._signature

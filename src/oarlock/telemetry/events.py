@@ -1,4 +1,4 @@
-"""Lifecycle events, and their delivery to the application's subscribers, well away from any job."""
+"""Lifecycle events, delivered to subscribers on a separate thread so that a slow one delays no job."""
 
 import asyncio
 import atexit
@@ -28,8 +28,8 @@ KINDS: tuple[EventKind, ...] = get_args(EventKind)
 
 MAX_BACKLOG = 100_000
 # How long a process that is stopping waits for its subscribers.
-PATIENCE = 3.0
-COMPLAINT_INTERVAL = 30.0
+FLUSH_SECONDS = 3.0
+WARNING_INTERVAL = 30.0
 
 
 class JobEvent(msgspec.Struct, frozen=True, kw_only=True):
@@ -86,12 +86,12 @@ class Events:
 
     def __init__(self) -> None:
         self.subscribers: dict[EventKind, list[Callable[[JobEvent], Any]]] = {}
-        # A worker's, so that async subscribers can use what start-up hooks opened on it.
+        # The worker's loop. Async subscribers run on it, so they can use what start-up hooks opened.
         self.loop: asyncio.AbstractEventLoop | None = None
-        self._complained_at = -COMPLAINT_INTERVAL
-        self._start_afresh()
+        self._warned_at = -WARNING_INTERVAL
+        self._reset()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._backlog: deque[JobEvent] = deque()
         self._lock = threading.Lock()
         self._idle = threading.Event()
@@ -102,11 +102,11 @@ class Events:
             raise ConfigurationError("a subscriber must be a function that takes the event")
         if not self.subscribers:
             atexit.register(self.flush)
-            os.register_at_fork(after_in_child=self._start_afresh)
+            os.register_at_fork(after_in_child=self._reset)
         for kind in dict.fromkeys(kinds or KINDS):
             self.subscribers.setdefault(kind, []).append(function)
 
-    def hear(self, committed: list[Any]) -> None:
+    def emit_committed(self, committed: list[Any]) -> None:
         if self.subscribers:
             self.emit(from_news(committed))
 
@@ -123,12 +123,12 @@ class Events:
                     start_thread("events", self._deliver)
                 except RuntimeError:  # the system has no thread to spare; the next event tries again
                     self._idle.set()
-        if len(wanted) > room and time.monotonic() - self._complained_at > COMPLAINT_INTERVAL:
-            self._complained_at = time.monotonic()
+        if len(wanted) > room and time.monotonic() - self._warned_at > WARNING_INTERVAL:
+            self._warned_at = time.monotonic()
             log.warning("Subscribers are %d events behind, so newer events are dropped", MAX_BACKLOG)
 
     def flush(self) -> None:
-        if not self._idle.wait(PATIENCE):
+        if not self._idle.wait(FLUSH_SECONDS):
             log.warning("Subscribers did not finish in time, with %d events to go", len(self._backlog))
 
     def _deliver(self) -> None:
@@ -142,14 +142,14 @@ class Events:
                     if inspect.isawaitable(result := subscriber(event)):
                         self._await(result, event)
                 except BaseException:
-                    _blame(event)
+                    _log_subscriber_error(event)
 
     def _await(self, result: Awaitable[Any], event: JobEvent) -> None:
         async def guarded() -> None:
             try:
                 await result
             except BaseException:  # SystemExit would stop the worker's loop
-                _blame(event)
+                _log_subscriber_error(event)
 
         if (loop := self.loop) is None:
             return asyncio.run(guarded())
@@ -167,5 +167,5 @@ def check_kinds(kinds: Sequence[object]) -> None:
             raise ConfigurationError(f"there is no event {kind!r}: they are {', '.join(KINDS)}")
 
 
-def _blame(event: JobEvent) -> None:
+def _log_subscriber_error(event: JobEvent) -> None:
     log.exception("A subscriber raised on the event %r of job %d", event.kind, event.job_id)

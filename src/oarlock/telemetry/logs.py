@@ -26,7 +26,7 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def configure_logging(log_format: LogFormat, level: str) -> None:
-    """Take over the root logger, unless the application has set it up and no format was insisted on."""
+    """Configure the root logger. The text format keeps the application's handlers, and JSON replaces them."""
     global configured
     configured = log_format, level
     handler = logging.StreamHandler()

@@ -1,4 +1,4 @@
-"""Counting attempts in memory, and adding the counts to the database's every few seconds."""
+"""Counting attempts in memory, and adding the counts to the database's rollups every few seconds."""
 
 import threading
 import time
@@ -19,16 +19,15 @@ from oarlock.store.reports.rollups import Figures
 BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, float("inf"))
 
 INTERVAL = 2.0
-# With thousands of tenants a save is dear, and is followed by this many times its length of rest.
-REST_FACTOR = 100
-MAX_REST = 30.0
-# A process with nothing of its own to save still looks for the tallies of others, and prunes.
+# A save is slow with thousands of tenants, so the next waits this many times as long as it took.
+PAUSE_FACTOR = 100
+MAX_PAUSE = 30.0
+# With no counts of its own, a meter still saves the tallies left by other processes at this interval.
 IDLE_INTERVAL = 10.0
 PRUNE_INTERVAL = 120.0
-LAST_TRIES = 5
+SAVES_AT_STOP = 5
 
-# A tenant and a queue.
-Whose = tuple[str, str]
+TenantQueue = tuple[str, str]
 
 
 def bucket(histogram: str, bound: float) -> str:
@@ -37,7 +36,7 @@ def bucket(histogram: str, bound: float) -> str:
 
 
 def is_completion(outcome: Outcome, verdict: Verdict) -> bool:
-    """A job that completed itself in its own transaction is gone when its attempt's outcome arrives."""
+    """Includes a job that used `complete(tx=...)`, whose outcome arrives later and is found stale."""
     return verdict.state == "completed" or (verdict.state == "stale" and outcome.failure == UNCOMMITTED)
 
 
@@ -45,10 +44,12 @@ class Meter:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._lock = threading.Lock()
-        # The attempts' start delays and durations. They are summed up many at a time.
-        self._samples: defaultdict[Whose, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-        self._incomplete: defaultdict[Whose, int] = defaultdict(int)
-        self._figures: defaultdict[Whose, Figures] = defaultdict(Figures)
+        # Start delays and durations. `count` only appends, and `_sum_up` aggregates off the hot path.
+        self._samples: defaultdict[TenantQueue, tuple[list[float], list[float]]] = defaultdict(
+            lambda: ([], [])
+        )
+        self._incomplete: defaultdict[TenantQueue, int] = defaultdict(int)
+        self._figures: defaultdict[TenantQueue, Figures] = defaultdict(Figures)
         self._buckets: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._stopping = threading.Event()
 
@@ -91,15 +92,15 @@ class Meter:
                 began = time.monotonic()
                 if began >= (save_at if self._figures else look_at):
                     more = self._save()
-                    # By the quicker of two, so that one save that met a stall does not hold up the next.
+                    # Use the quicker of the last two saves, so that one stall causes no long pause.
                     costs.append(time.monotonic() - began)
-                    save_at = began + min(MAX_REST, min(costs) * REST_FACTOR)
+                    save_at = began + min(MAX_PAUSE, min(costs) * PAUSE_FACTOR)
                     look_at = 0.0 if more else began + IDLE_INTERVAL
                 if began >= prune_at and not self._database.run(rollups.prune(), timeout=BACKGROUND_TIMEOUT):
                     prune_at = began + PRUNE_INTERVAL
         self._sum_up()
         with suppress_and_log("saving metrics"):
-            for _ in range(LAST_TRIES):
+            for _ in range(SAVES_AT_STOP):
                 # With nothing to save, a stop does not wait on a database that may be gone.
                 if self._figures:
                     self._save()
@@ -109,22 +110,22 @@ class Meter:
             samples, incomplete = self._samples.copy(), self._incomplete.copy()
             self._samples.clear()
             self._incomplete.clear()
-        for whose, (delays, durations) in samples.items():
-            delay_sum, delay_max = self._add_to_histogram(whose[1], "delay", delays)
-            duration_sum, duration_max = self._add_to_histogram(whose[1], "duration", durations)
+        for key, (delays, durations) in samples.items():
+            delay_sum, delay_max = self._add_to_histogram(key[1], "delay", delays)
+            duration_sum, duration_max = self._add_to_histogram(key[1], "duration", durations)
             figures = Figures(
-                completed=len(delays) - incomplete[whose],
+                completed=len(delays) - incomplete[key],
                 timed=len(delays),
                 delay_sum=delay_sum,
                 delay_max=delay_max,
                 duration_sum=duration_sum,
                 duration_max=duration_max,
             )
-            self._figures[whose].add(figures)
+            self._figures[key].add(figures)
 
     def _add_to_histogram(self, queue: str, histogram: str, values: list[float]) -> tuple[float, float]:
-        """Gives their sum and the largest, neither of which a clock that was set back can make negative."""
-        # Where jobs are so quick that this matters, few durations are left to sort.
+        """Return the sum and the maximum, floored at zero in case the clock was set back."""
+        # At high throughput most values fall in the first bucket, so skip sorting those.
         first = BOUNDS[0]
         longer = sorted([value for value in values if value > first])
         self._buckets[queue, bucket(histogram, first)] += len(values) - len(longer)
@@ -137,7 +138,7 @@ class Meter:
         return max(0.0, sum(values)), longer[-1] if longer else max(0.0, max(values))
 
     def _save(self) -> bool:
-        """Says whether there is more to save."""
+        """Return whether there is more to save."""
         try:
             if not self._figures and not self._database.run(
                 rollups.has_tallies(), timeout=BACKGROUND_TIMEOUT

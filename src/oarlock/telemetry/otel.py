@@ -20,7 +20,7 @@ from oarlock.telemetry.failures import describe
 
 T = TypeVar("T")
 
-# Those that the conventions advise, and more for jobs that take minutes.
+# The histogram bounds that the conventions advise, extended for jobs that take minutes.
 BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 60, 300, 900, 3600)
 FLUSH_MILLISECONDS = 2000
 
@@ -87,7 +87,7 @@ class Instruments:
     def send(
         self, specs: Sequence[Spec], origins: Sequence[Mapping[str, str] | None]
     ) -> Iterator[Callable[[list[int]], None]]:
-        """A span within its one origin, or linked to several. Gives a function that takes the jobs' ids."""
+        """A span as a child of its one origin, or linked to several. Yields a callback for the job ids."""
         counts = Counter((spec.queue, spec.task) for spec in specs)
         labels = _operation("send")
         for label, values in zip((DESTINATION, TASK), map(set, zip(*counts, strict=True)), strict=True):

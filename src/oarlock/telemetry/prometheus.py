@@ -1,4 +1,4 @@
-"""The text at `/metrics`. Its figures are the database's, and so those of all processes together."""
+"""The text at `/metrics`. It is read from the database, so it covers all processes together."""
 
 import threading
 from collections import Counter
@@ -42,7 +42,7 @@ class Exporter:
         self._rendering = threading.Lock()
 
     def render(self) -> bytes:
-        """Blocks. An outage is a figure too, so that it does not look like a dead exporter."""
+        """Blocks. An outage gives `oarlock_database_up 0`, so that it does not look like a dead exporter."""
         try:
             with self._rendering:  # so that any number of scrapers take one connection
                 metrics = list(self._read())
@@ -70,7 +70,7 @@ class Exporter:
 
 
 def _bounded(queues: list[QueueInfo]) -> list[QueueInfo]:
-    """The deepest queues by name, and the rest as one that is as badly off as the worst of them."""
+    """The deepest queues, and the rest merged as OTHER_QUEUES with the worst value of each gauge."""
     ranked = sorted(queues, key=lambda q: (q.name == OTHER_QUEUES, -q.ready, -q.failed, q.name))
     named, rest = ranked[:MAX_TOTALLED_QUEUES], ranked[MAX_TOTALLED_QUEUES:]
     if not rest:

@@ -1,4 +1,4 @@
-"""What a worker or a server does with the outcomes that it has saved."""
+"""Turning saved outcomes into metrics and lifecycle events, in a worker or the HTTP server."""
 
 from collections.abc import Sequence
 
@@ -32,6 +32,6 @@ class Recorder:
 
 
 def _is_deferral(outcome: Outcome, verdict: Verdict) -> bool:
-    """It began, and will run again with no attempt spent."""
+    """Whether the job started, and will run again without having spent an attempt."""
     waits = verdict.state in WAITING_STATES
     return waits and outcome.seconds > 0 and outcome.kind in ("snoozed", "suspended", "released")

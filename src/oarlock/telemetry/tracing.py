@@ -33,9 +33,9 @@ Sent = Callable[[Sequence[_Enqueued]], None]
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(r"[ -~]{1,512}")
 
-# That of the HTTP request being served. It passes through a server that has no OpenTelemetry.
+# The trace of the HTTP request being served, kept here so that it reaches jobs without OpenTelemetry.
 _incoming: ContextVar[Carrier | None] = ContextVar("oarlock_trace", default=None)
-_UNWATCHED: AbstractContextManager[Any] = nullcontext(lambda jobs: None)
+_NO_TELEMETRY: AbstractContextManager[Any] = nullcontext(lambda jobs: None)
 
 
 def instruments() -> "Instruments | None":
@@ -87,7 +87,7 @@ def sending(events: Events, pieces: list[list[Call[T]]]) -> AbstractContextManag
     otel = instruments()
     if pieces and (otel or "enqueued" in events.subscribers or _incoming.get()):
         return _sending(events, pieces, otel)
-    return _UNWATCHED
+    return _NO_TELEMETRY
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The queue of one test."""
+"""`Sandbox`: a temporary queue for one test, with assertions and a clock that can be moved."""
 
 import asyncio
 import math
@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any, Protocol, Self, TypeVar, Unpack, overload
 
 from oarlock.app import App
-from oarlock.background import in_thread
+from oarlock.background import in_thread, on_event_loop
 from oarlock.client.job import Job
 from oarlock.client.jobs import MAX_LISTED
 from oarlock.model import checks, codec
@@ -19,8 +19,8 @@ from oarlock.model.signature import dump_arguments
 from oarlock.store.database import clock
 from oarlock.store.database.operation import now
 from oarlock.tasks.task import Task
-from oarlock.testing.relocation import relocated
-from oarlock.testing.stepping import Stepper
+from oarlock.testing.stepper import Stepper
+from oarlock.testing.temporary_schema import temporary_schema
 
 R = TypeVar("R")
 
@@ -56,7 +56,7 @@ class Sandbox:
         if self._exit:
             raise OarlockError("this Sandbox is already open")
         with ExitStack() as stack:
-            stack.enter_context(relocated(self._app, self._location))
+            stack.enter_context(temporary_schema(self._app, self._location))
             self._app._database.run(clock.make_movable(self._start))
             self._exit = stack.pop_all()
         return self
@@ -88,11 +88,10 @@ class Sandbox:
         wanted = codec.peek(
             dump_arguments(filters.get("task") or "a job", args or {}, app._max_payload_bytes)
         )
-        found = app.jobs.list(limit=MAX_LISTED, **filters)
-        while found and len(found) % MAX_LISTED == 0:
-            if not (older := app.jobs.list(limit=MAX_LISTED, before=found[-1].id, **filters)):
-                break
-            found += older
+        found = page = app.jobs.list(limit=MAX_LISTED, **filters)
+        while len(page) == MAX_LISTED:
+            page = app.jobs.list(limit=MAX_LISTED, before=page[-1].id, **filters)
+            found = found + page
         return [job for job in reversed(found) if not wanted or wanted.items() <= job.args.items()]
 
     async def aenqueued(
@@ -207,7 +206,7 @@ class Sandbox:
 
     @property
     def _open_app(self) -> App:
-        if self._exit is None:  # or a test would run, and move the clock of, the application's real jobs
+        if self._exit is None:  # outside the block, `_app` points at the application's real jobs
             raise OarlockError("a Sandbox works only inside its `with` block")
         return self._app
 
@@ -220,11 +219,7 @@ class Sandbox:
 
 
 def _run(work: Coroutine[Any, Any, R]) -> R:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
+    if on_event_loop():
         work.close()
         raise OarlockError("an event loop is running: await the async twin, such as sandbox.adrain()")
     # With a factory of its own, the runner leaves the thread's current loop as the test had it.

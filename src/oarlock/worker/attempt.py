@@ -22,6 +22,13 @@ class _UnfitArguments(Exception):
     pass
 
 
+async def run(job: RunningJob) -> Outcome:
+    """Run a sync or an async task, where there are no `Slots` to choose a thread for it."""
+    if job._task._is_async:
+        return await run_on_loop(job)
+    return await asyncio.to_thread(run_on_thread, job, asyncio.get_running_loop())
+
+
 async def run_on_loop(job: RunningJob) -> Outcome:
     running_job.set(job)
     try:
@@ -38,8 +45,8 @@ async def run_on_loop(job: RunningJob) -> Outcome:
         else:
             result = await call(**arguments)
     except BaseException as error:
-        return _raised(job, error)
-    return _returned(job, result)
+        return _outcome_of_error(job, error)
+    return _outcome_of_result(job, result)
 
 
 def run_on_thread(job: RunningJob, loop: asyncio.AbstractEventLoop) -> Outcome:
@@ -57,8 +64,8 @@ def run_on_thread(job: RunningJob, loop: asyncio.AbstractEventLoop) -> Outcome:
         else:
             result = _awaited(call(**arguments), loop)
     except BaseException as error:
-        return _raised(job, error)
-    return _returned(job, result)
+        return _outcome_of_error(job, error)
+    return _outcome_of_result(job, result)
 
 
 def _awaited(result: Any, loop: asyncio.AbstractEventLoop) -> Any:
@@ -70,6 +77,8 @@ def _awaited(result: Any, loop: asyncio.AbstractEventLoop) -> Any:
 
 @contextmanager
 def _entered_on(loop: asyncio.AbstractEventLoop, manager: Any) -> Iterator[None]:
+    """Use async middleware from the thread of a sync task."""
+
     def leave(*error: Any) -> Any:
         return asyncio.run_coroutine_threadsafe(manager.__aexit__(*error), loop).result()
 
@@ -86,16 +95,16 @@ def _arguments(job: RunningJob) -> dict[str, Any]:
         raise _UnfitArguments(str(error)) from None
 
 
-def _decided(outcome: Outcome) -> Outcome:
+def _made_storable(outcome: Outcome) -> Outcome:
     """The outcome that a durable call set, with its message made safe to store."""
     if failure := outcome.failure:
         outcome.failure = Failure(failure.type, storable(failure.message, MAX_MESSAGE))
     return outcome
 
 
-def _returned(job: RunningJob, result: object) -> Outcome:
+def _outcome_of_result(job: RunningJob, result: object) -> Outcome:
     if job._outcome:
-        return _decided(job._outcome)
+        return _made_storable(job._outcome)
     # A task that finished without noticing a "release" did all its work, so its result is kept.
     if job._interruption and (job._noticed or job._interruption != "release"):
         return job._interrupted_outcome()
@@ -113,10 +122,10 @@ def _returned(job: RunningJob, result: object) -> Outcome:
     return Outcome(job._claim, "completed", stored)
 
 
-def _raised(job: RunningJob, error: BaseException) -> Outcome:
+def _outcome_of_error(job: RunningJob, error: BaseException) -> Outcome:
     claim = job._claim
     if job._outcome:
-        return _decided(job._outcome)
+        return _made_storable(job._outcome)
     if isinstance(error, _UnfitArguments):
         return Outcome(
             claim, "failed", failure=Failure("InvalidJob", message_of(error)), reason="invalid_arguments"

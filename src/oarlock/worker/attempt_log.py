@@ -11,7 +11,7 @@ from oarlock.telemetry.meter import is_completion
 
 log = logging.getLogger("oarlock")
 
-# Past this many in a second, completions are counted instead. At the debug level, all are listed.
+# Completions beyond this many in a second are logged as one count, except at the debug level.
 COMPLETIONS_LISTED = 100
 
 

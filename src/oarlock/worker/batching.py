@@ -1,7 +1,8 @@
 """Running a batch task.
 
-Each job is an ordinary attempt on the loop, which hands in its item and awaits its own outcome. So
-arguments, middleware, time limits, retries and results all work for it as they do for any job.
+Each job is an ordinary attempt on the event loop, whose function is replaced by `_BatchCollector.join`: it
+adds the job's item to a batch and awaits that item's outcome. So arguments, middleware, timeouts, retries
+and results work as they do for any job.
 """
 
 import asyncio
@@ -38,26 +39,26 @@ class BatchSlots(Slots):
     def __init__(
         self, task: BatchTask, names: Sequence[str], isolation: Isolation, report: Callable[[Outcome], None]
     ) -> None:
-        self._gatherer = _Gatherer(task)
-        stand_in = copy(task)
-        stand_in._is_async = True
-        stand_in._signature = copy(task._signature)
-        stand_in._signature.call_by_name = self._gatherer.join
+        self._collector = _BatchCollector(task)
+        joining_task = copy(task)
+        joining_task._is_async = True
+        joining_task._signature = copy(task._signature)
+        joining_task._signature.call_by_name = self._collector.join
         size = task._batching.size * task._batching.concurrency
-        super().__init__(dict.fromkeys(names, stand_in), size, isolation, report)
+        super().__init__(dict.fromkeys(names, joining_task), size, isolation, report)
 
     def stop_waiting(self) -> None:
-        """Wait for no more jobs: the worker is stopping. Call it on the loop."""
-        self._gatherer.wait = 0.0
-        self._gatherer.dispatch()
+        """Run partial batches at once, as the worker is stopping. Call it on the event loop."""
+        self._collector.wait = 0.0
+        self._collector.dispatch()
 
     def interrupt(self, job: RunningJob, why: Interruption) -> None:
-        # A call goes on for the others' sake. Told to stop, this job would soon be taken for stuck.
-        if why != "cancel" or job not in self._gatherer.calls:
+        # A running batch continues for its other jobs, so the watchdog would report this one as stuck.
+        if why != "cancel" or job not in self._collector.calls:
             super().interrupt(job, why)
 
 
-class _Gatherer:
+class _BatchCollector:
     def __init__(self, task: BatchTask) -> None:
         self.wait = task._batching.wait
         self.calls: dict[RunningJob, _Call] = {}
@@ -85,7 +86,7 @@ class _Gatherer:
             # The claim and its limits are kept for as long as the item is being worked on.
             result, frames = await outcome
         if isinstance(result, BaseException):
-            # One exception raised in many attempts would otherwise gather the frames of them all.
+            # Reset the traceback, or an exception shared by the batch would collect frames from every job.
             raise result.with_traceback(frames)
         return result
 
@@ -96,7 +97,7 @@ class _Gatherer:
             if len(self._members) < size and left > 0:
                 return self._dispatch_in(left)
             members = {job: self._members.pop(job) for job in list(islice(self._members, size))}
-            # One exception or log line may repeat the items of them all.
+            # One exception or log line may quote any item, so each job scrubs the whole batch's secrets.
             scrubber = Scrubber(secret for job in members for secret in job._secrets())
             for job in members:
                 job._scrubber = scrubber
@@ -105,7 +106,7 @@ class _Gatherer:
             handle = self._loop.create_task(
                 self._call([each.item for each in members.values()]), context=context
             )
-            handle.add_done_callback(partial(self._hand_out, members))
+            handle.add_done_callback(partial(self._deliver_outcomes, members))
             self.calls |= dict.fromkeys(members, _Call(tuple(members), handle))
             self._free -= 1
         return None
@@ -116,7 +117,7 @@ class _Gatherer:
         self._timer = self._loop.call_later(seconds, self.dispatch)
 
     async def _call(self, items: list[Any]) -> Sequence[Any]:
-        count, call = len(items), partial(self._task._whole, items)
+        count, call = len(items), partial(self._task._batch_function, items)
         try:
             if self._task._is_async:
                 returned = call()
@@ -127,7 +128,9 @@ class _Gatherer:
         except BaseException as error:
             return [error] * count
 
-    def _hand_out(self, members: Mapping[RunningJob, _Member], handle: asyncio.Task[Sequence[Any]]) -> None:
+    def _deliver_outcomes(
+        self, members: Mapping[RunningJob, _Member], handle: asyncio.Task[Sequence[Any]]
+    ) -> None:
         outcomes = [asyncio.CancelledError()] * len(members) if handle.cancelled() else handle.result()
         for (job, member), outcome in zip(members.items(), outcomes, strict=True):
             del self.calls[job]
@@ -138,7 +141,7 @@ class _Gatherer:
 
 
 def _caught(call: Callable[[], Any]) -> Any:
-    """A future cannot carry every exception, StopIteration for one."""
+    """Return the exception instead of raising it, as a future cannot carry StopIteration."""
     try:
         return call()
     except BaseException as error:

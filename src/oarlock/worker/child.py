@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import mmap
 import os
 import signal
 import sys
@@ -18,94 +17,94 @@ from oarlock.model.claims import Outcome
 from oarlock.telemetry.events import JobEvent
 from oarlock.telemetry.failures import describe
 from oarlock.worker import spawning
-from oarlock.worker.heartbeat import Lease
+from oarlock.worker.heartbeat import Lease, shared_deadline
 from oarlock.worker.loading import load_app
 from oarlock.worker.run_loop import SupervisorLink
 from oarlock.worker.settings import WorkerSettings
-from oarlock.worker.spawning import Inheritance
+from oarlock.worker.spawning import ParentState
 from oarlock.worker.worker import Worker
 
 log = logging.getLogger("oarlock")
 
 
-class Orders(msgspec.Struct):
-    """The supervisor's first message. Each later one is an event, or a number: stop, with this much grace."""
+class Start(msgspec.Struct):
+    """The supervisor's first message. Each later one is a JobEvent, or the seconds of grace to stop in."""
 
-    inheritance: Inheritance
+    parent_state: ParentState
     target: str
     settings: WorkerSettings
 
 
-class Working(msgspec.Struct, tag=True):
+class Ready(msgspec.Struct, tag=True):
     lease: int
 
 
-class Retiring(msgspec.Struct, tag=True):
-    """It claims no more, and wants a replacement now."""
+class ReplacementRequest(msgspec.Struct, tag=True):
+    """The child has a stuck job and claims no more, so the supervisor should start another now."""
 
 
-class Parting(msgspec.Struct, tag=True):
-    """What to save once the process is gone: only then has a stuck thread stopped."""
+class Exiting(msgspec.Struct, tag=True):
+    """`unsaved` is saved after the child exits, as until then a stuck thread may still be running the job."""
 
     unsaved: list[Outcome]
     drained: bool
 
 
-class Broken(msgspec.Struct, tag=True):
+class StartupFailed(msgspec.Struct, tag=True):
     reason: str
 
 
-Message = Working | Retiring | Parting | Broken
+Message = Ready | ReplacementRequest | Exiting | StartupFailed
 
 
-class _Supervised:
-    def __init__(self, line: Connection, shared_file: int) -> None:
+class _SupervisorLink:
+    def __init__(self, connection: Connection, shared_file: int) -> None:
         self.supervisor: SupervisorLink | None = self
-        self._line = line
+        self._connection = connection
         self._sending = threading.Lock()
-        # Shared memory is current however long this process has been unable to read messages.
-        self._valid_until = memoryview(mmap.mmap(shared_file, 8)).cast("d")
+        # Shared memory, not messages: after a long stall, unread renewals would make the lease look expired.
+        self._valid_until = shared_deadline(shared_file)
 
     def send(self, message: Message) -> None:
         with self._sending:
-            self._line.send_bytes(msgspec.msgpack.encode(message))
+            self._connection.send_bytes(msgspec.msgpack.encode(message))
 
     def start_renewing(self, lease: int, valid_until: float) -> Lease:
         self._valid_until[0] = valid_until
-        self.send(Working(lease))
+        self.send(Ready(lease))
         return Lease(lease, self._valid_until)
 
     async def give_up(self, lease: int, unsaved: Sequence[Outcome], *, drained: bool) -> None:
         self.announce_exit(unsaved, drained=drained)
 
     def request_replacement(self) -> None:
-        self.send(Retiring())
+        self.send(ReplacementRequest())
 
     def announce_exit(self, unsaved: Sequence[Outcome], *, drained: bool = False) -> None:
-        self.send(Parting(list(unsaved), drained))
+        self.send(Exiting(list(unsaved), drained))
 
 
 def main() -> None:
-    line, [shared_file] = spawning.attach()
-    orders = msgspec.msgpack.decode(line.recv_bytes(), type=Orders)
-    supervisor = _Supervised(line, shared_file)
-    sys.path[:] = orders.inheritance.path
+    connection, [shared_file] = spawning.attach()
+    start = msgspec.msgpack.decode(connection.recv_bytes(), type=Start)
+    supervisor = _SupervisorLink(connection, shared_file)
+    sys.path[:] = start.parent_state.path
     try:
-        app = load_app(orders.target)
-        orders.inheritance.take_up(app)
+        app = load_app(start.target)
+        start.parent_state.apply(app)
     except Exception as error:
-        supervisor.send(Broken(str(error)))
+        supervisor.send(StartupFailed(str(error)))
         sys.exit(1)
-    worker = Worker(app, orders.settings, orders.target)
+    worker = Worker(app, start.settings, start.target)
 
-    def obey() -> None:
+    def read_messages() -> None:
         with suppress(EOFError, OSError):
             while True:
-                order = msgspec.msgpack.decode(line.recv_bytes(), type=float | JobEvent)
-                if isinstance(order, JobEvent):
-                    app._hooks.events.emit([order])
+                message = msgspec.msgpack.decode(connection.recv_bytes(), type=float | JobEvent)
+                if isinstance(message, JobEvent):
+                    app._hooks.events.emit([message])
                 else:
-                    worker.stop(order)
+                    worker.stop(message)
         os._exit(1)  # the supervisor is dead, and nothing renews the lease
 
     async def work() -> int:
@@ -113,11 +112,11 @@ def main() -> None:
             await worker._work(supervisor)
         except Exception as error:
             log.exception("The worker cannot run")
-            supervisor.send(Broken(f"the worker cannot run: {describe(error)}"))
+            supervisor.send(StartupFailed(f"the worker cannot run: {describe(error)}"))
             return 1
         return 0
 
-    start_thread("line", obey)
+    start_thread("supervisor-messages", read_messages)
     signal.signal(signal.SIGTERM, lambda *_: start_thread("stop", worker.stop))
     gc.freeze()  # so that collections do not walk everything the application imported
     spawning.run_and_exit(work())

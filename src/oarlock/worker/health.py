@@ -1,4 +1,4 @@
-"""A worker's health port."""
+"""The HTTP port on which a worker answers `/health`, `/ready` and `/metrics`."""
 
 import json
 import logging
@@ -21,7 +21,7 @@ log = logging.getLogger("oarlock")
 
 # Not an HTTPServer, which looks its own name up before it listens: that can take half a minute.
 class HealthServer(ThreadingTCPServer):
-    """`/health` is 200 while the process lives. The rest is 503 until there is something to `watch`."""
+    """`/health` is 200 while the process lives. `/ready` and `/metrics` are 503 until `watch`."""
 
     daemon_threads = True
     allow_reuse_address = True
@@ -43,7 +43,7 @@ class HealthServer(ThreadingTCPServer):
         self.is_ready, self.exporter = is_ready, Exporter(database)
 
     def handle_error(self, request: object, client_address: object) -> None:
-        if not isinstance(error := sys.exception(), OSError):  # a probe that hangs up is no news
+        if not isinstance(error := sys.exception(), OSError):  # an OSError only means the probe hung up
             log.error("The health port could not answer", exc_info=error)
 
 
@@ -54,22 +54,22 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         match self.path.partition("?")[0]:
             case "/health":
-                self._say(200, "healthy")
+                self._send_status(200, "healthy")
             case "/ready" if self.server.is_ready():
-                self._say(200, "ready")
+                self._send_status(200, "ready")
             case "/metrics" if exporter := self.server.exporter:
-                self._answer(200, f"{exporter.media_type}; charset=utf-8", exporter.render())
+                self._send(200, f"{exporter.media_type}; charset=utf-8", exporter.render())
             case "/ready" | "/metrics":
-                self._say(503, "not ready")
+                self._send_status(503, "not ready")
             case _:
-                self._say(404, "not found")
+                self._send_status(404, "not found")
 
     do_HEAD = do_GET
 
-    def _say(self, status: int, text: str) -> None:
-        self._answer(status, "application/json", json.dumps({"status": text}).encode())
+    def _send_status(self, status: int, text: str) -> None:
+        self._send(status, "application/json", json.dumps({"status": text}).encode())
 
-    def _answer(self, status: int, content_type: str, body: bytes) -> None:
+    def _send(self, status: int, content_type: str, body: bytes) -> None:
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))

@@ -1,6 +1,7 @@
-"""The thread that renews this machine's leases, gives them up, and reaps those of the dead."""
+"""The thread that renews this process's leases, closes them, and reaps the expired leases of dead workers."""
 
 import logging
+import mmap
 import threading
 import time
 from collections import deque
@@ -19,13 +20,18 @@ log = logging.getLogger("oarlock")
 LOST = -1.0
 
 
+def shared_deadline(file: int = -1) -> "memoryview[float]":
+    """One float for `Lease.valid_until`. Processes that map the same file of 8 bytes share it."""
+    return memoryview(mmap.mmap(file, 8)).cast("d")
+
+
 @dataclass
 class Lease:
-    """A lease. `valid_until[0]` is a monotonic time, or LOST; it may be memory shared with a child."""
+    """`valid_until[0]` is a time on the monotonic clock, or LOST once the lease has been reaped."""
 
     id: int
     valid_until: "memoryview[float]"
-    # Set while its process is stopped by a signal, so that its jobs pass to others.
+    # Set while the worker's process is under SIGSTOP. The lease is then left to expire.
     suspended: bool = False
 
 
@@ -45,10 +51,6 @@ class Heartbeat:
         # Whether the last renewal reached the database.
         self.connected = False
 
-    @property
-    def has_closed_all(self) -> bool:
-        return not self._closing
-
     def start_renewing(self, lease: Lease) -> None:
         self._leases[lease.id] = lease
 
@@ -56,6 +58,13 @@ class Heartbeat:
         self._leases.pop(lease, None)
         self._closing.append((lease, unsaved, death))
         self._wake.set()
+
+    def wait_until_closed(self, timeout: float) -> bool:
+        """Wait for the leases passed to `give_up` to be closed in the database. False on a timeout."""
+        deadline = time.monotonic() + timeout
+        while self._closing and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return not self._closing
 
     def stop(self) -> None:
         self._stopping = True
@@ -82,7 +91,7 @@ class Heartbeat:
             moment, alive = self._run(leases.renew(ids))
         except Exception as error:
             self.connected = False
-            # If this process cannot write to the file, no reaper can.
+            # On SQLite, a lock that blocks renewal blocks every reaper too, so the leases still hold.
             if isinstance(error, DatabaseUnavailable) and not self._database.remote:
                 for lease in renewed:
                     if lease.valid_until[0] != LOST:

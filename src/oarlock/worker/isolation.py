@@ -1,4 +1,4 @@
-"""Running an attempt in a process that has nothing else to lose, and that can be killed alone."""
+"""Running an attempt in a process of its own, so that a crash or a kill harms no other job."""
 
 import asyncio
 import importlib
@@ -23,15 +23,15 @@ from oarlock.telemetry.failures import describe
 from oarlock.worker import attempt, spawning
 from oarlock.worker.lifespan import lifespan
 from oarlock.worker.loading import load_app
-from oarlock.worker.spawning import Inheritance
+from oarlock.worker.spawning import ParentState
 
 # Starting a process is slow, so one is kept for this long after its last attempt.
 IDLE_SECONDS = 30.0
 EXIT_WAIT = 2.0
 
 
-class _Assignment(msgspec.Struct):
-    inheritance: Inheritance
+class _Request(msgspec.Struct):
+    parent_state: ParentState
     # The application's `module:app`, if the worker was given one; else the task is found in its module.
     target: str | None
     module: str
@@ -40,22 +40,22 @@ class _Assignment(msgspec.Struct):
 
 class _Process(NamedTuple):
     popen: subprocess.Popen[bytes]
-    line: Connection
+    connection: Connection
 
-    def exchange(self, assignment: _Assignment) -> Outcome | None:
+    def exchange(self, request: _Request) -> Outcome | None:
         try:
-            self.line.send_bytes(msgspec.msgpack.encode(assignment))
-            # A process that the task forked may hold the line open after the task's own has died.
-            while not self.line.poll(0.5):
+            self.connection.send_bytes(msgspec.msgpack.encode(request))
+            # A process that the task forked may keep the socket open, so EOF alone cannot show a death.
+            while not self.connection.poll(0.5):
                 if self.popen.poll() is not None:
                     raise EOFError
-            return msgspec.msgpack.decode(self.line.recv_bytes(), type=Outcome)
+            return msgspec.msgpack.decode(self.connection.recv_bytes(), type=Outcome)
         except (EOFError, OSError):
             self.end()
             return None
 
     def end(self) -> None:
-        self.line.close()
+        self.connection.close()
         with suppress(subprocess.TimeoutExpired):
             self.popen.wait(EXIT_WAIT)
         self.popen.kill()
@@ -63,7 +63,7 @@ class _Process(NamedTuple):
 
 
 class Isolation:
-    """Processes run one attempt at a time, and are used again."""
+    """A pool of processes, each of which runs one attempt at a time."""
 
     def __init__(self, target: str | None) -> None:
         self._target = target
@@ -82,8 +82,8 @@ class Isolation:
         except OSError as error:
             return Outcome(claim, "error", failure=describe(error))
         module = importable_name(job._task.function.__module__)
-        assignment = _Assignment(spawning.inheritance(job._client), self._target, module, claim)
-        answer = in_thread(lambda: process.exchange(assignment))
+        request = _Request(spawning.parent_state(job._client), self._target, module, claim)
+        answer = in_thread(lambda: process.exchange(request))
         try:
             outcome = await asyncio.shield(answer)
         except asyncio.CancelledError:
@@ -91,77 +91,74 @@ class Isolation:
             await answer
             return job._interrupted_outcome()
         if outcome is None:
-            return Outcome(claim, "crashed", failure=spawning.death(process.popen.returncode), reason="alone")
-        self._idle[process] = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._dismiss, process)
+            return Outcome(
+                claim, "crashed", failure=spawning.exit_failure(process.popen.returncode), reason="alone"
+            )
+        self._idle[process] = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._end_idle, process)
         outcome.claim = claim
         return outcome
 
     def _take_idle(self) -> _Process | None:
         while self._idle:
-            process, dismissal = self._idle.popitem()
-            dismissal.cancel()
+            process, timer = self._idle.popitem()
+            timer.cancel()
             if process.popen.poll() is None:
                 return process
-            process.line.close()
+            process.connection.close()
         return None
 
-    def _dismiss(self, process: _Process) -> None:
+    def _end_idle(self, process: _Process) -> None:
         del self._idle[process]
-        start_thread("dismissal", process.end)
+        start_thread("end-idle-process", process.end)
 
 
 def main() -> None:
-    line, _ = spawning.attach()
-    spawning.run_and_exit(_serve(line))
+    connection, _ = spawning.attach()
+    spawning.run_and_exit(_serve(connection))
 
 
-async def _serve(line: Connection) -> int:
-    assignments: SimpleQueue[_Assignment | None] = SimpleQueue()
+async def _serve(connection: Connection) -> int:
+    requests: SimpleQueue[_Request | None] = SimpleQueue()
 
     def listen() -> None:
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    assignments.put(msgspec.msgpack.decode(line.recv_bytes(), type=_Assignment))
-            assignments.put(None)
-            time.sleep(EXIT_WAIT)  # for the shutdown hooks; a task that is still running has lost its worker
+                    requests.put(msgspec.msgpack.decode(connection.recv_bytes(), type=_Request))
+            requests.put(None)
+            time.sleep(EXIT_WAIT)  # the worker is gone: allow the shutdown hooks, then end any task
         finally:
             os._exit(1)
 
-    start_thread("line", listen)
-    loop = asyncio.get_running_loop()
+    start_thread("requests", listen)
     async with AsyncExitStack() as stack:
         prepared: set[Binding] = set()
-        while assignment := await in_thread(assignments.get):
+        while request := await in_thread(requests.get):
             try:
-                task = _find_task(assignment)
+                task = _find_task(request)
                 if task._binding not in prepared:
-                    assignment.inheritance.take_up(task._binding.client)
+                    request.parent_state.apply(task._binding.client)
                     await stack.enter_async_context(lifespan(task._binding.hooks))
                     prepared.add(task._binding)
             except Exception as error:
-                outcome = Outcome(assignment.claim, "error", failure=describe(error))
+                outcome = Outcome(request.claim, "error", failure=describe(error))
             else:
-                job = RunningJob(task, assignment.claim)
-                if task._is_async:
-                    outcome = await asyncio.create_task(attempt.run_on_loop(job))
-                else:
-                    outcome = await asyncio.to_thread(attempt.run_on_thread, job, loop)
+                outcome = await asyncio.create_task(attempt.run(RunningJob(task, request.claim)))
             sys.stdout.flush()
-            line.send_bytes(msgspec.msgpack.encode(outcome))
+            connection.send_bytes(msgspec.msgpack.encode(outcome))
     return 0
 
 
-def _find_task(assignment: _Assignment) -> Task[..., Any, Any]:
+def _find_task(request: _Request) -> Task[..., Any, Any]:
     """The names imported here come from the worker's own code, never from the database."""
-    sys.path[:] = assignment.inheritance.path
-    name = assignment.claim.task
-    if assignment.target and (task := load_app(assignment.target).tasks.get(name)):
+    sys.path[:] = request.parent_state.path
+    name = request.claim.task
+    if request.target and (task := load_app(request.target).tasks.get(name)):
         return cast(Task[..., Any, Any], task)
-    for member in vars(importlib.import_module(assignment.module)).values():
+    for member in vars(importlib.import_module(request.module)).values():
         owner = member._binding.client if isinstance(member, Task) else member
         if isinstance(owner, Registry) and name in owner._tasks:
             return owner._tasks[name]
     raise ConfigurationError(
-        f"importing {assignment.module} does not declare {name}, so it cannot run in a process"
+        f"importing {request.module} does not declare {name}, so it cannot run in a process"
     )

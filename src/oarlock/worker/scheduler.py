@@ -1,4 +1,4 @@
-"""The loop that fires schedules. Every worker and server runs one, and none of them leads."""
+"""The loop that fires schedules. Every worker and HTTP server runs one, with no leader among them."""
 
 import logging
 import math
@@ -20,8 +20,9 @@ log = logging.getLogger("oarlock")
 
 # The longest that a new schedule goes unnoticed.
 POLL_INTERVAL = 0.7
-# When another process holds the due schedules, and between batches, so that SQLite's writers get a turn.
+# The pause when another process has locked the due schedules.
 CONTENDED_PAUSE = 0.05
+# The pause between batches, which gives SQLite's other writers a turn.
 BATCH_PAUSE = 0.002
 
 
@@ -34,7 +35,7 @@ class Scheduler:
         self._declared = declared
         self._once = once
         self._sweep = Sweep()
-        # By the database's clock.
+        # These three are times on the database's clock.
         self._declared_at = self._seen_at = self._watched_from = -math.inf
 
     @classmethod
@@ -47,7 +48,7 @@ class Scheduler:
         return cls(registry._client._database, declared, once=settings.drain)
 
     def prepare(self) -> None:
-        """What a worker does before its first claim."""
+        """Before a worker's first claim: store the declared schedules and, with `once`, fire those due."""
         if self._declared and self._declared_at == -math.inf:
             self._declare(self._run(now()), starting=True)
         if self._once:
@@ -63,7 +64,7 @@ class Scheduler:
                 pause = self.turn()
 
     def turn(self) -> float:
-        """Fire one batch, if any is due. Gives how long to wait before the next turn."""
+        """Fire one batch, if any is due. Returns how long to wait before the next turn."""
         moment, wake_at = self._look()
         if self._declared and abs(moment - self._declared_at) > declarations.RENEWAL:
             self._declare(moment, starting=False)
@@ -83,7 +84,8 @@ class Scheduler:
 
     def _look(self) -> tuple[float, float]:
         moment, wake_at = self._run(self._first_wake())
-        if not 0 <= moment - self._seen_at <= firing.GRACE:  # this process, or the database, was away
+        # After a gap in polling, the occurrences before `_watched_from` count as missed.
+        if not 0 <= moment - self._seen_at <= firing.GRACE:
             self._watched_from = moment
         self._seen_at = moment
         return moment, math.inf if wake_at is None else wake_at

@@ -1,4 +1,4 @@
-"""What a worker is told to do."""
+"""A worker's options, their defaults and their checks."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence

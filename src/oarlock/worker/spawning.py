@@ -25,7 +25,7 @@ from oarlock.telemetry.logs import LogFormat, configure_logging
 _PR_SET_PDEATHSIG = 1
 
 
-class Inheritance(msgspec.Struct, kw_only=True):
+class ParentState(msgspec.Struct, kw_only=True):
     """What a new process needs in order to see the application as its parent does."""
 
     path: list[str]
@@ -33,15 +33,15 @@ class Inheritance(msgspec.Struct, kw_only=True):
     schema: str
     logging: tuple[LogFormat, str] | None
 
-    def take_up(self, client: Client) -> None:
+    def apply(self, client: Client) -> None:
         client._point_at(self.url, self.schema)
         if self.logging:
             configure_logging(*self.logging)
 
 
-def inheritance(client: Client) -> Inheritance:
+def parent_state(client: Client) -> ParentState:
     database = client._database
-    return Inheritance(
+    return ParentState(
         path=list(map(str, sys.path)),
         url=database.url,
         schema=database.settings.schema,
@@ -50,7 +50,7 @@ def inheritance(client: Client) -> Inheritance:
 
 
 def spawn(module: str, more_files: Sequence[int] = ()) -> tuple[subprocess.Popen[bytes], Connection]:
-    """Call from a thread that lasts: on Linux, the child is killed when that thread ends."""
+    """Call from a long-lived thread: on Linux, the child is killed when the calling thread ends."""
     ours, theirs = socket.socketpair()
     with theirs:
         files = [theirs.fileno(), *more_files]
@@ -67,24 +67,24 @@ def spawn(module: str, more_files: Sequence[int] = ()) -> tuple[subprocess.Popen
 
 
 def attach() -> tuple[Connection, list[int]]:
-    """In the child: gives the line to the parent, and the other files that it passed."""
-    parent, line, *files = map(int, sys.argv[1:])
+    """Call first in the child. Returns the connection to the parent, and the parent's `more_files`."""
+    parent, connection, *files = map(int, sys.argv[1:])
     if sys.platform == "linux":  # works even while a task holds the GIL
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
     for number in (signal.SIGINT, signal.SIGTERM):
-        # The parent decides what a signal to the whole group means. SIG_IGN would pass to subprocesses.
+        # The parent handles signals to the process group. Not SIG_IGN, which subprocesses would inherit.
         signal.signal(number, lambda *_: None)
-    os.register_at_fork(after_in_child=_obey_signals_again)
+    os.register_at_fork(after_in_child=_restore_default_signals)
     cast(io.TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)  # or a kill loses what tasks printed
-    for file in (line, *files):
+    for file in (connection, *files):
         os.set_inheritable(file, False)
-    return Connection(line), files
+    return Connection(connection), files
 
 
-def _obey_signals_again() -> None:
-    """A process that a task forks is no worker, and multiprocessing ends it with SIGTERM."""
+def _restore_default_signals() -> None:
+    """A process that a task forks must obey SIGTERM, which is how multiprocessing terminates it."""
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -109,7 +109,7 @@ def run_and_exit(main: Coroutine[Any, Any, int]) -> NoReturn:
     os._exit(status)
 
 
-def death(returncode: int) -> Failure:
+def exit_failure(returncode: int) -> Failure:
     if returncode >= 0:
         return Failure("ProcessDied", f"its process exited with status {returncode}")
     return Failure(

@@ -1,4 +1,4 @@
-"""The thread that watches running jobs: their time limits, their cancellation, and the loop they share."""
+"""The thread that enforces timeouts, and detects jobs that will not stop or that block the event loop."""
 
 import asyncio
 import logging
@@ -15,10 +15,10 @@ log = logging.getLogger("oarlock")
 
 BUSY_TICK = 0.05
 IDLE_TICK = 0.25
-# A loop, or the whole interpreter, that stands still for this long is reported.
-STALL = 1.0
+# A warning is logged if the event loop, or the whole interpreter, is blocked for this long.
+STALL_SECONDS = 1.0
 # An interrupted attempt that is still running after this long will not stop by itself.
-PATIENCE = 5.0
+STUCK_AFTER_SECONDS = 5.0
 
 
 def running(all_slots: list[Slots]) -> Iterator[tuple[Slots, RunningJob]]:
@@ -59,9 +59,9 @@ class Watchdog:
             BUSY_TICK if any(slots.running for slots in self._all_slots) else IDLE_TICK
         ):
             now = time.monotonic()
-            if now - last > STALL + IDLE_TICK:
-                # The lease's keeper may have stood still too, and gets a moment to catch up.
-                self._report_standstill(last, now)
+            if now - last > STALL_SECONDS + IDLE_TICK:
+                # The heartbeat was probably stalled too. Let it renew before `_check_lease` stops any job.
+                self._report_stall(last, now)
                 self._pinged_at = None
                 self._stopping.wait(IDLE_TICK)
             else:
@@ -77,7 +77,7 @@ class Watchdog:
             if job._interruption is None:
                 if timeout and job._started_at and now - job._started_at > timeout:
                     slots.interrupt(job, "timeout")
-            elif now - job._interrupted_at > PATIENCE and job not in self._stuck:
+            elif now - job._interrupted_at > STUCK_AFTER_SECONDS and job not in self._stuck:
                 self._stuck.add(job)
                 self._on_stuck(job)
 
@@ -87,7 +87,7 @@ class Watchdog:
             if any(slots.running for slots in self._all_slots):
                 self._pinged_at = now
                 self._loop.call_soon_threadsafe(self._pong)
-        elif now - pinged_at > STALL:
+        elif now - pinged_at > STALL_SECONDS:
             handle = asyncio.current_task(self._loop)
             job = next(filter(None, (slots.job_of(handle) for slots in self._all_slots)), None)
             if job in self._stuck:
@@ -103,10 +103,10 @@ class Watchdog:
     def _pong(self) -> None:
         self._pinged_at = None
 
-    def _report_standstill(self, began: float, now: float) -> None:
+    def _report_stall(self, began: float, now: float) -> None:
         jobs = {job for _, job in running(self._all_slots)}
         jobs |= {slow.job for slots in self._all_slots if (slow := slots.last_slow) and slow.ended_at > began}
-        suspects = {job.task for job in jobs if job._started_at and job._started_at < now - STALL}
+        suspects = {job.task for job in jobs if job._started_at and job._started_at < now - STALL_SECONDS}
         if suspects:
             log.warning(
                 'This process stood still for %.1f s. If %s held the GIL, give it executor="process"',

@@ -1,11 +1,11 @@
-"""A worker inside a process: its hooks, its lease, and one shift after another."""
+"""`Worker`: runs the hooks, opens a lease and runs a `RunLoop` under it, again if the lease is lost."""
 
 import asyncio
 import os
 import socket
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from typing import Protocol, Self
 
 from oarlock.background import in_thread, log_retried_error, start_thread
@@ -16,7 +16,7 @@ from oarlock.store.jobs import leases
 from oarlock.store.reports import secret_arguments
 from oarlock.tasks.registry import Registry
 from oarlock.telemetry.recording import Recorder
-from oarlock.worker.heartbeat import Heartbeat, Lease
+from oarlock.worker.heartbeat import Heartbeat, Lease, shared_deadline
 from oarlock.worker.isolation import Isolation
 from oarlock.worker.lifespan import lifespan
 from oarlock.worker.run_loop import FLUSH_SECONDS, RunLoop, SupervisorLink
@@ -25,7 +25,7 @@ from oarlock.worker.settings import WorkerSettings
 
 
 class LeaseRenewer(Protocol):
-    """Whoever renews a worker's lease: a supervisor, or a thread beside it."""
+    """Renews a worker's lease: the supervisor process, or a `Heartbeat` thread in the worker's own."""
 
     supervisor: SupervisorLink | None
 
@@ -104,7 +104,7 @@ class Worker:
                 self._working.set()
                 unsaved = await run_loop.run()
                 await renewer.give_up(lease.id, unsaved, drained=run_loop.drained)
-                if run_loop.drained or renewer.supervisor:  # which gives a new lease a new process
+                if run_loop.drained or renewer.supervisor:  # a supervisor starts a new process instead
                     break
 
     async def _open_lease(self, renewer: LeaseRenewer) -> Lease | None:
@@ -158,17 +158,14 @@ class _ThreadRenewer:
         self._heartbeat = heartbeat
 
     def start_renewing(self, lease: int, valid_until: float) -> Lease:
-        renewed = Lease(lease, memoryview(bytearray(8)).cast("d"))
+        renewed = Lease(lease, shared_deadline())
         renewed.valid_until[0] = valid_until
         self._heartbeat.start_renewing(renewed)
         return renewed
 
     async def give_up(self, lease: int, unsaved: Sequence[Outcome], *, drained: bool) -> None:
         self._heartbeat.give_up(lease, unsaved)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(FLUSH_SECONDS):
-                while not self._heartbeat.has_closed_all:
-                    await asyncio.sleep(0.005)
+        await in_thread(lambda: self._heartbeat.wait_until_closed(FLUSH_SECONDS))
 
 
 @contextmanager
@@ -177,7 +174,7 @@ def _own_heartbeat(registry: Registry, settings: WorkerSettings) -> Iterator[Lea
     heartbeat = Heartbeat(database, settings.lease)
 
     def run() -> None:
-        with database.pool.one_fewer():  # the keeper's connection counts against the pool's size
+        with database.pool.one_fewer():  # the heartbeat's connection counts against the pool's size
             heartbeat.run()
 
     start_thread("heartbeat", run)

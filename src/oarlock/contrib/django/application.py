@@ -15,7 +15,7 @@ from django.utils.connection import ConnectionProxy
 
 from oarlock.app import App
 from oarlock.contrib.django.configuration import is_in_memory, read_configuration, url_of
-from oarlock.contrib.django.connections import ConnectionCare
+from oarlock.contrib.django.connections import JobConnections
 from oarlock.model.attempt import running_job
 from oarlock.model.errors import ConfigurationError
 from oarlock.store.database.database import Database, DatabaseSettings
@@ -29,6 +29,8 @@ _producing = ContextVar("oarlock_producing", default=False)
 
 
 def _on_djangos_connection(method: F) -> F:
+    """Have `_database` give Django's connection during the method, even inside a running job."""
+
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
         token = _producing.set(True)
@@ -73,9 +75,9 @@ class DjangoApp(App):
         self._real_settings = self._settings
         self._handles: _Handles | None = None
         self._sandboxed: DjangoDatabase | None = None
-        self._care = ConnectionCare()
-        self.on_startup(self._care.start_worker)
-        self._hooks.middleware.append(self._care.around_job)
+        self._job_connections = JobConnections()
+        self.on_startup(self._job_connections.start_worker)
+        self._hooks.middleware.append(self._job_connections.around_job)
 
     _send = _on_djangos_connection(App._send)
     _asend = _on_djangos_connection(App._asend)
@@ -83,7 +85,7 @@ class DjangoApp(App):
     asignal = _on_djangos_connection(App.asignal)
     publish = _on_djangos_connection(App.publish)
     apublish = _on_djangos_connection(App.apublish)
-    _job_as_django_sees_it = _on_djangos_connection(App.job)
+    _job_on_djangos_connection = _on_djangos_connection(App.job)
 
     def migrate(self) -> list[int]:
         if self._url is not None:
@@ -113,7 +115,7 @@ class DjangoApp(App):
         return handles.borrowed if joins else handles.own
 
     def _point_at(self, url: str, schema: str | None = None) -> None:
-        """Anywhere but in Django's database, an enqueue would outlive a rollback of the block around it."""
+        """Refuse any other database, where an enqueue would survive the rollback of an atomic block."""
         own = self._current_handles().own
         told = self._open(url, own.settings._replace(schema=schema or own.settings.schema))
         # Not by URL: a backend may make up a password for each process.
@@ -125,10 +127,12 @@ class DjangoApp(App):
             )
 
     def _register(self, task: Task[..., Any, Any], aliases: Sequence[str]) -> Task[..., Any, Any]:
-        if isinstance(task, BatchTask):  # whose function runs apart from the attempts that middleware wraps
-            task._whole = self._care.around_function(task._whole)
+        if isinstance(task, BatchTask):  # its function runs outside the middleware of its jobs
+            task._batch_function = self._job_connections.around_function(task._batch_function)
         elif not task._is_async:
-            task._signature.call_by_name = self._care.around_hidden_coroutine(task._signature.call_by_name)
+            task._signature.call_by_name = self._job_connections.around_hidden_coroutine(
+                task._signature.call_by_name
+            )
         return super()._register(task, aliases)
 
     def _current_handles(self) -> _Handles:
@@ -169,12 +173,12 @@ class DjangoApp(App):
             )
         own = self._open_alias(handles.own.url, handles.own.settings._replace(schema=schema))
         with ExitStack() as stack:
-            stack.enter_context(self._care.sharing())
+            stack.enter_context(self._job_connections.sharing())
             stack.callback(setattr, self, "_sandboxed", before)
             self._sandboxed = borrowed = DjangoDatabase(own, connection, reachable=False)
             self.migrate()
             try:
                 yield
             finally:
-                if not connection.needs_rollback:  # which is about to undo it all
+                if not connection.needs_rollback:  # otherwise the rollback removes the schema
                     borrowed.remove()

@@ -20,15 +20,15 @@ class OarlockConfig(AppConfig):  # type: ignore[misc]
 
     def ready(self) -> None:
         checks.register(check_database)
-        connection_created.connect(_let_go_of_test_database)
+        connection_created.connect(_close_before_database_changes)
         post_migrate.connect(_migrate_without_migrations, sender=self)
         installed = self.apps.get_app_configs()
         names = [f"{each.name}.tasks" for each in installed if module_has_submodule(each.module, "tasks")]
         self.task_modules = [import_module(name) for name in [*names, *app._configuration.task_modules]]
 
 
-def _let_go_of_test_database(connection: Any, **_: Any) -> None:
-    """Django connects this way to copy or drop a database, which PostgreSQL refuses while it is in use."""
+def _close_before_database_changes(connection: Any, **_: Any) -> None:
+    """Django uses NO_DB_ALIAS to copy or drop a database, which PostgreSQL refuses while we are connected."""
     if connection.alias == NO_DB_ALIAS:
         app.close()
 

@@ -99,7 +99,7 @@ class OarlockBackend(BaseTaskBackend):  # type: ignore[misc]
         if not (text.isascii() and text.isdigit() and len(text) <= _MAX_ID_DIGITS):
             raise TaskResultDoesNotExist(result_id)
         try:
-            job = app._job_as_django_sees_it(int(text))
+            job = app._job_on_djangos_connection(int(text))
         except JobNotFound:
             raise TaskResultDoesNotExist(result_id) from None
         if job.task not in _declared:  # the name comes from the database, so it is never imported

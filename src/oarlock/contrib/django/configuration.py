@@ -25,10 +25,9 @@ class Configuration(msgspec.Struct, rename="upper", forbid_unknown_fields=True):
 
 def read_configuration() -> Configuration:
     try:
-        configuration = msgspec.convert(getattr(settings, "OARLOCK", {}), Configuration)
+        return msgspec.convert(getattr(settings, "OARLOCK", {}), Configuration)
     except msgspec.ValidationError as error:
         raise ImproperlyConfigured(f"the OARLOCK setting is wrong: {error}") from None
-    return configuration
 
 
 def url_of(connection: Any) -> str:

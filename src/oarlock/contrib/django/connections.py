@@ -1,4 +1,4 @@
-"""Django's connections around a job, which is treated as Django treats a request."""
+"""Checking and closing Django's connections around each job, as Django does around each request."""
 
 import functools
 import inspect
@@ -14,13 +14,13 @@ from oarlock.tasks.batch import BatchTask
 from oarlock.tasks.running_job import RunningJob
 
 
-class ConnectionCare:
+class JobConnections:
     def __init__(self) -> None:
         # A test's connections, which its jobs use in place of their own.
         self._shared: list[Any] = []
 
     def start_worker(self) -> None:
-        """A worker may idle for hours. This setting checks kept connections, and those of Django's pool."""
+        """Turn on health checks, as a kept or pooled connection may die while a worker idles for hours."""
         if not self._shared:
             for database in connections.settings.values():
                 database["CONN_HEALTH_CHECKS"] = True
@@ -31,7 +31,7 @@ class ConnectionCare:
         return self._around_async() if job._task._is_async else self._around_sync()
 
     def around_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For a function that gets a thread to itself, with no later job to leave a connection to."""
+        """For a batch function. Its thread ends with the call, so its connections must be closed."""
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
@@ -81,7 +81,7 @@ class ConnectionCare:
 
     @asynccontextmanager
     async def _around_async(self) -> AsyncIterator[None]:
-        # Without a thread for each job, the ORM calls of them all would queue for one connection.
+        # This gives each job its own sync thread. Otherwise all ORM calls would queue for one connection.
         async with ThreadSensitiveContext():
             if self._shared:
                 await sync_to_async(self._begin)()
@@ -99,7 +99,7 @@ class ConnectionCare:
     def _end(self) -> None:
         for connection in self._own():
             connection.close_if_unusable_or_obsolete()
-            if connection.in_atomic_block:  # the job never left it, and the next must not find itself inside
+            if connection.in_atomic_block:  # left open by the job; the next job must not join it
                 del connections[connection.alias]
         if not self._shared:
             reset_queries()  # with DEBUG, Django keeps every query

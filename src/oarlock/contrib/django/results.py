@@ -21,12 +21,12 @@ _STATUSES = {
     "failed": TaskResultStatus.FAILED,
     "cancelled": TaskResultStatus.FAILED,
 }
-# The second spelling is an exception group's own note, as against those of its members.
+# The `  | ` prefix marks an exception group's own note. Its members' notes are indented further.
 _CLASS_NOTE = re.compile(r"^(?:  \| )?Exception class: (\S+)$", re.MULTILINE)
 
 
 def note_class(error: BaseException) -> str:
-    """Django wants the class's path. A job keeps only its name, and the traceback, which ends in notes."""
+    """Add the class's import path as a note. Django needs it, and a job stores only name and traceback."""
     path = f"{type(error).__module__}.{type(error).__qualname__}"
     if (note := f"Exception class: {path}") not in getattr(error, "__notes__", ()):
         error.add_note(note)

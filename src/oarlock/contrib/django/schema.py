@@ -8,7 +8,7 @@ from oarlock.contrib.django import app
 
 
 class MigrateTo(Operation):  # type: ignore[misc]
-    """Routers have no say, as the OARLOCK setting names the database. Undoing the first drops every job."""
+    """Ignores routers, as the OARLOCK setting names the database. Reversing version 1 drops every job."""
 
     reduces_to_sql = False
 

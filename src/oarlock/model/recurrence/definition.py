@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from oarlock.model import codec
 from oarlock.model.records import Spec
 from oarlock.model.recurrence.rule import Rule
 
@@ -15,9 +16,6 @@ Overlap = Literal["allow", "skip"]
 
 # The most missed occurrences that are filed after one outage. The newest are kept.
 MAX_CATCH_UP = 1000
-
-_encode = msgspec.json.Encoder().encode
-_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Occurrence(NamedTuple):
@@ -59,7 +57,7 @@ class Definition(msgspec.Struct, frozen=True):
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(_encode(self)).hexdigest()[:16]
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:16]
 
     def read_policy(self) -> Policy:
         return msgspec.json.decode(self.policy, type=Policy)
@@ -69,11 +67,11 @@ class Definition(msgspec.Struct, frozen=True):
 
     def jobs(self, schedule_id: int, occurrences: list[Occurrence]) -> list[tuple[Spec, str]]:
         spec, cron_argument = self.read_spec(), self.read_policy().cron_argument
-        meta, arguments = _fields(spec.meta or "{}"), _fields(self.args)
+        arguments = codec.load_fields(self.args)
         jobs = []
         for due_at, catch_up in occurrences:
             about = {"id": schedule_id, "name": self.name, "due_at": due_at, "catch_up": catch_up}
-            changes: dict[str, Any] = {"meta": _encode({**meta, "schedule": about}).decode()}
+            changes: dict[str, Any] = {}
             if spec.delay is None:
                 changes["run_at"] = due_at
             if spec.idempotency_key:  # or every occurrence would be a repeat of the first
@@ -82,8 +80,8 @@ class Definition(msgspec.Struct, frozen=True):
             if cron_argument:
                 stamp = datetime.fromtimestamp(due_at, UTC).isoformat(timespec="milliseconds")
                 cron = {"ts": stamp.replace("+00:00", "Z"), "backfilled": catch_up}
-                args = _encode({**arguments, "_cron": cron}).decode()
-            jobs.append((msgspec.structs.replace(spec, **changes), args))
+                args = codec.encode({**arguments, "_cron": cron})
+            jobs.append((msgspec.structs.replace(spec.with_meta(schedule=about), **changes), args))
         return jobs
 
 

@@ -26,7 +26,7 @@ class Command(BaseCommand):  # type: ignore[misc]
         parser.add_argument("args", nargs=argparse.REMAINDER, metavar="COMMAND ...")
 
     def run_from_argv(self, argv: list[str]) -> None:
-        """manage.py has acted on these two wherever they stand, and `oarlock` would refuse them."""
+        """Remove --settings and --pythonpath, which manage.py has applied and `oarlock` would refuse."""
         djangos = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         djangos.add_argument("--settings")
         djangos.add_argument("--pythonpath")
@@ -38,7 +38,7 @@ class Command(BaseCommand):  # type: ignore[misc]
             raise CommandError("the database is in memory, where no other connection can reach it")
         for connection in connections.all(initialized_only=True):
             if not connection.in_atomic_block:
-                connection.close()  # a supervisor would hold what start-up opened, unused, for ever
+                connection.close()  # or the supervisor would keep it open and unused for ever
         environment = {
             "OARLOCK_DATABASE_URL": handles.own.url,
             "OARLOCK_SCHEMA": handles.own.settings.schema,

@@ -1,4 +1,4 @@
-"""Pointing an app at tables that exist for one test."""
+"""Pointing an App at a temporary schema for the length of one test."""
 
 import os
 import secrets
@@ -17,12 +17,12 @@ _DROP_TIMEOUT = 3.0
 
 
 @contextmanager
-def relocated(app: App, database: str | os.PathLike[str] | None) -> Iterator[None]:
-    """The schema has a name of its own, so no real job is ever seen or dropped, whatever the database."""
+def temporary_schema(app: App, database: str | os.PathLike[str] | None) -> Iterator[None]:
+    """The schema gets a random name, so no real job is seen or dropped even in a real database."""
     schema = f"oarlock_sandbox_{secrets.token_hex(4)}"
     with ExitStack() as stack:
         if database is None and (in_test_database := getattr(app, "_in_test_database", None)):
-            stack.enter_context(in_test_database(schema))  # the framework has a database for tests
+            stack.enter_context(in_test_database(schema))  # a DjangoApp uses Django's test database
         else:
             folder = stack.enter_context(TemporaryDirectory(prefix="oarlock-"))
             stack.enter_context(_pointed_at(app, configured_url(database or Path(folder, "jobs.db")), schema))
@@ -34,7 +34,7 @@ def relocated(app: App, database: str | os.PathLike[str] | None) -> Iterator[Non
 @contextmanager
 def _pointed_at(app: App, url: str, schema: str) -> Iterator[None]:
     before = app._url, app._opened, app._settings
-    App._point_at(app, url, schema)  # a framework's app would refuse to leave its database
+    App._point_at(app, url, schema)  # DjangoApp's override refuses any other database
     app._settings = app._settings._replace(listen_url=None)
     try:
         yield

@@ -1,4 +1,4 @@
-"""A worker's parts, driven one job at a time.
+"""`Stepper`: runs a Sandbox's jobs one at a time, with the real worker's parts.
 
 Nothing else touches the database while a job runs. So the order is the same on every run, the clock
 can jump between jobs, and everything can share one connection that never commits.
@@ -34,21 +34,18 @@ from oarlock.worker.settings import DEFAULT_LEASE, WorkerSettings
 from oarlock.worker.slots import Slots
 from oarlock.worker.watchdog import Watchdog
 
-# Beyond this many in one call, the jobs are taken to go on for ever.
+# A drain fails after this many attempts, so that jobs that enqueue each other cannot hang a test.
 MAX_ATTEMPTS = 10_000
 # No other worker competes for a row, so one that stays locked this long is held by the test itself.
-_LOCK_PATIENCE = 10.0
+_LOCK_WAIT_SECONDS = 10.0
 
 
 class _InThisProcess(Isolation):
     """Another process would import the application afresh, without the test's patches and settings."""
 
     async def run(self, job: RunningJob) -> Outcome:
-        if job._task._is_async:
-            return await attempt.run_on_loop(job)
-        loop = asyncio.get_running_loop()
         try:
-            return await asyncio.to_thread(attempt.run_on_thread, job, loop)
+            return await attempt.run(job)
         except asyncio.CancelledError:
             return job._interrupted_outcome()
 
@@ -141,19 +138,23 @@ class Stepper:
         return claims
 
     def _claim_one(self) -> list[Claim]:
-        self._catch_up()
+        self._run_due_maintenance()
         self._claimer.surveyor.look_around()
         claims = self._claimer.claim(self._lease, 1)
         while not claims:
             # A claimer that remembers its positions may pass a job over for a while. A new one cannot.
             self._claimer = Claimer(self._database, self._scope)
             claims = self._claimer.claim(self._lease, 1)
-            if not claims and not self._catch_up() and self._claimer.surveyor.next_due > time.monotonic():
+            if (
+                not claims
+                and not self._run_due_maintenance()
+                and self._claimer.surveyor.next_due > time.monotonic()
+            ):
                 break
         return claims
 
-    def _catch_up(self) -> bool:
-        """Do the chores that are due, and say whether there were any."""
+    def _run_due_maintenance(self) -> bool:
+        """Expire, promote and reconcile what is due, and return whether there was anything."""
         rounds = 0
         for _ in _while_locked():
             timers = self._database.run(clock.timers())
@@ -174,7 +175,7 @@ class Stepper:
 
 
 def _while_locked() -> Iterator[None]:
-    deadline = time.monotonic() + _LOCK_PATIENCE
+    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
     while time.monotonic() < deadline:
         yield
     raise AssertionError("a job stays locked by another transaction: commit it or roll it back first")
