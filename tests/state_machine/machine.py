@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
 
 from oarlock import ClaimLost, DatabaseUnavailable, Workflow
+from oarlock.client import enqueue
 from oarlock.store.jobs import leases, outcomes
 from oarlock.store.workflows import checkpoints
 from tests.state_machine import requests
@@ -189,7 +190,7 @@ class Machine(Pair):
         for parent in chosen(self.model.where(lambda job: job.holder and not job.cancelling), [number]):
             request, claim = self.with_args(request), parent.holder.claim
             call = self.bind(request)
-            saved = self.engine.run(checkpoints.spawn(claim, str(request["args"]), call._spec, call._args))
+            saved = self.engine.run(enqueue.spawn(self.engine.app, claim, str(request["args"]), call))
             child, _ = json.loads(saved.value)
             self.model.spawn(parent, request, child)
             if suspends:

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from oarlock import App, InvalidJob, Workflow
-from oarlock.model import conditions, graphs
+from oarlock.model import codec, conditions
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_a_mapped_task_must_lack_only_its_item(app):
         flow.map("a", resize, over=["x.png", 5], args={"width": 1})
 
 
-CONTEXT = graphs.load_fields('{"a": {"n": 1, "yes": true, "s": "row", "list": [1, {"k": 2}], "none": null}}')
+CONTEXT = codec.load_fields('{"a": {"n": 1, "yes": true, "s": "row", "list": [1, {"k": 2}], "none": null}}')
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ class Client:
 
     def _send(self, calls: Iterable[Call[R]], tx: object, *, advance: bool = False) -> list[Job[R]]:
         pieces, keyed = enqueue.in_pieces(calls)
-        insert = partial(enqueue.insert, self, pieces, self._max_payload_bytes, advance=advance)
+        insert = partial(enqueue.insert, self, pieces, advance=advance)
         with tracing.sending(self._events, pieces) as sent:
             if keyed and tx is None and not advance:
                 jobs = self._database.run_keyed(insert)
@@ -161,7 +161,7 @@ class Client:
 
     async def _asend(self, calls: Iterable[Call[R]], tx: object, *, advance: bool = False) -> list[Job[R]]:
         pieces, keyed = enqueue.in_pieces(calls)
-        insert = partial(enqueue.insert, self, pieces, self._max_payload_bytes, advance=advance)
+        insert = partial(enqueue.insert, self, pieces, advance=advance)
         with tracing.sending(self._events, pieces) as sent:
             if keyed and tx is None and not advance:
                 jobs = await self._database.arun_keyed(insert)
@@ -182,7 +182,7 @@ class Client:
                 for _, task, options in (yield query("subscriptions_to", event=event))
             ]
             pieces = [tracing.continuing(calls, trace)] if calls else []
-            return (yield from enqueue.insert(self, pieces, self._max_payload_bytes))
+            return (yield from enqueue.insert(self, pieces))
 
         return fan_out()
 

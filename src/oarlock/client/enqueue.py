@@ -1,19 +1,28 @@
-"""The one operation that turns calls into jobs, for `enqueue`, `enqueue_many`, `start` and `publish`."""
+"""The one operation that turns calls into jobs, for `enqueue`, `start`, `publish` and `spawn`."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 from oarlock.client.job import HasDatabase, Job
-from oarlock.model import checks
+from oarlock.model import checks, codec
 from oarlock.model.call import Call
+from oarlock.model.claims import Claim
+from oarlock.model.graphs import as_child
 from oarlock.store.database.operation import Op, dialect
-from oarlock.store.workflows import graphs
+from oarlock.store.workflows import checkpoints, graphs
+from oarlock.store.workflows.checkpoints import Checkpoint
 
 R = TypeVar("R")
 
 # A bulk enqueue is sent in pieces of about this size, within one transaction.
 _PIECE_JOBS = 10_000
 _PIECE_BYTES = 16 * 1024 * 1024
+
+
+class Producer(HasDatabase, Protocol):
+    """A `Client`."""
+
+    _max_payload_bytes: int
 
 
 def in_pieces(calls: Iterable[Call[R]]) -> tuple[list[list[Call[R]]], bool]:
@@ -34,11 +43,9 @@ def in_pieces(calls: Iterable[Call[R]]) -> tuple[list[list[Call[R]]], bool]:
     return [[call for piece in pieces for call in piece]] if keyed else pieces, keyed
 
 
-def insert(
-    client: HasDatabase, pieces: list[list[Call[R]]], max_bytes: int, *, advance: bool = False
-) -> Op[list[Job[R]]]:
+def insert(client: Producer, pieces: list[list[Call[R]]], *, advance: bool = False) -> Op[list[Job[R]]]:
     """With `advance` the calls are workflows, and their first steps are enqueued in the same transaction."""
-    put = (yield from dialect()).put
+    put, max_bytes = (yield from dialect()).put, client._max_payload_bytes
     jobs: list[Job[R]] = []
     for calls in pieces:
         placed = yield from put(
@@ -54,3 +61,14 @@ def insert(
     if advance and (created_ids := [job.id for job in jobs if job.created]):
         yield from graphs.advance(created_ids)
     return jobs
+
+
+def spawn(client: Producer, parent: Claim, name: str, call: Call[Any]) -> Op[Checkpoint]:
+    """Enqueue a child of a running job, once for each `name`. The checkpoint holds `[id, created]`."""
+
+    def insert_child() -> Op[Checkpoint]:
+        child: Call[Any] = Call(as_child(call._spec, parent.id, parent.tenant), call._args)
+        [job] = yield from insert(client, [[child]])
+        return Checkpoint("spawn", codec.encode([job.id, job.created]))
+
+    return checkpoints.save_once(parent, name, insert_child())

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Raw
 
 from oarlock.model import conditions
+from oarlock.model.codec import encode, load_fields
 from oarlock.model.limits import line_of
 from oarlock.model.records import Spec
 
@@ -30,13 +31,6 @@ TOO_LARGE = f"its result would take the context past the limit of {MAX_CONTEXT_B
 
 OnFailure = Literal["halt", "skip", "continue"]
 Context = dict[str, Raw]
-
-_encode = msgspec.json.Encoder().encode
-load_fields = msgspec.json.Decoder(Context).decode
-
-
-def dump(value: object) -> str:
-    return _encode(value).decode()
 
 
 class FanOut(msgspec.Struct, omit_defaults=True):
@@ -78,7 +72,7 @@ class Graph(msgspec.Struct, omit_defaults=True):
 load_graph = msgspec.json.Decoder(Graph).decode
 
 
-class Standing(NamedTuple):
+class StepState(NamedTuple):
     """The state of a step that is no longer pending. "unmet" means that its `when` was false."""
 
     state: Literal["running", "completed", "failed", "skipped", "unmet"]
@@ -103,9 +97,9 @@ class Conclusion(NamedTuple):
     error: str | None = None
 
 
-def results_of(graph: Graph, standings: Mapping[str, Standing]) -> Context:
-    found = ((node.name, standings.get(node.name)) for node in graph.steps)
-    return {name: Raw(standing.result) for name, standing in found if standing and standing.result}
+def results_of(graph: Graph, step_states: Mapping[str, StepState]) -> Context:
+    found = ((node.name, step_states.get(node.name)) for node in graph.steps)
+    return {name: Raw(step.result) for name, step in found if step and step.result}
 
 
 def as_child(spec: Spec, parent_id: int, tenant: str) -> Spec:
@@ -118,75 +112,75 @@ def as_child(spec: Spec, parent_id: int, tenant: str) -> Spec:
 class Run:
     """One advance of a workflow: record the steps that ended, and decide which to launch next."""
 
-    def __init__(self, graph: Graph, standings: Mapping[str, Standing]) -> None:
+    def __init__(self, graph: Graph, step_states: Mapping[str, StepState]) -> None:
         self.graph = graph
-        self.standings = dict(standings)
+        self.step_states = dict(step_states)
         self.changed: set[str] = set()
         self.launches: list[Launch] = []
         self.nodes = {node.name: node for node in graph.steps}
-        self._context = graph.context | results_of(graph, standings)
+        self._context = graph.context | results_of(graph, step_states)
         self._launched = 0
         self._size = sum(map(len, self._context.values()))
 
     def complete(self, name: str, result: str) -> None:
         if inner := self.nodes[name].workflow:
-            result = dump(inner.context | load_fields(result))
+            result = encode(inner.context | load_fields(result))
         value = Raw(result)
         if self._size + len(value) > MAX_CONTEXT_BYTES:
             self.fail(name, TOO_LARGE)
         else:
             self._size += len(value)
             self._context[name] = value
-            self._set(name, Standing("completed", result))
+            self._set(name, StepState("completed", result))
 
     def fail(self, name: str, error: str) -> None:
         state: Any = "skipped" if self.nodes[name].on_failure == "skip" else "failed"
-        self._set(name, Standing(state, error=error))
+        self._set(name, StepState(state, error=error))
 
     def advance(self) -> Conclusion | None:
         """Decide every step that can be decided. Gives how the workflow ends, if it does."""
         if not self._halting():
             for node in self.graph.in_order():
-                if node.name not in self.standings:
+                if node.name not in self.step_states:
                     self._decide_step(node)
         if halting := self._halting():
             for launch in self.launches:
                 self.changed.remove(launch.node.name)
             self.launches = []
             return Conclusion("failed", "step_failed", error=self._error_of(halting))
-        states = {standing.state for standing in self.standings.values()}
+        states = {step.state for step in self.step_states.values()}
         if "running" in states:
             return None
         if states <= {"completed", "unmet"}:
-            return Conclusion("completed", result=dump(results_of(self.graph, self.standings)))
+            return Conclusion("completed", result=encode(results_of(self.graph, self.step_states)))
         reason = "step_failed" if states == {"failed"} else "partially_failed"
         failed_steps = [n for n in self.graph.in_order() if self._state(n.name) in ("failed", "skipped")]
         return Conclusion("failed", reason, error=self._error_of(failed_steps))
 
-    def _set(self, name: str, standing: Standing) -> None:
-        self.standings[name] = standing
+    def _set(self, name: str, step: StepState) -> None:
+        self.step_states[name] = step
         self.changed.add(name)
 
     def _state(self, name: str) -> str:
-        return self.standings[name].state if name in self.standings else "pending"
+        return self.step_states[name].state if name in self.step_states else "pending"
 
     def _halting(self) -> list[Node]:
         return [n for n in self.graph.steps if n.on_failure == "halt" and self._state(n.name) == "failed"]
 
     def _error_of(self, failed_steps: list[Node]) -> str:
-        return f"step {failed_steps[0].name!r} failed: {self.standings[failed_steps[0].name].error}"
+        return f"step {failed_steps[0].name!r} failed: {self.step_states[failed_steps[0].name].error}"
 
     def _decide_step(self, node: Node) -> None:
         if broken := [name for name in node.after if self._state(name) in ("failed", "skipped")]:
-            self._set(node.name, Standing("skipped", error=f"step {broken[0]!r} did not complete"))
+            self._set(node.name, StepState("skipped", error=f"step {broken[0]!r} did not complete"))
         elif any(self._state(name) in ("pending", "running") for name in node.after):
             return
         elif node.when and not conditions.holds(node.when, self._context):
-            self._set(node.name, Standing("unmet", error="condition not met"))
+            self._set(node.name, StepState("unmet", error="condition not met"))
         elif node.fan_out:
             self._fan_out(node, node.fan_out)
         elif inner := node.workflow:
-            context = inner.context | {"_parent": Raw(dump(self._context))}
+            context = inner.context | {"_parent": Raw(encode(self._context))}
             self._launch(node, [msgspec.structs.replace(inner, context=context)])
         else:
             self._launch(node, [node.args | ({"_context": self._context} if self._context else {})])
@@ -201,7 +195,7 @@ class Run:
         elif not items:
             self.complete(node.name, gathered([]))
         else:
-            context = dump(self._context)
+            context = encode(self._context)
             shared = self._context and len(context) * len(items) > MAX_COPIED_CONTEXT_BYTES
             common = node.args | ({"_context": Raw(context)} if self._context and not shared else {})
             self._launch(
@@ -222,14 +216,14 @@ class Run:
         spec = node.spec.with_meta(workflow_step=node.name, **marks, **metadata)
         arguments, size = [], self._launched
         for payload in payloads:
-            arguments.append(dump(payload))
+            arguments.append(encode(payload))
             size += len(arguments[-1]) + len(spec.meta or "")
             if size > MAX_LAUNCH_BYTES:
                 self.fail(node.name, f"the jobs starting at once would take over {MAX_LAUNCH_BYTES:,} bytes")
                 return
         self._launched = size
         self.launches.append(Launch(node, spec, arguments, shared_context))
-        self._set(node.name, Standing("running"))
+        self._set(node.name, StepState("running"))
 
 
 def gathered(results: Iterable[str]) -> str:

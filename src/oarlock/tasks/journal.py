@@ -13,6 +13,7 @@ from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 import msgspec
 
+from oarlock.client import enqueue
 from oarlock.client.client import Client
 from oarlock.client.job import Job
 from oarlock.model import checks, codec
@@ -153,8 +154,7 @@ class Journal:
             self.refuse(f"what {name!r} spawns must be made by task.bind(...) or workflow.bind()")
         saved = yield from self._replay(name, "spawn")
         [call] = tracing.continuing([call], tracing.current())
-        spec = call._spec.within(self.client._max_payload_bytes)
-        saved = saved or (yield RunOp(lambda: checkpoints.spawn(self._claim, name, spec, call._args)))
+        saved = saved or (yield RunOp(lambda: enqueue.spawn(self.client, self._claim, name, call)))
         child_id, created = codec.peek(saved.value)
         return Job(self.client, child_id, created, call._load_result)
 

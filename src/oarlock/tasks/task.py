@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from oarlock.client.client import Client
 from oarlock.client.job import Job
 from oarlock.model import checks
-from oarlock.model.call import Call as Call
+from oarlock.model.call import Call
 from oarlock.model.errors import InvalidJob
 from oarlock.model.options import Options, Settings
 from oarlock.model.signature import Signature

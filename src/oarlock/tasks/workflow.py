@@ -68,7 +68,7 @@ class Workflow:
         timeout: Duration | None = None,
     ) -> None:
         self.name = checks.name("a workflow's name", name)
-        self._context = graphs.load_fields(_dump_fields("context", context))
+        self._context = codec.load_fields(_dump_fields("context", context))
         self._metadata = codec.peek(_dump_fields("metadata", metadata))
         self._timeout = None if timeout is None else checks.positive_duration("timeout", timeout)
         self._nodes: dict[str, Node] = {}
@@ -147,7 +147,7 @@ class Workflow:
             dead_letter=WORKFLOW_SPEC.dead_letter,
             timeout=self._timeout,
         )
-        stored = graphs.dump(self._graph(0))
+        stored = codec.encode(self._graph(0))
         if len(stored) > MAX_CONTEXT_BYTES:
             raise InvalidJob(
                 f"workflow {self.name!r} takes more than the limit of {MAX_CONTEXT_BYTES:,} bytes"
@@ -174,7 +174,7 @@ class Workflow:
         self._nodes[name] = Node(
             name=name,
             spec=spec,
-            args=graphs.load_fields(args),
+            args=codec.load_fields(args),
             after=_names(options.get("after", ())),
             on_failure=on_failure,
             when=None if when is None else conditions.checked(codec.peek(_dump_fields("when", when))),
@@ -271,7 +271,7 @@ def _check_argument(task: Task[..., Any, Any], name: str, value: object) -> None
 
 
 def _load_results(loaders: Mapping[str, Loader], stored: str) -> dict[str, Any]:
-    fields = graphs.load_fields(stored)
+    fields = codec.load_fields(stored)
     return {name: loaders.get(name, codec.peek)(bytes(value).decode()) for name, value in fields.items()}
 
 

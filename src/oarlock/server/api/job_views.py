@@ -7,7 +7,7 @@ import msgspec
 
 from oarlock.model import codec
 from oarlock.model.claims import Claim
-from oarlock.model.graphs import load_fields
+from oarlock.model.codec import load_fields
 from oarlock.model.limits import load_flow
 from oarlock.model.records import WAITING_STATES, State, moment
 from oarlock.server.api.ids import to_uuid

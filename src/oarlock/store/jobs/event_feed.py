@@ -5,33 +5,35 @@ Completed attempts are far more common, and are counted in memory by whoever sav
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 from oarlock.model.claims import Failure
 from oarlock.store.database.operation import NEWS, Op, Query, query
 
-if TYPE_CHECKING:
-    from oarlock.store.jobs.finalize import Ending, Locked
+
+class Subject(Protocol):
+    """The job that an event is about. `finalize.Locked` is one."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def attempts(self) -> int: ...
+    @property
+    def task(self) -> str: ...
+    @property
+    def queue(self) -> str: ...
+    @property
+    def tenant(self) -> str: ...
 
 
 class News(NamedTuple):
     # One of rollups.OUTCOMES.
     outcome: str
-    job: "Locked"
+    job: Subject
     reason: str | None = None
     failure: Failure | None = None
     delay: float | None = None
-
-
-def of_endings(endings: Collection["Ending"]) -> Op[None]:
-    return tell(
-        [
-            News(e.state, e.job, e.reason, e.failure)
-            for e in endings
-            if e.state != "completed" or e.job.is_workflow
-        ]
-    )
 
 
 def tell(news: list[News]) -> Op[None]:

@@ -92,7 +92,8 @@ def end(endings: Collection[Ending]) -> Op[None]:
     for (state, reason), jobs in alike.items():
         yield from (yield from dialect()).archive(jobs, state, reason, plain_only=False)
 
-    yield from event_feed.of_endings(endings)
+    reported = [e for e in endings if e.state != "completed" or e.job.is_workflow]
+    yield from event_feed.tell([event_feed.News(e.state, e.job, e.reason, e.failure) for e in reported])
     notes = let_go([ending.job for ending in endings])
     # A failed job keeps its place in an ordered line.
     notes += yield from _leave_lines(

@@ -87,13 +87,13 @@ def import_workflow(origin: str, jobs: Sequence[ImportedJob]) -> Op[BatchResult]
         graph.Node(
             name=each.name,
             spec=replace(each.spec, key=None, key_while=None),
-            args=graph.load_fields(each.args),
+            args=codec.load_fields(each.args),
             after=list(each.after),
             on_failure="continue",
         )
         for each in jobs
     ]
-    stored = graph.dump(graph.Graph(f"{origin} flow", steps))
+    stored = codec.encode(graph.Graph(f"{origin} flow", steps))
     [(workflow_id, _)] = yield from (yield from dialect()).put([(graph.WORKFLOW_SPEC, stored)])
     yield from graphs.advance([workflow_id])
     launched = dict((yield query("first_jobs_of_steps", id=workflow_id)))

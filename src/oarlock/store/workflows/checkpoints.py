@@ -7,10 +7,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from oarlock.model import graphs
+from oarlock.model import codec
 from oarlock.model.claims import Claim
-from oarlock.model.records import Spec
-from oarlock.store.database.operation import Op, dialect, now, query
+from oarlock.store.database.operation import Op, now, query
 from oarlock.store.jobs import outcomes, results
 from oarlock.store.jobs.results import Ended
 
@@ -54,12 +53,10 @@ def begin_sleep(claim: Claim, name: str, seconds: float, until: float | None) ->
     return (yield from save(claim, name, Checkpoint("sleep", repr(end))))
 
 
-def spawn(claim: Claim, name: str, spec: Spec, args: str) -> Op[Checkpoint]:
-    if found := (yield from _lock_and_read(claim, name)):
-        return found
-    child = graphs.as_child(spec, claim.id, claim.tenant)
-    [placed] = yield from (yield from dialect()).put([(child, args)])
-    return (yield from save(claim, name, Checkpoint("spawn", graphs.dump(placed))))
+def save_once(claim: Claim, name: str, make: Op[Checkpoint]) -> Op[Checkpoint]:
+    """Run `make` and save its checkpoint in one transaction, unless an earlier try already committed."""
+    found = yield from _lock_and_read(claim, name)
+    return found or (yield from save(claim, name, (yield from make)))
 
 
 def take_signal(claim: Claim, name: str, signal: str, timeout: float | None) -> Op[Checkpoint]:
@@ -75,7 +72,7 @@ def take_signal(claim: Claim, name: str, signal: str, timeout: float | None) -> 
             return (yield from save(claim, name, Checkpoint("signalled", value)))
     if deadline is not None and deadline <= moment:
         return (yield from save(claim, name, Checkpoint("timed_out", "null")))
-    return found or (yield from save(claim, name, Checkpoint("waiting", graphs.dump(deadline))))
+    return found or (yield from save(claim, name, Checkpoint("waiting", codec.encode(deadline))))
 
 
 def gather(claim: Claim, ids: list[int]) -> Op[Gathering]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from oarlock.model import graphs as graph
 from oarlock.model.claims import Failure
-from oarlock.model.graphs import Conclusion, Graph, Run, Standing
+from oarlock.model.graphs import Conclusion, Graph, Run, StepState
 from oarlock.model.trace_meta import trace_of, with_trace
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, dialect, query, rows
@@ -129,10 +129,10 @@ def _graphs(jobs: Collection[Locked]) -> Op[dict[int, Graph]]:
 
 def _runs(jobs: Collection[Locked]) -> Op[dict[int, Run]]:
     graphs = yield from _graphs(jobs)
-    standings: defaultdict[int, dict[str, Standing]] = defaultdict(dict)
-    for workflow_id, name, *standing in (yield query("step_states", ids=list(graphs))):
-        standings[workflow_id][name] = Standing(*standing)
-    return {workflow_id: Run(each, standings[workflow_id]) for workflow_id, each in graphs.items()}
+    step_states: defaultdict[int, dict[str, StepState]] = defaultdict(dict)
+    for workflow_id, name, *step in (yield query("step_states", ids=list(graphs))):
+        step_states[workflow_id][name] = StepState(*step)
+    return {workflow_id: Run(each, step_states[workflow_id]) for workflow_id, each in graphs.items()}
 
 
 def _record_step_outcomes(steps: list[_RunningStep], runs: dict[int, Run]) -> Op[None]:
@@ -180,7 +180,9 @@ def _save(jobs: list[Locked], runs: dict[int, Run]) -> Op[set[int]]:
             launched[node.name] = (ids[0], ids[-1], len(ids), node.on_failure == "halt", context)
             inner |= {ids[0]} if node.workflow else set()
         no_jobs = (None, None, 0, False, None)
-        steps += [(job.id, name, *run.standings[name], *launched.get(name, no_jobs)) for name in run.changed]
+        steps += [
+            (job.id, name, *run.step_states[name], *launched.get(name, no_jobs)) for name in run.changed
+        ]
     if steps:
         yield query("save_steps", steps=steps)
     return inner

@@ -10,7 +10,7 @@ from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody
 from litestar.response import Stream
 
 from oarlock.client.diagram import mermaid
-from oarlock.model import conditions, graphs
+from oarlock.model import codec, conditions
 from oarlock.server.api import event_streams
 from oarlock.server.api.ids import id_in_path, to_uuid
 from oarlock.server.api.job_config import binder
@@ -81,7 +81,7 @@ async def create_workflow(
 
 def _first_items(flow: NewWorkflow) -> int:
     """The extra jobs that the first steps fan out into, beyond the one counted for each step."""
-    context = graphs.load_fields(graphs.dump(flow.context or {}))
+    context = codec.load_fields(codec.encode(flow.context or {}))
     first = [step for step in flow.steps if not step.depends_on]
     lists = [conditions.look_up(context, step.fan_out.path.split(".")) for step in first if step.fan_out]
     inner = sum(_first_items(step.workflow) for step in first if step.workflow)
