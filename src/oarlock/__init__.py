@@ -19,8 +19,8 @@ from oarlock.model.limits import Limit
 from oarlock.model.records import JobError, JobInfo, LimitInfo, QueueInfo, Subscription, WorkerInfo
 from oarlock.model.recurrence.definition import ScheduleRun
 from oarlock.model.retry import Retry
+from oarlock.store.reports.workflow_reads import StepInfo, WorkflowInfo
 from oarlock.store.schedules.schedules import ScheduleExists, ScheduleInfo, ScheduleNotFound
-from oarlock.store.workflows.graph_reads import StepInfo, WorkflowInfo
 from oarlock.tasks.batch import current_batch
 from oarlock.tasks.running_job import RunningJob, current
 from oarlock.tasks.task import Task

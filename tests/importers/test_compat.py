@@ -9,6 +9,7 @@ import psycopg
 import pytest
 
 from oarlock import App, ConfigurationError, Limit, Retry
+from oarlock.importers.importer import name_or_digest
 from oarlock.store.reports import rollups
 from tests.importers.support import await_a_blocked_session, contents, execute, invoke, node, report
 from tests.support.helpers import advance_clock, aeventually, drain, sql
@@ -179,6 +180,12 @@ def test_a_key_that_oarlock_cannot_hold_still_names_one_job(app, postgres_url):
         first = add_job(postgres_url, f"'a', job_key => {key}")
         assert add_job(postgres_url, f"'a', job_key => {key}") == first
         assert execute(postgres_url, f"select id from graphile_worker.remove_job({key})") == [(first,)]
+
+
+def test_an_import_and_add_job_store_a_key_alike(app, postgres_url):
+    for key in ("plain", "a\nb", "\x85", " ", "€" * 341, "€" * 342):
+        job_id = add_job(postgres_url, f"'a', job_key => '{key}'")
+        assert app.job(job_id).key == name_or_digest(key)
 
 
 def test_a_dry_run_writes_nothing_and_other_places_are_refused(postgres_url, sqlite_url):

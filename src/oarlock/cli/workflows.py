@@ -18,7 +18,7 @@ from oarlock.cli.common import (
 )
 from oarlock.model.errors import JobNotFound, OarlockError
 from oarlock.store.reports import secret_arguments
-from oarlock.store.workflows.graph_reads import StepInfo, WorkflowInfo
+from oarlock.store.reports.workflow_reads import StepInfo, WorkflowInfo
 
 cli = command_group("Find, inspect, cancel and retry workflows.")
 

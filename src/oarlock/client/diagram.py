@@ -2,7 +2,7 @@
 
 import re
 
-from oarlock.store.workflows.graph_reads import WorkflowInfo
+from oarlock.store.reports.workflow_reads import WorkflowInfo
 
 _SHAPES = {"job": '["{}"]', "fan_out": '[/"{}"/]', "workflow": '[["{}"]]'}
 _STYLES = {

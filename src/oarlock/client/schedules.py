@@ -15,8 +15,11 @@ from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import line_of
 from oarlock.model.recurrence.definition import CatchUp, Definition, Overlap, Policy
 from oarlock.store.database.operation import Op, now
+from oarlock.store.reports import schedule_reads
+from oarlock.store.reports.pagination import Window
+from oarlock.store.reports.schedule_reads import ScheduleFilter
 from oarlock.store.schedules import schedules
-from oarlock.store.schedules.schedules import UNREADABLE, ScheduleFilter, ScheduleInfo
+from oarlock.store.schedules.schedules import UNREADABLE, ScheduleInfo
 
 
 class _Bindable(Protocol):
@@ -136,10 +139,10 @@ class Schedules(Manager):
         return await self._database.arun(_page(filters, limit, offset, oldest_first))
 
     def count(self, **filters: Unpack[ScheduleFilter]) -> int:
-        return self._database.run(schedules.count(filters))
+        return self._database.run(schedule_reads.count(filters))
 
     async def acount(self, **filters: Unpack[ScheduleFilter]) -> int:
-        return await self._database.arun(schedules.count(filters))
+        return await self._database.arun(schedule_reads.count(filters))
 
 
 def define(
@@ -210,5 +213,5 @@ def _update(
 
 def _page(filters: Mapping[str, Any], limit: int, offset: int, oldest_first: bool) -> Op[list[ScheduleInfo]]:
     limit, offset = checks.integer("limit", limit, 1, MAX_LISTED), checks.integer("offset", offset, 0)
-    at = yield from now()
-    return [stored.info(at) for stored in (yield from schedules.page(filters, limit, offset, oldest_first))]
+    at, window = (yield from now()), Window(limit, offset, oldest_first=oldest_first)
+    return [stored.info(at) for stored in (yield from schedule_reads.read(filters, window))]

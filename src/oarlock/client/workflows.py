@@ -14,9 +14,10 @@ from oarlock.model.errors import JobNotFound
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import cascade
 from oarlock.store.jobs.selection import MAX_ID
-from oarlock.store.reports import job_search
-from oarlock.store.workflows import graph_reads, graphs
-from oarlock.store.workflows.graph_reads import WorkflowFilter, WorkflowInfo
+from oarlock.store.reports import job_search, workflow_reads
+from oarlock.store.reports.pagination import Window
+from oarlock.store.reports.workflow_reads import WorkflowFilter, WorkflowInfo
+from oarlock.store.workflows import graphs
 
 MAX_LISTED = 1000
 
@@ -54,10 +55,10 @@ class Workflows(Manager):
         return await self._database.arun(_page(filters, limit, after, offset, oldest_first))
 
     def count(self, **filters: Unpack[WorkflowFilter]) -> int:
-        return self._database.run(job_search.count(graph_reads.selecting(filters)))
+        return self._database.run(job_search.count(workflow_reads.selecting(filters)))
 
     async def acount(self, **filters: Unpack[WorkflowFilter]) -> int:
-        return await self._database.arun(job_search.count(graph_reads.selecting(filters)))
+        return await self._database.arun(job_search.count(workflow_reads.selecting(filters)))
 
     def cancel(self, workflow_id: int) -> bool:
         """Cancel a workflow and its unfinished steps. False if it had already ended."""
@@ -88,13 +89,13 @@ class Workflows(Manager):
         return mermaid(await self.aget(workflow_id), states=states)
 
     def _handle(self, workflow_id: int) -> Job[Any]:
-        if not self._database.run(job_search.count(graph_reads.selecting({}, workflow_id))):
+        if not self._database.run(job_search.count(workflow_reads.selecting({}, workflow_id))):
             raise JobNotFound(workflow_id)
         return Job(self._client, workflow_id, created=False)
 
 
 def _one(workflow_id: int) -> Op[WorkflowInfo]:
-    for info in (yield from graph_reads.page(graph_reads.selecting({}, workflow_id), 1)):
+    for info in (yield from workflow_reads.read(workflow_reads.selecting({}, workflow_id), Window(1))):
         return info
     raise JobNotFound(workflow_id)
 
@@ -102,10 +103,11 @@ def _one(workflow_id: int) -> Op[WorkflowInfo]:
 def _page(
     filters: Mapping[str, Any], limit: int, after: int | None, offset: int, oldest_first: bool
 ) -> Op[list[WorkflowInfo]]:
-    return graph_reads.page(
-        graph_reads.selecting(filters),
+    selection = workflow_reads.selecting(filters)
+    window = Window(
         checks.integer("limit", limit, 1, MAX_LISTED),
         offset=checks.integer("offset", offset, 0, MAX_ID),
-        after=None if after is None else checks.integer("after", after, 0, MAX_ID),
+        past=None if after is None else checks.integer("after", after, 0, MAX_ID),
         oldest_first=oldest_first,
     )
+    return workflow_reads.read(selection, window)

@@ -9,7 +9,7 @@ from oarlock.model.graphs import WORKFLOW_TASK
 from oarlock.store.jobs.finalize import DEAD_LETTER_LABEL
 from oarlock.store.reports import job_search
 from oarlock.store.reports.job_search import Search
-from oarlock.store.workflows.graph_reads import Status
+from oarlock.store.reports.workflow_reads import Status
 from tests.support.helpers import drain, sql
 
 

@@ -20,9 +20,8 @@ from oarlock.server.api.job_config import (
     strict_queue_name,
 )
 from oarlock.server.api.job_views import REMOTE_ERROR, Object, error_text
-from oarlock.store.reports.workflow_reads import WorkflowRow
-from oarlock.store.workflows import graph_reads
-from oarlock.store.workflows.graph_reads import FanOutInfo, StepInfo, StepStatus
+from oarlock.store.reports import workflow_reads
+from oarlock.store.reports.workflow_reads import FanOutInfo, StepInfo, StepStatus, WorkflowRow
 from oarlock.tasks import workflow as declaring
 
 
@@ -85,7 +84,7 @@ class InnerWorkflow(msgspec.Struct):
 
 class Workflow(InnerWorkflow):
     id: str
-    status: graph_reads.Status
+    status: workflow_reads.Status
     created_at: datetime
     started_at: datetime | None
     completed_at: datetime | None

@@ -14,9 +14,8 @@ from oarlock.server.dashboard.form_fields import Fields
 from oarlock.server.dashboard.request_context import RequestContext
 from oarlock.server.errors import HttpError
 from oarlock.store.jobs.selection import MAX_ID
-from oarlock.store.reports import job_reads, job_search, secret_arguments
+from oarlock.store.reports import job_reads, job_search, secret_arguments, workflow_reads
 from oarlock.store.reports.job_search import Grouped, Search, SearchState
-from oarlock.store.workflows import graph_reads
 
 PAGE = 50
 SEARCH_STATES = (*get_args(State), "retrying", "dead_letter")
@@ -87,7 +86,9 @@ def visible_job(context: RequestContext, job_id: int) -> JobInfo:
 
 def is_workflow(context: RequestContext, job: JobInfo) -> bool:
     """Checks the job's `flow` too, as a SQL producer can enqueue an ordinary job with `WORKFLOW_TASK`."""
-    return job.task == WORKFLOW_TASK and bool(context.run(graph_reads.selecting({}, job.id).select("id", "")))
+    return job.task == WORKFLOW_TASK and bool(
+        context.run(workflow_reads.selecting({}, job.id).select("id", ""))
+    )
 
 
 def group_failures(context: RequestContext, seconds: float, **filters: Any) -> Grouped:

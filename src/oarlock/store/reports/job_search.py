@@ -17,9 +17,9 @@ import msgspec
 from oarlock.model.records import JobFilter, JobInfo, State
 from oarlock.store.database.operation import Op, Rows, column, query
 from oarlock.store.jobs.selection import MAX_ID, Selection
-from oarlock.store.reports import job_reads
+from oarlock.store.reports import job_reads, pagination
 from oarlock.store.reports.job_reads import JobRow
-from oarlock.store.reports.pagination import ALL_JOBS, Window, page
+from oarlock.store.reports.pagination import ALL_JOBS, Window
 
 SECONDS = 0.08
 FIRST_STRIDE = 250
@@ -142,7 +142,7 @@ def without_workflows(*, tried: bool | None = None, **filters: Unpack[JobFilter]
 
 def page_of_rows(selection: Selection, window: Window) -> Op[tuple[list[JobRow], int | None]]:
     """A page of the matches and, if `window.with_total`, how many there are in all."""
-    found, total = yield from page(ALL_JOBS, job_reads.ROW_COLUMNS, selection, window)
+    found, total = yield from pagination.page(ALL_JOBS, job_reads.ROW_COLUMNS, selection, window)
     return (yield from job_reads.as_rows(found)), total
 
 
@@ -151,8 +151,7 @@ def rows_by_id(ids: list[int]) -> Op[list[JobRow]]:
 
 
 def page_of_ids(selection: Selection, window: Window) -> Op[list[int]]:
-    found, _ = yield from page(ALL_JOBS, "id", selection, window)
-    return [row[0] for row in found[: window.limit]]
+    return [row[0] for row in (yield from pagination.rows(ALL_JOBS, "id", selection, window))]
 
 
 def find(search: Search, limit: int, seconds: float | None = None) -> Op[Found]:

@@ -12,7 +12,7 @@ from oarlock.model import redaction
 from oarlock.model.records import JobInfo
 from oarlock.store.database.operation import Op, query
 from oarlock.store.reports import job_reads
-from oarlock.store.workflows.graph_reads import WorkflowInfo
+from oarlock.store.reports.workflow_reads import WorkflowInfo
 
 
 def declare(marks: redaction.Marks) -> Op[None]:

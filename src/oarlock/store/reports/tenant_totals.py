@@ -7,8 +7,7 @@ from oarlock.model.graphs import WORKFLOW_SPEC
 from oarlock.model.records import QueueInfo
 from oarlock.store.database.operation import Op, query
 from oarlock.store.jobs.selection import Selection
-from oarlock.store.reports import job_search, rollups
-from oarlock.store.workflows import graph_reads
+from oarlock.store.reports import job_search, rollups, workflow_reads
 
 # A tenant with more records than this is given estimates.
 EXACT_UP_TO = 10_000
@@ -27,7 +26,7 @@ def exact(tenant: str | None) -> Op[Totals | None]:
     if not (yield from _has_few_records(tenant)):
         return None
     jobs, retries = yield from _count_by_state(job_search.without_workflows(tenant=tenant))
-    workflows, _ = yield from _count_by_state(graph_reads.selecting({"tenant": tenant}))
+    workflows, _ = yield from _count_by_state(workflow_reads.selecting({"tenant": tenant}))
     return Totals(jobs, retries, workflows)
 
 

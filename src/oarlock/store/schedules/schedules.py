@@ -1,9 +1,9 @@
 """Stored schedules: creating, changing and reading them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 import msgspec
 
@@ -53,16 +53,6 @@ class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
     last_due_at: datetime | None
     last_filed_at: datetime | None
     last_job_id: int | None
-
-
-class ScheduleFilter(TypedDict, total=False):
-    """`before` and `after` are ids. An empty `tenant` selects the schedules that have none."""
-
-    tenant: str | None
-    before: int | None
-    after: int | None
-    created_after: datetime | None
-    created_before: datetime | None
 
 
 class Stored(msgspec.Struct):
@@ -234,40 +224,6 @@ def trigger(schedule: str | int, tenant: str | None) -> Op[tuple[int, bool]]:
 
 def delete(schedule: str | int, tenant: str | None) -> Op[None]:
     yield query("delete_schedule", id=(yield from find(schedule, tenant, lock=True)).id)
-
-
-def page(filters: Mapping[str, Any], limit: int, offset: int, oldest_first: bool) -> Op[list[Stored]]:
-    where, parameters = _where(filters)
-    tail = f"order by id {'asc' if oldest_first else 'desc'} limit :limit offset :skip"
-    sql = f"select {{@schedule_columns}} from {{schedule}} {where} {tail}"
-    return [Stored.of(row) for row in (yield query(sql, **parameters, limit=limit, skip=offset))]
-
-
-def count(filters: Mapping[str, Any]) -> Op[int]:
-    where, parameters = _where(filters)
-    return int((yield query(f"select count(*) from {{schedule}} {where}", **parameters))[0][0])
-
-
-def _where(filters: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    conditions, parameters = ["true"], {}
-    for field, value in filters.items():
-        checks.choice("a filter", field, ScheduleFilter.__annotations__)
-        if value is None:
-            continue
-        if field == "tenant":  # spelled out for the partial index
-            condition = "tenant <> '' and tenant =" if value else "tenant ="
-            value = value and checks.name(field, value)
-        elif field in ("before", "after"):
-            condition, value = (
-                "id <" if field == "before" else "id >",
-                checks.integer(field, value, 0, MAX_ID),
-            )
-        else:
-            condition = "created_at <" if field == "created_before" else "created_at >="
-            value = checks.timestamp(field, value)
-        conditions.append(f"{condition} :{field}")
-        parameters[field] = value
-    return "where " + " and ".join(conditions), parameters
 
 
 def _require_future(stored: Stored) -> None:

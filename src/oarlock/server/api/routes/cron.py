@@ -80,7 +80,9 @@ async def create_cron(request: ApiRequest, data: JSONBody[NewCron]) -> CronCreat
 @get("/cron")
 async def list_crons(request: ApiRequest, paging: NamedDependency[Paging]) -> CronPage:
     """List schedules."""
-    found, total = await request.service.run(schedule_reads.schedules(request.user.view, paging.window))
+    found, total = await request.service.run(
+        schedule_reads.page({"tenant": request.user.view}, paging.window)
+    )
     shown = await _show_all(request, found[: paging.window.limit])
     return CronPage(crons=shown, **paging.page([stored.id for stored in found], total))
 

@@ -28,7 +28,6 @@ from oarlock.server.errors import HttpError
 from oarlock.store.reports import workflow_reads
 from oarlock.store.reports.pagination import Window
 from oarlock.store.reports.workflow_reads import WorkflowRow
-from oarlock.store.workflows import graph_reads
 
 
 class WorkflowCreated(msgspec.Struct):
@@ -50,7 +49,7 @@ class Diagram(msgspec.Struct):
 
 class WorkflowEvent(msgspec.Struct):
     workflow_id: str
-    status: graph_reads.Status
+    status: workflow_reads.Status
     steps: list[StepState]
     error_message: str | None
 
@@ -90,11 +89,13 @@ def _first_items(flow: NewWorkflow) -> int:
 
 @get("/workflows")
 async def list_workflows(
-    request: ApiRequest, paging: NamedDependency[Paging], status: FromQuery[graph_reads.Status | None] = None
+    request: ApiRequest,
+    paging: NamedDependency[Paging],
+    status: FromQuery[workflow_reads.Status | None] = None,
 ) -> WorkflowPage:
     """List workflows, inner ones included."""
-    selection = graph_reads.selecting({"tenant": request.user.view, "status": status})
-    rows, total = await request.service.run(workflow_reads.workflows(selection, paging.window))
+    selection = workflow_reads.selecting({"tenant": request.user.view, "status": status})
+    rows, total = await request.service.run(workflow_reads.page_of_rows(selection, paging.window))
     shown = [show_workflow(row) for row in rows[: paging.window.limit]]
     return WorkflowPage(workflows=shown, **paging.page([row.info.id for row in rows], total))
 
@@ -151,8 +152,8 @@ async def retry_workflow(request: ApiRequest, id: FromPath[str]) -> None:
 
 
 async def _visible_workflow(request: ApiRequest, text: str) -> WorkflowRow:
-    selection = graph_reads.selecting({}, id_in_path(text, "workflow"))
-    for row in (await request.service.run(workflow_reads.workflows(selection, Window(1))))[0]:
+    selection = workflow_reads.selecting({}, id_in_path(text, "workflow"))
+    for row in (await request.service.run(workflow_reads.page_of_rows(selection, Window(1))))[0]:
         request.check_owner(row.info.tenant, "workflow")
         return row
     raise HttpError(404, "no such workflow")

@@ -10,7 +10,7 @@ from oarlock.server.dashboard.request_context import RequestContext, Routes
 from oarlock.server.errors import HttpError
 from oarlock.store.jobs.selection import MAX_ID
 from oarlock.store.reports import job_search, secret_arguments, workflow_reads
-from oarlock.store.workflows.graph_reads import status_of
+from oarlock.store.reports.workflow_reads import status_of
 
 PAGE = 25
 MAX_STEPS_LISTED = 500
