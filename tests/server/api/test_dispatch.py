@@ -28,7 +28,7 @@ def leasing(app):
 
 
 def test_one_lease_gets_past_thousands_of_a_paused_tenants_jobs(app, monkeypatch):
-    monkeypatch.setattr("oarlock.server.api.dispatch.PERSISTENCE", 60)
+    monkeypatch.setattr("oarlock.server.api.dispatch.MAX_CLAIM_SECONDS", 60)
     app.queues.pause("default", tenant="paused")
     app.enqueue_many([app.bind("task", tenant="paused")] * 2500)
     job = app.enqueue("task", tenant="other")

@@ -1,4 +1,4 @@
-"""Graphs, charts and the wording of figures."""
+"""Graphs, charts and the formatting of figures."""
 
 import itertools
 import random

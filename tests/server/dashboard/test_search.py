@@ -26,7 +26,7 @@ def find_all(app, chosen):
 @pytest.fixture
 def short_strides(monkeypatch):
     monkeypatch.setattr(job_search, "FIRST_STRIDE", 9)
-    monkeypatch.setattr(job_search, "MOST_SORTED", 25)
+    monkeypatch.setattr(job_search, "MAX_SORTED", 25)
 
 
 @pytest.mark.usefixtures("short_strides")

@@ -20,14 +20,15 @@ from oarlock.store.jobs.outcomes import settle
 from oarlock.store.jobs.remote_leases import Details
 
 MAX_CLAIM = 1000
-# Jobs leased within this long of each other, for the same time, share a lease row.
-SHARING = 0.25
-# Every wake-up reaches every server. One that keeps finding nothing to hand out looks less often.
-FRUITLESS_ALLOWED = 8
-FRUITLESS_GAP = 0.025
+# Jobs leased within this many seconds of each other, with the same `lease_secs`, share a lease row.
+LEASE_SHARING = 0.25
+# Every wake-up reaches every server. After this many rounds in a row that served no poll, a server leaves
+# `EMPTY_ROUND_GAP` seconds between rounds.
+EMPTY_ROUNDS_ALLOWED = 8
+EMPTY_ROUND_GAP = 0.025
 FORGET_SCOPE_AFTER = 60.0
-# How long one scope may keep the others waiting while it clears its way.
-PERSISTENCE = 1.0
+# How long the claims for one scope may go on while other scopes' polls wait.
+MAX_CLAIM_SECONDS = 1.0
 
 Leased = list[tuple[Claim, Details]]
 
@@ -39,7 +40,7 @@ class Poll:
     scope: Scope
     count: int
     seconds: int
-    # Whether it stays when there is nothing.
+    # Whether it waits if no job is ready.
     waits: bool
     answer: Future[Leased] = field(default_factory=Future)
     arrived_at: float = field(default_factory=time.monotonic)
@@ -51,7 +52,7 @@ class _Deadline(NamedTuple):
 
 
 class Deadlines:
-    """Gives lease rows that last at least so many seconds from now."""
+    """Opens lease rows that last at least the given seconds from now, sharing recent ones."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -60,9 +61,9 @@ class Deadlines:
     def lasting(self, seconds: int) -> _Deadline:
         now = time.monotonic()
         deadline = self._open.get(seconds)
-        if deadline is None or now - deadline.opened_at > SHARING:
+        if deadline is None or now - deadline.opened_at > LEASE_SHARING:
             lease = self._database.run(
-                leases.open_lease("remote", seconds + 2 * SHARING), timeout=BACKGROUND_TIMEOUT
+                leases.open_lease("remote", seconds + 2 * LEASE_SHARING), timeout=BACKGROUND_TIMEOUT
             )
             deadline = self._open[seconds] = _Deadline(lease, now)
         return deadline
@@ -89,7 +90,7 @@ def _first_claims(claimer: Claimer, lease: int, wanted: int, until: float) -> li
 
 
 class Dispatcher:
-    """Also promotes due jobs and acts on hints, whether or not anyone is polling."""
+    """Answers polls. Its loop also promotes due jobs and handles hints, even if nobody is polling."""
 
     def __init__(self, database: Database, deadlines: Deadlines) -> None:
         self._database = database
@@ -97,9 +98,9 @@ class Dispatcher:
         self._surveyor = Surveyor(database, Scope())
         self._claimers: dict[Scope, tuple[Claimer, float]] = {}
         self._lock = threading.Lock()
-        # Each in order of arrival.
+        # Each scope's polls, in order of arrival.
         self._polls: dict[Scope, dict[Poll, None]] = {}
-        self._hasty: set[Poll] = set()
+        self._no_wait_polls: set[Poll] = set()
         self._with_work: set[str] = set()
         self._wake = threading.Event()
         self._asked = threading.Event()
@@ -109,14 +110,14 @@ class Dispatcher:
         with self._lock:
             self._polls.setdefault(poll.scope, {})[poll] = None
             if not poll.waits:
-                self._hasty.add(poll)
+                self._no_wait_polls.add(poll)
         poll.answer.add_done_callback(lambda _: self._withdraw(poll))
         if not poll.waits or self._wake.is_set() or self._has_work(poll.scope):
             self._asked.set()
             self._wake.set()
 
-    def nudge(self) -> None:
-        """This server has added work, which it need not wait to hear about."""
+    def wake(self) -> None:
+        """Called after this server enqueues, so that its polls need not wait for the database's wake-up."""
         if self._polls:
             self._wake.set()
 
@@ -125,7 +126,7 @@ class Dispatcher:
         self._wake.set()
 
     def run(self) -> None:
-        backoff, fruitless = Backoff(), 0
+        backoff, empty_rounds = Backoff(), 0
         with suppress_and_log("starting"):  # a SQLite file must exist before it can be watched
             self._database.ensure_schema(BACKGROUND_TIMEOUT)
         with self._database.listener.subscribed("work", self._wake.set):
@@ -139,27 +140,29 @@ class Dispatcher:
                     served = False
                     self._fail(error, began)
                 if served:
-                    fruitless = 0
+                    empty_rounds = 0
                     backoff.reset()
                     if any(map(self._has_work, list(self._polls))):
                         continue
-                fruitless += 1
+                empty_rounds += 1
                 backoff.wait(self._wake, max(due - time.monotonic(), 0.001))
-                if fruitless > FRUITLESS_ALLOWED:
-                    self._asked.wait(began + FRUITLESS_GAP - time.monotonic())
+                if empty_rounds > EMPTY_ROUNDS_ALLOWED:
+                    self._asked.wait(began + EMPTY_ROUND_GAP - time.monotonic())
 
     def _round(self, began: float) -> bool:
         self._with_work = self._surveyor.queues_with_work()
-        hopeful = [scope for scope in list(self._polls) if self._surveyor.lags or self._has_work(scope)]
-        fed = set(filter(self._serve, hopeful))
+        candidates = [scope for scope in list(self._polls) if self._surveyor.lags or self._has_work(scope)]
+        served = set(filter(self._serve, candidates))
         with self._lock:
-            unserved = [poll for poll in self._hasty if poll.arrived_at <= began and poll.scope not in fed]
+            unserved = [
+                poll for poll in self._no_wait_polls if poll.arrived_at <= began and poll.scope not in served
+            ]
         for poll in unserved:
-            self._give(poll, [])
+            self._answer(poll, [])
         self._claimers = {
             scope: kept for scope, kept in self._claimers.items() if began - kept[1] < FORGET_SCOPE_AFTER
         }
-        return bool(fed)
+        return bool(served)
 
     def _has_work(self, scope: Scope) -> bool:
         return not self._with_work.isdisjoint(scope.queues or ())
@@ -185,9 +188,9 @@ class Dispatcher:
         found = self._database.run(remote_leases.details(claims), timeout=BACKGROUND_TIMEOUT)
         leased = [(c, found[c.id]) for c in claims if c.id in found and c.id not in expired]
         for poll in polls:
-            if leased and self._give(poll, leased[: poll.count]):
+            if leased and self._answer(poll, leased[: poll.count]):
                 del leased[: poll.count]
-        # Too many were claimed, or whoever they were for has gone.
+        # Release the jobs left over because polls were withdrawn during the claim.
         outcomes += [Outcome(claim, "released") for claim, _ in leased]
         if outcomes:
             self._database.run(settle(outcomes), timeout=BACKGROUND_TIMEOUT)
@@ -197,18 +200,20 @@ class Dispatcher:
         claimer = self._claimers[scope][0] if scope in self._claimers else Claimer(self._database, scope)
         self._claimers[scope] = claimer, time.monotonic()
         lease, opened_at = self._deadlines.lasting(seconds)
-        until = time.monotonic() + PERSISTENCE
+        until = time.monotonic() + MAX_CLAIM_SECONDS
         claims = more = _first_claims(claimer, lease, wanted, until)
         # One claim serves one priority of one kind of lane.
         while more and claimer.expects_more and len(claims) < wanted and time.monotonic() < until:
             more = claimer.claim(lease, wanted - len(claims))
             claims = claims + more
-        if claims and time.monotonic() > opened_at + 2 * SHARING:  # a slow claim must not shorten the lease
+        if (
+            claims and time.monotonic() > opened_at + 2 * LEASE_SHARING
+        ):  # a slow claim must not shorten the lease
             held = set(self._deadlines.extend({claim.id: claim.number for claim in claims}, seconds))
             claims = [claim for claim in claims if claim.id in held]
         return claims
 
-    def _give(self, poll: Poll, answer: Leased | Exception) -> bool:
+    def _answer(self, poll: Poll, answer: Leased | Exception) -> bool:
         """False if the poll was withdrawn or has been answered."""
         if poll.answer.done() or not poll.answer.set_running_or_notify_cancel():
             return False
@@ -220,16 +225,16 @@ class Dispatcher:
 
     def _withdraw(self, poll: Poll) -> None:
         with self._lock:
-            self._hasty.discard(poll)
+            self._no_wait_polls.discard(poll)
             del self._polls[poll.scope][poll]
             if not self._polls[poll.scope]:
                 del self._polls[poll.scope]
 
     def _fail(self, error: Exception, began: float) -> None:
-        """A poll that came during the round is spared: the database may be back by now."""
+        """Fail the polls that came before the round began. For later ones the database may be back."""
         log_retried_error("leasing", error)
         self._deadlines.forget()
         with self._lock:
             waiting = [poll for polls in self._polls.values() for poll in polls if poll.arrived_at <= began]
         for poll in waiting:
-            self._give(poll, DatabaseUnavailable(str(error)))
+            self._answer(poll, DatabaseUnavailable(str(error)))

@@ -1,4 +1,4 @@
-"""Applying what remote workers report."""
+"""Saving the outcomes that HTTP workers report."""
 
 import asyncio
 import time
@@ -47,7 +47,7 @@ _COMPLETED = Receipt(True, Standing("completed"))
 
 
 def make_failures_storable(database: Database, failed: list[Outcome]) -> None:
-    """Secrets are hidden before the text is cut, as part of one would no longer be found."""
+    """Mask secrets and then truncate. In the other order, a secret cut in two would not be found."""
     read = secret_arguments.of_unfinished({outcome.claim.id for outcome in failed})
     secrets = database.run(read, timeout=BACKGROUND_TIMEOUT)
     for outcome in failed:
@@ -98,7 +98,7 @@ def apply_reports(database: Database, reports: list[Report], recorder: Recorder)
 
 
 def _describe(database: Database, outcomes: list[Outcome]) -> None:
-    """Fill in what a lease token does not say, while the job is still there to tell."""
+    """Fill in the claim's fields for telemetry, which a lease token lacks, before the job's row is gone."""
     if outcomes:
         read = rows("reported_attempts", ids=[outcome.claim.id for outcome in outcomes])
         found = {row[0]: row[1:] for row in database.run(read, timeout=BACKGROUND_TIMEOUT)}
@@ -112,7 +112,7 @@ def _describe(database: Database, outcomes: list[Outcome]) -> None:
 
 
 def _advance(database: Database, standings: list[Standing]) -> None:
-    """Clients expect a workflow to have moved on by the time they are answered. A hint sees to it anyway."""
+    """Advance workflows before answering, as clients expect. If this fails, `child_ended` hints do it."""
     parents = {str(each.parent_id) for each in standings if each.parent_id and each.state in FINAL_STATES}
     deadline = time.monotonic() + ADVANCE_PATIENCE
     with suppress_and_log("advancing a workflow"):

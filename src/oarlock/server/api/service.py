@@ -161,7 +161,7 @@ class Service:
 
     async def _enqueue_now(self, calls: list[Call[Any]]) -> list[Job[Any]]:
         jobs = await self.call(self.app.enqueue_many, calls)
-        self.dispatcher.nudge()
+        self.dispatcher.wake()
         return jobs
 
     async def _apply_one(self, reports: list[Report]) -> list[Receipt]:

@@ -11,7 +11,8 @@ from oarlock.store.database.query import T as T
 from oarlock.store.database.query import Topic as Topic
 
 DIALECT = Query("dialect", {})
-# Names no statement: its parameters go to the dialect's `on_news` once Oarlock's own transaction commits.
+# Not a statement: the runner collects its parameters, and passes them to `Dialect.on_news` after Oarlock
+# commits.
 NEWS = "news"
 
 

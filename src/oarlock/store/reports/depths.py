@@ -1,6 +1,7 @@
-"""Counting unfinished and failed jobs, at a cost that a budget of rows bounds however many there are.
+"""Queue depths: counting unfinished and failed jobs, reading no more than a budget of rows.
 
-Each state is counted in the index that its jobs are in anyway, so that no job pays for being countable.
+Each state is counted in an index that its jobs are in anyway, so that counting adds no cost to a job's
+writes.
 """
 
 from collections import Counter, defaultdict
@@ -11,11 +12,11 @@ from oarlock.model.records import State
 from oarlock.store.database.operation import Op, Rows, now, query
 
 STATES: tuple[State, ...] = ("ready", "scheduled", "blocked", "running", "failed")
-# How many jobs of one state are read: for a page, and for figures that alerts are to watch grow.
+# Budgets: how many jobs of one state are read for a page, and for metrics that alerts watch.
 QUICK = 15_000
 THOROUGH = 2_000_000
-# Each queue and task that has ready jobs is counted at least this far, whatever the others have used.
-LEAST = 100
+# Each queue and task with ready jobs is counted at least this far, even if the budget is spent.
+MIN_COUNTED = 100
 MAX_STREAMS = 10_000
 PRIORITIES = 32
 
@@ -27,9 +28,10 @@ class Depths:
     # By queue: when its oldest ready job became due, and the tasks that have ready jobs.
     ready_since: dict[str, float] = field(default_factory=dict)
     ready_tasks: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    # Copies of failed jobs count as ready, but are in neither of those: by queue and task, the oldest's time.
+    # By queue and task, the `run_at` of the oldest dead-letter copy. Copies count as ready, but are left out
+    # of `ready_since` and `ready_tasks`, as most workers never take them.
     copies: defaultdict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
-    # States whose count was cut short: in every queue, and in those that have the most ready jobs.
+    # The states whose counts are lower bounds in every queue, and the queues whose ready count is one.
     cut_short: set[State] = field(default_factory=set)
     deep_queues: set[str] = field(default_factory=set)
 
@@ -53,13 +55,13 @@ class Depths:
                     self.saw_ready(queue, run_at)
 
     def add_unseen(self, sample: Rows) -> None:
-        """From a sample that may overlap earlier ones, only what cannot have been counted yet."""
+        """Add a sample that may overlap earlier ones, keeping only queues and states not yet counted."""
         seen = {key for key in self.jobs if key[1] != "ready"}
         seen |= {(queue, "ready") for queue in self.ready_tasks} | {(queue, "copy") for queue in self.copies}
         self.add([row for row in sample if (row[0], row[2]) not in seen])
 
     def awaiting_workers(self, queue: str, *, with_copies: bool) -> tuple[float | None, set[str]]:
-        """When the oldest of its ready jobs became due, and their tasks."""
+        """The `run_at` of the queue's oldest ready job, and the tasks that have ready jobs."""
         copies = self.copies.get(queue, {}) if with_copies else {}
         times = [since for since in (self.ready_since.get(queue), *copies.values()) if since is not None]
         return min(times, default=None), {*self.ready_tasks.get(queue, ()), *copies}
@@ -76,7 +78,7 @@ def count(tenant: str | None, budget: int) -> Op[Depths]:
     if tenant is None:
         yield from _count_plain_ready(depths, budget)
         if (yield from _sample(depths, "sample_lanes", budget, ["ready", "blocked"])):
-            depths.add_unseen((yield query("sample_open_lanes", most=LEAST)))
+            depths.add_unseen((yield query("sample_open_lanes", most=MIN_COUNTED)))
         yield from _sample(depths, "sample_scheduled", budget, ["scheduled"])
         yield from _sample(depths, "sample_blocked", budget, ["blocked"])
         yield from _sample(depths, "sample_running", budget, ["running"])
@@ -87,7 +89,7 @@ def count(tenant: str | None, budget: int) -> Op[Depths]:
 
 
 def _sample(depths: Depths, statement: str, most: int, states: Iterable[State], tenant: str = "") -> Op[bool]:
-    """Says whether there may be more."""
+    """Add up to `most` jobs to `depths`, and return whether there may be more."""
     sample = yield query(statement, most=most, tenant=tenant)
     depths.add(sample)
     if more := _size(sample) >= most:
@@ -107,11 +109,12 @@ def _count_plain_ready(depths: Depths, budget: int) -> Op[None]:
         return
     for queue, run_at in (yield query("oldest_ready", streams=streams, priorities=PRIORITIES)):
         depths.saw_ready(queue, run_at)
-    # The short ones are found first, so that the long ones have the rest of the budget between them.
+    # A first pass with a tenth of the budget finishes the short streams, so that the long ones share the
+    # rest.
     counts: dict[tuple[str, str], int] = {}
     most = 0
     for share in (0.1, 1.0):
-        if streams and (further := max(LEAST, int(share * budget) // len(streams))) > most:
+        if streams and (further := max(MIN_COUNTED, int(share * budget) // len(streams))) > most:
             most = further
             counts |= {(q, t): n for q, t, n in (yield query("count_ready", streams=streams, most=most))}
             budget -= sum(counts[stream] for stream in streams if counts[stream] < most)
@@ -129,7 +132,7 @@ def _count_tenant(depths: Depths, tenant: str, budget: int) -> Op[None]:
         if tenant:
             depths.add_unseen((yield query("sample_tenant_newest", tenant=tenant, most=budget // 10)))
     yield from _sample_of_all(depths, "sample_failed", "failed", tenant, budget)
-    if tenant and "failed" in depths.cut_short:  # perhaps by the failures of others
+    if tenant and "failed" in depths.cut_short:  # other tenants' failures may have filled the sample
         history = yield query("sample_tenant_history", tenant=tenant, most=budget)
         for queue, _, state, jobs, _ in history:
             if state == "failed":

@@ -28,7 +28,8 @@ select queue, task, (
 ) from rows(:streams as queue text, task text) given
 
 -- name: oldest_ready
--- The oldest job is the first of its priority. So is that of the lowest, which starves before any other.
+-- The oldest job is the first of its priority. This reads the first `:priorities` priorities, and the lowest,
+-- whose jobs starve first.
 with recursive head (queue, task, id, depth) as (
     select queue, task, (
         select id {@plain_ready} and queue = given.queue and task = given.task order by rank, run_at, id limit 1

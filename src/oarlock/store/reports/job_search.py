@@ -27,7 +27,7 @@ FIRST_STRIDE = 250
 # each row may be a page that has to be read from disk, so strides are capped.
 LONGEST_STRIDE = 4000
 # An index that is not in id order is used only if it has fewer matches than this, as they must be sorted.
-MOST_SORTED = 10_000
+MAX_SORTED = 10_000
 # Ids rise with `created_at`, except by the duration of the statement that creates the jobs. `since` and
 # `until` are widened by this many seconds before they are turned into a range of ids.
 CREATION_SLACK = 300.0
@@ -323,12 +323,12 @@ def _unordered_indexes(table: Table, search: Search) -> list[_Index]:
 
 
 def _candidates(table: Table, search: Search) -> Op[list[int] | None]:
-    """The ids of all possible matches, newest first, or None if no index narrows them to `MOST_SORTED`."""
+    """The ids of all possible matches, newest first, or None if no index narrows them to `MAX_SORTED`."""
     indexes, ids = _unordered_indexes(table, search), []
     for where, order in indexes:
         select = f"select id from {{{table}}} where {where} order by {order} limit :most"
-        values = _values(search) | {"most": MOST_SORTED}
-        if (yield query(f"select count(*) from ({select}) counted", **values))[0][0] == MOST_SORTED:
+        values = _values(search) | {"most": MAX_SORTED}
+        if (yield query(f"select count(*) from ({select}) counted", **values))[0][0] == MAX_SORTED:
             return None
         ids += yield from column(select, **values)
     return sorted((i for i in ids if search.down_to <= i < search.before), reverse=True) if indexes else None

@@ -1,10 +1,11 @@
 -- name: is_troubled
--- Spelled as in the index job_troubled.
+-- Jobs that have had an error, and dead-letter copies. Spelled as in the partial index job_troubled, so that
+-- it applies.
 (last_error is not null or substr(meta, 1, 17) = '{"dead_letter_of"')
 
 -- name: is_gated
 (state = 'ready' and lane is not null and coalesce((select gate <> '' from {lane} l where l.id = listed.lane), false))
 
 -- name: any_imported
--- A SQLite file keeps its own identity there too.
+-- The row with origin 'sqlite' is a SQLite file's own identity, not an imported job.
 select 1 from {imported} where origin <> 'sqlite' limit 1

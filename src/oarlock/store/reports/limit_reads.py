@@ -10,8 +10,8 @@ from oarlock.store.database.operation import Op, column, query
 from oarlock.store.flow import limiters
 
 # The jobs behind a limit are counted up to this.
-MOST_BLOCKED = 1000
-MOST_LOOKED_AT = 2000
+MAX_BLOCKED_COUNTED = 1000
+MAX_LIMITS_READ = 2000
 _LAST_CHARACTER = "\U0010ffff"
 
 
@@ -21,7 +21,7 @@ def limit(identity: str) -> Op[LimitInfo | None]:
 
 
 def limits(prefix: str, start: str, count: int) -> Op[list[LimitInfo]]:
-    """Those whose identities have the prefix, in their order, from `start` on."""
+    """The limits whose identities have the prefix, in order of identity, from `start` on."""
     return _limits(max(prefix, start), prefix + _LAST_CHARACTER, count)
 
 
@@ -29,7 +29,7 @@ def failed_line_heads(prefix: str) -> Op[dict[int, str]]:
     """The failed jobs that hold up ordered limits, with the limits' names."""
     yield query("pin_plans")
     found = yield query(
-        "failed_line_heads", first=prefix, last=prefix + _LAST_CHARACTER, count=MOST_LOOKED_AT
+        "failed_line_heads", first=prefix, last=prefix + _LAST_CHARACTER, count=MAX_LIMITS_READ
     )
     return {head: identity.rpartition(SEPARATOR)[2] for identity, head in found}
 
@@ -46,8 +46,10 @@ def _limits(first: str, last: str, count: int) -> Op[list[LimitInfo]]:
         running[identity] += jobs
     described = []
     for limiter in found:
-        lanes = yield from column("lanes_behind_limit", id=limiter.id, count=MOST_BLOCKED)
-        blocked = (yield query("count_in_lanes", lanes=lanes, count=MOST_BLOCKED))[0][0] if lanes else 0
+        lanes = yield from column("lanes_behind_limit", id=limiter.id, count=MAX_BLOCKED_COUNTED)
+        blocked = (
+            (yield query("count_in_lanes", lanes=lanes, count=MAX_BLOCKED_COUNTED))[0][0] if lanes else 0
+        )
         owner, _, name = limiter.id.rpartition(SEPARATOR)
         bound = limiter.effective(limiter.declared or Bound(name))
         use = {"running": running[limiter.id], "blocked": blocked, "head": heads[limiter.id]}

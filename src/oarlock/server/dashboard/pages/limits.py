@@ -19,7 +19,7 @@ def list_limits(context: RequestContext) -> Response:
     found = context.run(limit_reads.limits(prefix, start, PAGE + 1))
     following = found[PAGE] if found[PAGE:] else None
     return context.render(
-        "limits.html", limits=found[:PAGE], following=following, most=limit_reads.MOST_BLOCKED
+        "limits.html", limits=found[:PAGE], following=following, most=limit_reads.MAX_BLOCKED_COUNTED
     )
 
 
