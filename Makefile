@@ -4,8 +4,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-# Many tests wait for a lease or a grace period, so two cores keep four of them busy.
-PYTEST := -m pytest -n 4 --dist worksteal
+# Many tests wait for a lease or a grace period, so two cores keep five of them busy.
+PYTEST := -m pytest -n 5 --dist worksteal
 NEWEST_PYTHON = $$($(BIN)/python -c 'from tests.support.tools import newest_python as found; print(found())')
 # What most depends on the version of Python, or of the SQLite that comes with it.
 ON_THE_NEWEST := -k 'not postgres' tests/model/test_values.py tests/worker/test_worker.py \

@@ -9,6 +9,7 @@ import textwrap
 from contextlib import suppress
 
 from oarlock import App
+from tests.support import forked_cli
 from tests.support.helpers import eventually
 
 PRELUDE = '''\
@@ -99,10 +100,7 @@ class Project:
         return process
 
     def cli(self, *arguments, check=True, input=None):
-        command = [sys.executable, "-m", "oarlock", *map(str, arguments)]
-        done = subprocess.run(
-            command, cwd=self.folder, env=self._env(), input=input, capture_output=True, text=True, timeout=90
-        )
+        done = forked_cli.run(list(map(str, arguments)), cwd=self.folder, env=self._env(), input=input)
         assert not check or done.returncode == 0, done.stderr
         return done
 
