@@ -109,6 +109,7 @@ def tables(url):
         return set(connection.execute("select nspname from pg_namespace"))
 
 
+@pytest.mark.slow
 def test_the_demo_loses_nothing_and_leaves_nothing(project, url, tmp_path):
     mine = project.app.enqueue("demo.measure")
     before = tables(url)

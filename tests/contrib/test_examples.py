@@ -29,6 +29,7 @@ def answer(client, path):
 
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+@pytest.mark.slow
 def test_the_payment_service_charges_once_across_a_kill(checkout, url, app):
     service = checkout(EXAMPLES / "fastapi_payments", DATABASE_URL=url, ADMIN_PASSWORD="secret")
     web = service.start("-m", "uvicorn", "web:api", "--port=0")
@@ -54,6 +55,7 @@ def test_the_payment_service_charges_once_across_a_kill(checkout, url, app):
         assert ledger.execute("select customer, cents from charge").fetchall() == [("c1", 500)]
 
 
+@pytest.mark.slow
 def test_the_payment_services_own_tests_pass(checkout, postgres_url):
     service = checkout(EXAMPLES / "fastapi_payments", TEST_DATABASE_URL=postgres_url)
     assert "3 passed" in service.run(*OWN_TESTS, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")

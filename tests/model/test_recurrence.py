@@ -87,6 +87,7 @@ def test_dtstart_names_the_zone_and_count_counts_real_hours():
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.sampled_from(CHANGES), rules(), st.integers(-7200, 7200))
+@pytest.mark.slow
 def test_rules_agree_with_a_model_through_clock_changes(change, rule, offset):
     (tz, moment), (text, hours, minutes) = change, rule
     start, end = moment - 86400, moment + 2 * 86400

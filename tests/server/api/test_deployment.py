@@ -19,6 +19,7 @@ from tests.support.project import Process
 EXAMPLES = Path(__file__).parents[3] / "examples" / "http"
 
 
+@pytest.mark.slow
 def test_an_outage_is_a_503_and_the_server_recovers(make_project):
     with Cluster() as cluster:
         served = Served(make_project(cluster.url()), *CREDENTIALS)

@@ -5,6 +5,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
+import pytest
 
 from oarlock import Retry
 from oarlock.server.api.ids import parse_id, to_uuid
@@ -148,6 +149,7 @@ def test_many_jobs_settle_in_one_request_and_none_spoils_another(tenant):
     assert (error.message, error.traceback) == ("nul \\x00", "at line 1")
 
 
+@pytest.mark.slow
 def test_workers_on_two_servers_share_jobs_and_tokens(project):
     one, two = (Tenant(Served(project, *CREDENTIALS), "acme") for _ in range(2))
     two.queue = one.queue

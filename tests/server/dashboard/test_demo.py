@@ -2,10 +2,13 @@
 
 import re
 
+import pytest
+
 from tests.server.dashboard.support import Client, words
 from tests.support.helpers import eventually
 
 
+@pytest.mark.slow
 def test_the_demo_serves_a_live_workload_and_leaves_nothing(make_project, sqlite_url, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     demo = make_project(sqlite_url).start("demo", "--serve", "--port", 0, env={"TMPDIR": str(scratch)})

@@ -21,6 +21,7 @@ EVERY_SECOND = """
 """
 
 
+@pytest.mark.slow
 def test_workers_that_come_and_go_file_one_job_a_tick(project):
     project.write(EVERY_SECOND)
     workers = [project.worker(ready=False) for _ in range(3)]

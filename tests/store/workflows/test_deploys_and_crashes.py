@@ -72,6 +72,7 @@ def order() -> list[str]:
 """
 
 
+@pytest.mark.slow
 def test_a_saga_killed_at_every_boundary_has_each_effect_once(project):
     app, url = project.app, project.url
     app.migrate()

@@ -58,6 +58,7 @@ def test_a_survivor_takes_over_from_a_dead_machine(project):
     assert [worker.pid for worker in project.app.workers.list()] == [survivor]
 
 
+@pytest.mark.slow
 def test_recovery_is_finished_by_another_worker_if_the_first_dies_doing_it(project):
     project.write(HELD)
     project.write('app.task(name="other")(lambda: None)', module="bystander")
@@ -111,6 +112,7 @@ def test_a_job_that_kills_its_process_fails_alone(project):
     assert [job.result(0) for job in jobs] == list(range(100))
 
 
+@pytest.mark.slow
 def test_a_worker_without_the_code_recovers_a_job_and_leaves_it_waiting(project):
     project.write(HELD)
     project.write('app.task(name="other")(lambda: None)', module="old")

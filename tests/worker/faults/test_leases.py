@@ -203,6 +203,7 @@ def test_workers_wait_out_a_sqlite_writer_that_outlasts_their_leases(sqlite_url,
     assert (len(project.notes("start")), len(app.workers.list())) == (6, 2)
 
 
+@pytest.mark.slow
 def test_many_processes_on_one_database_claim_no_job_twice(project):
     project.write("""
         @app.task(name="once")

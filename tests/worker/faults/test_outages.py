@@ -62,6 +62,7 @@ def test_outcomes_are_saved_after_an_outage_longer_than_the_lease(fragile, clust
     assert not any("Traceback" in worker.log for worker in workers)
 
 
+@pytest.mark.slow
 def test_recovery_resumes_after_a_crash_of_the_server(fragile, cluster):
     fragile.write(TASKS)
     app = fragile.app

@@ -46,6 +46,7 @@ def test_sigterm_stops_claims_and_lets_running_jobs_finish(project):
 
 
 @pytest.mark.parametrize(("grace", "signals"), [(0.2, [signal.SIGTERM]), (600, [signal.SIGINT] * 2)])
+@pytest.mark.slow
 def test_jobs_that_outlast_the_grace_keep_their_attempts_and_free_their_limits(project, grace, signals):
     project.write(TASKS)
     app = project.app

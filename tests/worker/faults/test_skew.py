@@ -8,6 +8,7 @@ LEASE = 2
 
 
 @pytest.mark.parametrize("skew", [-600, 600])
+@pytest.mark.slow
 def test_delays_expiry_and_leases_follow_the_database(project, skew):
     project.write("""
         app.task(name="quick")(lambda: None)
