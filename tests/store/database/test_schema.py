@@ -38,7 +38,7 @@ def test_many_processes_may_start_on_an_empty_database_at_once(project):
     project.await_notes("set", 6)
     project.open_gate("go")
     assert [process.wait() for process in processes] == [0] * 6
-    assert [version for note in project.notes("migrated") for version in note["versions"]] == [1]
+    assert sorted(version for note in project.notes("migrated") for version in note["versions"]) == [1, 2]
     assert project.app.jobs.count() == 6
 
 
@@ -88,7 +88,7 @@ def test_a_migration_that_fails_leaves_nothing_behind(app):
     script = database.dialect.expand("create table {half} (id integer);\n") + "not sql;\n"
     with pytest.raises(SchemaError, match="cannot migrate"):
         migrations.migrate(
-            database, [*migrations.shipped(database.dialect), migrations.Migration(2, script)], timeout=30
+            database, [*migrations.shipped(database.dialect), migrations.Migration(3, script)], timeout=30
         )
     with pytest.raises(Exception, match="half"):
         sql(app, "select * from {half}")
@@ -102,9 +102,9 @@ def test_an_upgrade_waits_for_an_open_transaction_without_holding_up_traffic(pro
     project.worker()
     script = """
         alter table oarlock.job add column novelty text;
-        insert into oarlock.migration (version, oldest_reader) values (2, 1);
+        insert into oarlock.migration (version, oldest_reader) values (3, 1);
     """
-    upgrade = [*migrations.shipped(upgrader.dialect), migrations.Migration(2, script)]
+    upgrade = [*migrations.shipped(upgrader.dialect), migrations.Migration(3, script)]
     with ThreadPoolExecutor() as threads, psycopg.connect(url) as application:
         held = app.enqueue("t", tx=application)
         upgrading = threads.submit(migrations.migrate, upgrader, upgrade, timeout=60)
@@ -113,7 +113,7 @@ def test_an_upgrade_waits_for_an_open_transaction_without_holding_up_traffic(pro
         project.worker()
         assert [app.enqueue("t").result(20) for _ in range(5)] == [1] * 5
         assert not upgrading.done()
-    assert upgrading.result() == [2]
+    assert upgrading.result() == [3]
     assert (held.result(20), app.enqueue("t").result(20)) == (1, 1)
 
 
@@ -123,7 +123,7 @@ def test_schemas_keep_their_jobs_apart_and_one_can_be_removed(app, url):
     assert [job.task for job in other.jobs.list()] == ["theirs"]
     migrations.remove(other._database)
     assert [job.task for job in app.jobs.list()] == ["mine"]
-    assert other.migrate() == [1]
+    assert other.migrate() == [1, 2]
     with pytest.raises(ConfigurationError, match="schema name"):
         App(url, schema='x"; --').migrate()
 

@@ -8,13 +8,15 @@ from oarlock.contrib.django import app
 
 
 class MigrateTo(Operation):  # type: ignore[misc]
-    """Ignores routers, as the OARLOCK setting names the database. Reversing version 1 drops every job."""
+    """Ignores routers, as the OARLOCK setting names the database.
+
+    Reversing version 1 drops every table and job. Reversing a later version changes nothing.
+    """
 
     reduces_to_sql = False
 
     def __init__(self, version: int) -> None:
         self.version = version
-        self.reversible = version == 1
 
     def describe(self) -> str:
         return f"Bring Oarlock's tables to version {self.version}"
@@ -27,5 +29,5 @@ class MigrateTo(Operation):  # type: ignore[misc]
             app._current_handles().borrowed.migrate(self.version)
 
     def database_backwards(self, label: str, editor: Any, *_: Any) -> None:
-        if editor.connection.alias == app._alias:
+        if editor.connection.alias == app._alias and self.version == 1:
             app._current_handles().borrowed.undo_migrations()

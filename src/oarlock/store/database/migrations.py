@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 RETRY_DELAY = 0.5
 # If the caller's own transaction holds the lock, no wait will help.
 TIMEOUT_BEHIND_CALLER = 2.0
-# Indexes and triggers go with their tables and views.
+# Indexes go with their tables.
 _CREATION = re.compile(r"^create (table|view|sequence|type|function) ([^\s(]+)", re.MULTILINE)
+# On PostgreSQL, a trigger keeps its function from being dropped before its table.
+_TRIGGER = re.compile(r"^create trigger (\S+)[^;]*?\son (\S+)[^;]*\sexecute function", re.MULTILINE)
 
 
 class Migration(NamedTuple):
@@ -96,6 +98,8 @@ def migrate(database: "Database", migrations: Sequence[Migration] = (), *, timeo
 def undoing(migrations: Sequence[Migration]) -> list[str]:
     """Statements that drop what these created and no more. None cascades, as the schema may be shared."""
     created = [each for migration in migrations for each in _CREATION.findall(migration.script)]
+    triggers = [each for migration in migrations for each in _TRIGGER.findall(migration.script)]
+    created += [("trigger", f"{name} on {table}") for name, table in triggers]
     return [f"drop {kind} if exists {name}" for kind, name in reversed(created)]
 
 
