@@ -5,11 +5,10 @@ import builtins
 from oarlock.client.client import Manager
 from oarlock.model import checks
 from oarlock.model.errors import InvalidJob
-from oarlock.model.limits import Limit, limit_identity
+from oarlock.model.limits import Limit, Override, limit_identity
 from oarlock.model.records import LimitInfo
 from oarlock.store.database.operation import Op
-from oarlock.store.flow import limit_controls
-from oarlock.store.flow.limiters import Override
+from oarlock.store.flow import limits
 
 MAX_LISTED = 10_000
 
@@ -51,10 +50,10 @@ class Limits(Manager):
 
     def reset(self, name: str, *, tenant: str | None = None) -> bool:
         """Go back to the bounds that jobs declare. False if none had been set."""
-        return self._database.run(limit_controls.reset(_identity(name, tenant)))
+        return self._database.run(limits.reset(_identity(name, tenant)))
 
     async def areset(self, name: str, *, tenant: str | None = None) -> bool:
-        return await self._database.arun(limit_controls.reset(_identity(name, tenant)))
+        return await self._database.arun(limits.reset(_identity(name, tenant)))
 
 
 def _identity(name: str, tenant: str | None) -> str:
@@ -63,7 +62,7 @@ def _identity(name: str, tenant: str | None) -> str:
 
 
 def _list(prefix: str, tenant: str | None, limit: int) -> Op[list[LimitInfo]]:
-    return limit_controls.describe(
+    return limits.describe(
         prefix and checks.name("prefix", prefix),
         tenant and checks.name("tenant", tenant),
         checks.integer("limit", limit, 1, MAX_LISTED),
@@ -76,6 +75,4 @@ def _set(
     if concurrency is None and rate is None:
         raise InvalidJob("give a concurrency or a rate to set")
     bounds = Limit(name, concurrency=concurrency, rate=rate, per=per)
-    return limit_controls.override(
-        _identity(name, tenant), Override(bounds.concurrency, bounds.rate, bounds.per)
-    )
+    return limits.override(_identity(name, tenant), Override(bounds.concurrency, bounds.rate, bounds.per))

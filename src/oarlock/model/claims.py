@@ -1,5 +1,6 @@
 """The records that pass between a worker and the store."""
 
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -14,6 +15,8 @@ MAX_CRASHES = 20
 # How many characters of an error are stored.
 MAX_MESSAGE = 2_000
 MAX_TRACEBACK = 16_000
+# The rank of the lowest priority.
+LOWEST_RANK = 2**31
 
 
 class Claim(msgspec.Struct, array_like=True, gc=False, eq=False):
@@ -24,13 +27,14 @@ class Claim(msgspec.Struct, array_like=True, gc=False, eq=False):
     attempt: int
     rank: int
     run_at: float
-    stream: int
+    # The index of the stream or lane that it came from, among those of its claim.
+    source: int
     tenant: str = ""
     timeout: float | None = None
     expires_at: float | None = None
     crashes: int = 0
-    # Whether its ending concerns a key, an ordered line, another job or an open transaction.
-    linked: bool = False
+    # Its completion takes `settle`: it keeps no record, or another transaction has had it locked.
+    needs_settling: bool = False
     parent_id: int | None = None
     meta: str | None = None
     queue: str = ""
@@ -43,46 +47,91 @@ class Claim(msgspec.Struct, array_like=True, gc=False, eq=False):
     in_lane: bool = False
 
 
-class Stretch(NamedTuple):
-    """The lanes for one claim of a lap: those after a position up to `began`, and then from the first."""
+class Stream(msgspec.Struct, array_like=True, gc=False):
+    """The ready jobs or open lanes of one queue and task, from a position up to `last_rank`.
 
-    after_turn: float
-    after_id: str
-    began: float
-    breadth: int
-    share: int
-    patience: float
-
-
-class Passed(NamedTuple):
-    """What came of a stretch."""
-
-    moment: float
-    claims: list[Claim]
-    lanes: int
-    last: tuple[float, str]
-    # Those that gave no job, unless their limit was locked or one started within the last `patience` seconds.
-    set_aside: list[str]
-
-
-class Stream(msgspec.Struct):
-    """The ready jobs of one task, queue and priority, and the position from which to read them."""
+    For lanes, `run_at` is compared with when their markers were opened.
+    """
 
     queue: str
     task: str
     rank: int
     run_at: float
     id: int
-    # Whether it stands for all lower priorities too: there may be as many as there are jobs.
-    open_ended: bool = False
+    last_rank: int
+    # The most rows to read when it is merged with other streams.
+    depth: int = 0
 
 
-class Survey(NamedTuple):
+class Scan(NamedTuple):
+    """What there is to do: when a scheduled job and a hint are next due, and the head of each stream."""
+
     now: float
     next_due: float | None
     next_hint: float | None
-    has_lanes: bool
-    streams: list[Stream]
+    limit_hints_due: bool
+    other_hints_due: bool
+    plain: list[Stream]
+    lanes: list[Stream]
+
+
+class PlainClaims(NamedTuple):
+    now: float
+    claims: list[Claim]
+    has_more: bool
+    # Whether any tenant is paused, in which case the claims may include its jobs.
+    tenants_paused: bool
+
+
+class LabelFilter(msgspec.Struct, frozen=True):
+    required: list[str]
+    excluded: list[str]
+    # Ends the ids of lanes whose jobs this filter has turned down. Empty if it excludes only dead-letter
+    # copies.
+    mark: str
+
+    def accepts(self, labels: Collection[str]) -> bool:
+        return all(each in labels for each in self.required) and not any(
+            each in labels for each in self.excluded
+        )
+
+
+class LaneRequest(msgspec.Struct):
+    lease: int
+    wanted: int
+    # How many jobs may be taken that have less than `ample_slack` to start in.
+    prompt: int
+    # How many lanes to look at.
+    breadth: int
+    # No job of a worse rank may be taken, because another source offers this one.
+    rank_limit: int
+    # The group whose turn it was, and how many more jobs it may have in that turn.
+    after_group: str
+    credit: int
+    # How long a job under a rate may take to start: at least, and where the rate is far from binding.
+    least_slack: float
+    ample_slack: float
+    inline_bytes: int = INLINE_ARGUMENT_BYTES
+
+
+class LaneReport(msgspec.Struct):
+    """What a claim from lanes learnt besides its jobs."""
+
+    # For each stream that has an open lane: its index, and the rank and opening time of the first.
+    heads: list[tuple[int, int, float]]
+    # For each lane that it locked: the task, and how long its jobs may take to start if they are under a
+    # rate.
+    lanes: list[tuple[str, float | None]] = []
+    # The next request's `after_group` and `credit`, if the turn has moved.
+    group: str | None = None
+    credit: int = 0
+    has_more: bool = False
+    # The task and new rank of lanes whose next job has another priority.
+    reranked: list[tuple[str, int]] = []
+    # Where it met jobs with the wrong labels: lane, rank, due time and id.
+    refused: list[tuple[str, int, float, int]] = []
+    # When the first timer that it set is due.
+    wake_at: float | None = None
 
 
 class Scope(NamedTuple):
@@ -120,7 +169,7 @@ class Outcome(msgspec.Struct, gc=False):
     failed      for good, because of `reason`
     snoozed     come back after `delay`
     suspended   wait for what `reason` names if anything, else for `delay`; keep the key
-    released    never finished, through no fault of its own
+    released    never finished, through no fault of its own; `reason` is UNSTARTED if it never began
     crashed     its process died; `reason` is "alone" if it had that process to itself
     """
 
@@ -132,3 +181,11 @@ class Outcome(msgspec.Struct, gc=False):
     delay: float | None = None
     # How long the attempt ran.
     seconds: float = 0.0
+
+
+UNSTARTED = "unstarted"
+
+
+def unstarted(claim: Claim) -> Outcome:
+    """The outcome of a job that is handed back before it began, which gives its rate limits' places back."""
+    return Outcome(claim, "released", reason=UNSTARTED)

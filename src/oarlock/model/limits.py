@@ -11,6 +11,8 @@ from oarlock.model.errors import InvalidJob
 
 # Joins the parts of a stored identifier. No name can contain it.
 SEPARATOR = "\x1f"
+# Marks the copies in a dead-letter queue, which a worker takes only if it names the queue.
+DEAD_LETTER_LABEL = "oarlock.dead_letter"
 
 
 @dataclass(frozen=True, init=False)
@@ -68,6 +70,18 @@ class Bound(msgspec.Struct, frozen=True, omit_defaults=True):
     def identity(self, tenant: str) -> str:
         return limit_identity(self.name, "" if self.shared else tenant)
 
+    def overridden(self, override: str | None) -> "Bound":
+        """`override` is a stored `Override`."""
+        return msgspec.structs.replace(self, **msgspec.json.decode(override)) if override else self
+
+
+class Override(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Bounds that an operator set, which replace those that jobs declare."""
+
+    concurrency: int | None = None
+    rate: int | None = None
+    per: float | None = None
+
 
 class Flow(msgspec.Struct, frozen=True, omit_defaults=True):
     """The stored form of a job's limits, group and labels."""
@@ -84,6 +98,16 @@ def limit_identity(name: str, tenant: str) -> str:
 
 def dump_flow(flow: Flow) -> str | None:
     return None if flow == Flow() else msgspec.json.encode(flow).decode()
+
+
+@lru_cache(maxsize=4096)
+def dump_bound(bound: Bound) -> str:
+    return msgspec.json.encode(bound).decode()
+
+
+@lru_cache(maxsize=4096)
+def load_bound(stored: str) -> Bound:
+    return msgspec.json.decode(stored, type=Bound)
 
 
 @lru_cache(maxsize=4096)

@@ -18,6 +18,7 @@ from oarlock.store.database import clock
 from oarlock.store.database.operation import Op, T
 from oarlock.store.fetching import maintenance
 from oarlock.store.fetching.claimer import Claimer
+from oarlock.store.flow import limits
 from oarlock.store.jobs import leases
 from oarlock.store.jobs.outcomes import BUSY, STALE, Verdict, settle
 from oarlock.tasks.batch import BatchTask
@@ -139,7 +140,7 @@ class Stepper:
 
     def _claim_one(self) -> list[Claim]:
         self._run_due_maintenance()
-        self._claimer.surveyor.look_around()
+        self._claimer.scanner.scan()
         claims = self._claimer.claim(self._lease, 1)
         while not claims:
             # A claimer that remembers its positions may pass a job over for a while. A new one cannot.
@@ -148,7 +149,7 @@ class Stepper:
             if (
                 not claims
                 and not self._run_due_maintenance()
-                and self._claimer.surveyor.next_due > time.monotonic()
+                and self._claimer.scanner.next_due > time.monotonic()
             ):
                 break
         return claims
@@ -160,7 +161,7 @@ class Stepper:
             timers = self._database.run(clock.timers())
             if timers.other > timers.now:
                 break
-            for task in (maintenance.expire, maintenance.promote, maintenance.reconcile):
+            for task in (maintenance.expire, maintenance.promote, maintenance.reconcile, limits.wake):
                 while self._database.run(task(0.0)):
                     pass
             rounds += 1

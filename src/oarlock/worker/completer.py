@@ -4,16 +4,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from operator import attrgetter
 
 from oarlock.background import log_retried_error
-from oarlock.model.claims import Claim, Failure, Outcome
-from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable
+from oarlock.model.claims import Claim, Failure, Outcome, unstarted
+from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.jobs import leases
-from oarlock.store.jobs.outcomes import BUSY, COMPLETED, Verdict, complete_plain, settle
+from oarlock.store.jobs.outcomes import BUSY, Verdict, save
 
 MAX_BATCH = 4000
 MAX_BATCH_BYTES = 16 * 1024 * 1024
@@ -74,7 +74,7 @@ class Completer:
 
     def release(self, claims: list[Claim]) -> None:
         for claim in claims:
-            self.report(Outcome(claim, "released"))
+            self.report(unstarted(claim))
 
     def await_saving(self, claims: list[Claim], timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -132,25 +132,20 @@ class Completer:
             self._pending.popleft()
 
     def _save(self, batch: list[Outcome]) -> None:
-        rest = batch
-        if plain := [o for o in batch if o.kind == "completed" and not o.claim.linked]:
-            ids = []
-            with suppress(DatabaseLocked):
-                ids = self._database.run(complete_plain(plain), single=True, timeout=BACKGROUND_TIMEOUT)
-            if len(ids) == len(batch):
-                rest = []
-            else:
-                done = set(ids)
-                plain = [outcome for outcome in plain if outcome.claim.id in done]
-                rest = self._sending = [o for o in batch if o.claim.id not in done or o.kind != "completed"]
-            self._saved(plain, [COMPLETED] * len(plain))
-        if rest:
-            verdicts = self._database.run(settle(rest), timeout=BACKGROUND_TIMEOUT)
-            pairs = list(zip(rest, verdicts, strict=True))
-            self._busy += [outcome for outcome, verdict in pairs if verdict is BUSY]
-            self._saved(
-                [o for o, verdict in pairs if verdict is not BUSY], [v for v in verdicts if v is not BUSY]
-            )
+        for outcomes, verdicts in save(self._database, batch):
+            if BUSY in verdicts:
+                self._busy += [
+                    each for each, verdict in zip(outcomes, verdicts, strict=True) if verdict is BUSY
+                ]
+                outcomes = [
+                    each for each, verdict in zip(outcomes, verdicts, strict=True) if verdict is not BUSY
+                ]
+                verdicts = [verdict for verdict in verdicts if verdict is not BUSY]
+            self._on_saved(outcomes, verdicts)
+            self._held.difference_update(map(_CLAIM, outcomes))
+            if len(outcomes) < len(batch):
+                # If the next commit fails, only the outcomes that are still unsaved may be sent again.
+                self._sending = [each for each in self._sending if each.claim in self._held]
 
     def _save_singly(self) -> None:
         """After the database refused a batch, keep one job's bad content from blocking the others."""
@@ -174,7 +169,3 @@ class Completer:
                     else outcome
                 )
         self._sending = []
-
-    def _saved(self, outcomes: list[Outcome], verdicts: list[Verdict]) -> None:
-        self._on_saved(outcomes, verdicts)
-        self._held.difference_update(map(_CLAIM, outcomes))

@@ -122,11 +122,11 @@ class Fetcher:
         self.slots.has_room.wait(MAX_SLOT_WAIT / 2 if self.slots.waiting else POLL_INTERVAL)
         if time.monotonic() - self._looked_at > POLL_INTERVAL:
             # With no free slot nothing claims, and due jobs would go on showing as scheduled.
-            self.claimer.surveyor.look_around()
+            self.claimer.scanner.scan()
             self._looked_at = time.monotonic()
 
     def _await_work(self) -> None:
-        due = self.claimer.surveyor.next_due - time.monotonic()
+        due = self.claimer.scanner.next_due - time.monotonic()
         if self._empty_claims > MAX_EMPTY_CLAIMS:
             due = max(due, EMPTY_CLAIM_GAP)
         self._backoff.wait(self.wake, min(due, MAX_SLOT_WAIT / 2) if self.slots.waiting else due)

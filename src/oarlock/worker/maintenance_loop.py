@@ -8,12 +8,16 @@ from oarlock.background import start_thread, suppress_and_log
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.operation import Op, now
 from oarlock.store.fetching import maintenance
-from oarlock.store.jobs.positions import Sweep
+from oarlock.store.fetching.positions import Sweep
+from oarlock.store.flow import limits
 from oarlock.worker.scheduler import Scheduler
 
 INTERVAL = 1.0
 # Maintenance with a backlog runs for only this share of the time, so that it does not slow claims.
 DUTY_CYCLE = 0.2
+# Limits' counters are audited this often, or less often if that would take more than this share of the time.
+AUDIT_INTERVAL = 5.0
+AUDIT_SHARE = 0.01
 
 
 class _MaintenanceTask:
@@ -35,11 +39,25 @@ class _MaintenanceTask:
         return more
 
 
+class _Audit:
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def run(self) -> Op[bool]:
+        if (started := time.monotonic()) >= self._due:
+            yield from limits.audit()
+            self._due = started + max(AUDIT_INTERVAL, (time.monotonic() - started) / AUDIT_SHARE)
+        return False
+
+
 class MaintenanceLoop:
     def __init__(self, database: Database, scheduler: Scheduler | None = None) -> None:
         self._database = database
         self._scheduler = scheduler or Scheduler(database)
-        self._tasks = [_MaintenanceTask(maintenance.expire), _MaintenanceTask(maintenance.prune)]
+        self._tasks: list[_MaintenanceTask | _Audit] = [
+            *map(_MaintenanceTask, (maintenance.expire, maintenance.prune, limits.forget_idle)),
+            _Audit(),
+        ]
         self._stopping = threading.Event()
 
     def stop(self) -> None:

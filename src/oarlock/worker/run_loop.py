@@ -157,7 +157,7 @@ class RunLoop:
     def _saved(self, outcomes: Sequence[Outcome], verdicts: Sequence[Verdict]) -> None:
         self._attempt_log.write(outcomes, verdicts)
         self._recorder.saved(outcomes, verdicts)
-        if any(o.claim.in_lane or o.claim.linked or o.kind != "completed" for o in outcomes):
+        if any(o.claim.in_lane or o.claim.parent_id or o.kind != "completed" for o in outcomes):
             self._wake()  # these outcomes can make jobs claimable, and NOTIFY may be throttled
 
     def _lease_is_valid(self) -> bool:

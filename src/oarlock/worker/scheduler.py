@@ -11,7 +11,7 @@ from oarlock.model.errors import DatabaseUnavailable
 from oarlock.model.recurrence.definition import Definition
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.operation import Op, T, now, query
-from oarlock.store.jobs.positions import Sweep
+from oarlock.store.fetching.positions import Sweep
 from oarlock.store.schedules import declarations, firing
 from oarlock.tasks.registry import Registry
 from oarlock.worker.settings import WorkerSettings

@@ -9,7 +9,7 @@ import msgspec
 from oarlock.model import checks
 from oarlock.model.claims import Scope
 from oarlock.model.errors import ConfigurationError, InvalidJob
-from oarlock.store.jobs.finalize import DEAD_LETTER_LABEL
+from oarlock.model.limits import DEAD_LETTER_LABEL
 
 DEFAULT_CONCURRENCY = 32
 DEFAULT_LEASE = 15.0

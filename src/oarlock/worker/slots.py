@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from oarlock.model.attempt import Interruption
-from oarlock.model.claims import CRASHES_BEFORE_ISOLATION, Claim, Outcome
+from oarlock.model.claims import CRASHES_BEFORE_ISOLATION, Claim, Outcome, unstarted
 from oarlock.store.fetching.maintenance import EXPIRED
 from oarlock.tasks.running_job import RunningJob
 from oarlock.tasks.task import Task
@@ -28,6 +28,8 @@ from oarlock.worker.threads import ThreadPool
 
 # Only jobs shorter than this are worth claiming ahead of a free slot.
 QUICK_JOB_SECONDS = 0.05
+# A claim that must start this soon to keep a rate limit goes before those that are already waiting.
+URGENT_SECONDS = 0.25
 # The event loop releases the GIL after this many quick jobs. It does so more often on SQLite, where
 # the thread that waits for the GIL may hold the database's write lock.
 YIELD_EVERY = 64
@@ -83,9 +85,10 @@ class Slots:
 
     def accept(self, claims: list[Claim]) -> None:
         self._claimed_at = monotonic()
-        if urgent := [claim for claim in claims if claim.start_by]:
+        soon = self._claimed_at + URGENT_SECONDS
+        if urgent := [claim for claim in claims if claim.start_by and claim.start_by < soon]:
             self.waiting.extendleft(reversed(urgent))
-            claims = [claim for claim in claims if not claim.start_by]
+            claims = [claim for claim in claims if not claim.start_by or claim.start_by >= soon]
         self.waiting.extend(claims)
         if any(self._tasks[claim.task]._is_async for claim in (claims or urgent)[:1]):
             self._loop.call_soon_threadsafe(self._fill_slots)
@@ -98,7 +101,7 @@ class Slots:
         with suppress(IndexError):
             while True:
                 claims.append(self.waiting.popleft())
-                self._report(Outcome(claims[-1], "released"))
+                self._report(unstarted(claims[-1]))
         return claims
 
     def interrupt(self, job: RunningJob, why: Interruption) -> None:
@@ -193,7 +196,7 @@ class Slots:
         start_by = job._claim.start_by
         if start_by and job._started_at > start_by:
             self.missed_a_start = True
-            return Outcome(job._claim, "released")
+            return unstarted(job._claim)
         return job._interrupted_outcome() if job._interruption else None
 
     def _finish(self, job: RunningJob, outcome: Outcome) -> RunningJob | None:

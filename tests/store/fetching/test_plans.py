@@ -6,6 +6,7 @@ from contextlib import closing
 
 import psycopg
 import pytest
+from oarlock.store.flow.laps import Lap
 
 from oarlock import App, Limit
 from oarlock.model.claims import Failure, Outcome, Scope, Stream, Stretch
@@ -13,7 +14,6 @@ from oarlock.store.database.operation import query
 from oarlock.store.fetching import maintenance
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.flow import lane_claim
-from oarlock.store.flow.laps import Lap
 from oarlock.store.jobs import controls, leases, outcomes, results
 from oarlock.store.jobs.selection import Selection
 from oarlock.store.reports import job_search

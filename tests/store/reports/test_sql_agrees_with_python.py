@@ -6,7 +6,7 @@ import pytest
 
 from oarlock import Fail, Workflow
 from oarlock.model.graphs import WORKFLOW_TASK
-from oarlock.store.jobs.finalize import DEAD_LETTER_LABEL
+from oarlock.model.limits import DEAD_LETTER_LABEL
 from oarlock.store.reports import job_search
 from oarlock.store.reports.job_search import Search
 from oarlock.store.reports.workflow_reads import Status

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from oarlock.background import log_retried_error, suppress_and_log
-from oarlock.model.claims import Claim, Outcome, Scope
+from oarlock.model.claims import Claim, Outcome, Scope, unstarted
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.listener import Backoff
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.fetching.maintenance import EXPIRED
-from oarlock.store.fetching.rescanner import Surveyor
+from oarlock.store.fetching.scanner import Scanner
 from oarlock.store.jobs import leases, remote_leases
 from oarlock.store.jobs.outcomes import settle
 from oarlock.store.jobs.remote_leases import Details
@@ -84,7 +84,7 @@ class Deadlines:
 def _first_claims(claimer: Claimer, lease: int, wanted: int, until: float) -> list[Claim]:
     """A claim comes back empty when it has only set aside a paused tenant's jobs, or blocked lanes."""
     while not (claims := claimer.claim(lease, wanted)):
-        if claimer.surveyor.next_due > 0 or time.monotonic() > until:
+        if claimer.scanner.next_due > 0 or time.monotonic() > until:
             break
     return claims
 
@@ -95,7 +95,7 @@ class Dispatcher:
     def __init__(self, database: Database, deadlines: Deadlines) -> None:
         self._database = database
         self._deadlines = deadlines
-        self._surveyor = Surveyor(database, Scope())
+        self._scanner = Scanner(database, Scope())
         self._claimers: dict[Scope, tuple[Claimer, float]] = {}
         self._lock = threading.Lock()
         # Each scope's polls, in order of arrival.
@@ -135,7 +135,7 @@ class Dispatcher:
                 began, due = time.monotonic(), math.inf
                 try:
                     served = self._round(began)
-                    due = self._surveyor.next_due
+                    due = self._scanner.next_due
                 except Exception as error:
                     served = False
                     self._fail(error, began)
@@ -150,8 +150,8 @@ class Dispatcher:
                     self._asked.wait(began + EMPTY_ROUND_GAP - time.monotonic())
 
     def _round(self, began: float) -> bool:
-        self._with_work = self._surveyor.queues_with_work()
-        candidates = [scope for scope in list(self._polls) if self._surveyor.lags or self._has_work(scope)]
+        self._with_work = self._scanner.queues_with_work()
+        candidates = [scope for scope in list(self._polls) if self._scanner.lags or self._has_work(scope)]
         served = set(filter(self._serve, candidates))
         with self._lock:
             unserved = [
@@ -191,7 +191,7 @@ class Dispatcher:
             if leased and self._answer(poll, leased[: poll.count]):
                 del leased[: poll.count]
         # Release the jobs left over because polls were withdrawn during the claim.
-        outcomes += [Outcome(claim, "released") for claim, _ in leased]
+        outcomes += [unstarted(claim) for claim, _ in leased]
         if outcomes:
             self._database.run(settle(outcomes), timeout=BACKGROUND_TIMEOUT)
         return True

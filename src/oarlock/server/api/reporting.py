@@ -3,18 +3,17 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 from oarlock.background import suppress_and_log
 from oarlock.model.claims import MAX_MESSAGE, MAX_TRACEBACK, Failure, Outcome
-from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable
+from oarlock.model.errors import DatabaseUnavailable
 from oarlock.model.records import FINAL_STATES
 from oarlock.model.redaction import Scrubber
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.operation import rows
 from oarlock.store.jobs import remote_leases
-from oarlock.store.jobs.outcomes import BUSY, COMPLETED, STALE, complete_plain, settle
+from oarlock.store.jobs.outcomes import BUSY, COMPLETED, STALE, Verdict, save
 from oarlock.store.jobs.remote_leases import Standing
 from oarlock.store.reports import secret_arguments
 from oarlock.store.workflows import graphs
@@ -43,9 +42,6 @@ class Receipt(NamedTuple):
     busy: bool = False
 
 
-_COMPLETED = Receipt(True, Standing("completed"))
-
-
 def make_failures_storable(database: Database, failed: list[Outcome]) -> None:
     """Mask secrets and then truncate. In the other order, a secret cut in two would not be found."""
     read = secret_arguments.of_unfinished({outcome.claim.id for outcome in failed})
@@ -60,27 +56,21 @@ def make_failures_storable(database: Database, failed: list[Outcome]) -> None:
 
 def apply_reports(database: Database, reports: list[Report], recorder: Recorder) -> list[Receipt]:
     """Never waits for a job's lock, as the reports may be those of many workers."""
-    receipts: dict[int, Receipt] = {}
     outcomes = {n: report.outcome for n, report in enumerate(reports) if report.outcome}
     _describe(database, list(outcomes.values()))
-    # Of two reports on one job, the first counts.
-    first = {outcome.claim.id: n for n, outcome in reversed(outcomes.items())}
-    if plain := [
-        outcomes[n]
-        for n in first.values()
-        if outcomes[n].kind == "completed" and not outcomes[n].claim.linked
-    ]:
-        with suppress(DatabaseLocked):
-            for job_id in database.run(complete_plain(plain), single=True, timeout=BACKGROUND_TIMEOUT):
-                receipts[first[job_id]] = _COMPLETED
-        recorder.saved([outcomes[n] for n in receipts], [COMPLETED] * len(receipts))
-    verdicts = {}
-    if rest := {n: outcome for n, outcome in outcomes.items() if n not in receipts}:
-        verdicts = dict(
-            zip(rest, database.run(settle(list(rest.values())), timeout=BACKGROUND_TIMEOUT), strict=True)
-        )
-        applied = [n for n, verdict in verdicts.items() if verdict not in (STALE, BUSY)]
-        recorder.saved([outcomes[n] for n in applied], [verdicts[n] for n in applied])
+    verdicts: dict[int, Verdict] = {}
+    while unsaved := [n for n in reversed(outcomes) if n not in verdicts]:
+        first = {outcomes[n].claim.id: n for n in unsaved}  # of two reports on one job, the first counts
+        for saved, given in save(database, [outcomes[n] for n in reversed(first.values())]):
+            judged = {first[outcome.claim.id]: verdict for outcome, verdict in zip(saved, given, strict=True)}
+            applied = [n for n, verdict in judged.items() if verdict not in (STALE, BUSY)]
+            recorder.saved([outcomes[n] for n in applied], [judged[n] for n in applied])
+            verdicts |= judged
+    receipts = {
+        n: Receipt(True, Standing("completed", outcomes[n].claim.attempt, outcomes[n].claim.parent_id))
+        for n, verdict in verdicts.items()
+        if verdict == COMPLETED
+    }
     if unsure := [n for n in range(len(reports)) if n not in receipts]:
         found = database.run(
             remote_leases.standings({reports[n].job_id for n in unsure}), timeout=BACKGROUND_TIMEOUT
@@ -105,9 +95,8 @@ def _describe(database: Database, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
             claim = outcome.claim
             if row := found.get(claim.id):
-                claim.task, claim.queue, claim.tenant, claim.attempt, claim.run_at, claim.claimed_at, now = (
-                    row
-                )
+                claim.task, claim.queue, claim.tenant, claim.attempt, claim.run_at, claim.claimed_at = row[:6]
+                now, claim.parent_id = row[6:]
                 outcome.seconds = max(now - claim.claimed_at, SHORTEST_ATTEMPT)
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from oarlock.model.limits import Limit, limit_identity
+from oarlock.model.limits import DEAD_LETTER_LABEL, Limit, limit_identity
 from oarlock.model.records import FINAL_STATES, JobInfo, WorkerInfo
 from oarlock.server.dashboard import job_lists
 from oarlock.server.dashboard.http import local_url
 from oarlock.server.dashboard.job_lists import is_workflow
 from oarlock.server.dashboard.request_context import RequestContext
 from oarlock.server.formatting import bounds, plural, relative
-from oarlock.store.jobs.finalize import DEAD_LETTER_LABEL
 from oarlock.store.reports import job_reads, limit_reads, queue_reads, worker_reads
 from oarlock.store.workflows.suspensions import CHILDREN, SIGNAL
 

@@ -9,14 +9,16 @@ insert into {hint} (at, kind, subject)
 select {now} + delay, kind, subject from rows(:hints as kind text, subject text, delay double precision) given
 
 -- name: take_hints
--- Newest first, so that a backlog of old hints does not hold up a job enqueued just now.
+-- Newest first, so that a backlog does not hold up a workflow started just now. `limits.wake` takes those left out.
 delete from {hint} where id {among}(
-    select id from {hint} where at between :since and {now} order by at desc limit :count {lock_or_skip}
+    select id from {hint} where at between :since and {now} and kind not in ('limit', 'release')
+    order by at desc limit :count {lock_or_skip}
 ){once}
 returning kind, subject
 
 -- name: due_hints
-select id, kind, subject from {hint} where at between :since and {now} order by at desc limit :count
+select id, kind, subject from {hint} where at between :since and {now} and kind not in ('limit', 'release')
+order by at desc limit :count
 
 -- name: take_hint
 delete from {hint} where id {among}(select id from {hint} where id = :id {lock_or_skip}){once} returning kind, subject
@@ -29,7 +31,7 @@ update {job} set state = 'ready' where id {among}(
     select id from {job} where state = 'scheduled' and run_at between :since and {now}
     order by run_at limit :count {lock_or_skip}
 ){once}
-returning lane
+returning id, lane
 
 -- name: any_expired
 select 1 from {job} where expires_at between :since and {now} and lease is null order by expires_at limit 1

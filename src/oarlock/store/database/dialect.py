@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from oarlock.model.claims import Claim, Passed, Stream, Stretch, Survey
+from oarlock.model.claims import Claim, LabelFilter, LaneReport, LaneRequest, PlainClaims, Scan, Scope, Stream
 from oarlock.model.errors import InvalidJob
 from oarlock.model.records import Spec
 from oarlock.store.database.query import Op, Topic
@@ -52,7 +52,7 @@ class Dialect(ABC):
         source = re.sub(r"\{([a-z_]+)\}", lambda m: self._macros.get(m[1], self.object_name(m[1])), source)
         source = re.sub(r"\bin (bigint|text)\[(:\w+)\]", lambda m: self.membership(m[2], m[1]), source)
         return re.sub(
-            r"\brows\((:\w+) as ([^)]+)\)",
+            r"\brows\((:\w+) as\s([^)]+)\)",
             lambda m: self.table_of(m[1], [field.split(None, 1) for field in m[2].split(",")]),
             source,
         )
@@ -74,23 +74,29 @@ class Dialect(ABC):
         """Enqueue jobs, applying their keys. Gives each one's id and whether it is new, in order."""
 
     @abstractmethod
-    def survey(self, since: float, *, streams: bool) -> Op[Survey]:
-        """Look for work. Timers and hints older than `since` are passed over."""
+    def scan(self, since: float, scope: Scope | None, labels: LabelFilter) -> Op[Scan]:
+        """Look for work, passing over timers and hints older than `since`. Streams need a `scope`."""
 
     @abstractmethod
-    def claim(self, lease: int, streams: list[Stream], count: int) -> Op[tuple[float, list[Claim], bool]]:
-        """Claim from the streams in order. Gives the time, the claims, and whether any tenant is paused."""
+    def claim_plain(self, lease: int, streams: list[Stream], count: int) -> Op[PlainClaims]:
+        """Claim the first jobs of the streams, by priority and then due time."""
 
     @abstractmethod
-    def claim_lap(self, lease: int, where: dict[str, Any], stretch: Stretch) -> Op[Passed]:
-        """Claim from each lane whose limit names it as its `lap_lane`, as far as that has room."""
+    def claim_from_lanes(
+        self, request: LaneRequest, streams: list[Stream], labels: LabelFilter
+    ) -> Op[tuple[float, list[Claim], LaneReport]]:
+        """Claim from the open lanes of one queue, within their limits. Gives the database's time first."""
+
+    @abstractmethod
+    def wake_limits(self, since: float, count: int) -> Op[bool]:
+        """Act on up to `count` due hints about limits, and say whether there were that many."""
 
     @abstractmethod
     def archive(
-        self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, plain_only: bool
+        self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, completing: bool
     ) -> Op[list[int]]:
         """Move jobs, given as (id, claim number, result or error), to the history. Gives the ids moved.
 
-        With `plain_only`, it moves only running jobs whose ending concerns nothing but the room in
-        their limits, and leaves the hint for those.
+        With `completing` it moves only running jobs that are not being cancelled and that keep a record. It
+        then also frees their keys and limits, and tells their parents.
         """

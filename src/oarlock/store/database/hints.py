@@ -5,8 +5,6 @@ transactions that each miss the other's change, the later one's hint still sees 
 has to wait for the other.
 """
 
-from collections.abc import Iterable
-
 from oarlock.model.limits import SEPARATOR
 from oarlock.store.database.operation import Op, query
 
@@ -27,8 +25,3 @@ def leave_timed(delays: dict[Hint, float]) -> Op[None]:
 
 def about_key(tenant: str, key: str) -> Hint:
     return "key", f"{tenant}{SEPARATOR}{key}"
-
-
-def about_lanes(lanes: Iterable[str | None]) -> list[Hint]:
-    """Whatever makes a job ready must leave these, or a job in a lane is never found."""
-    return [("lane", lane) for lane in lanes if lane]

@@ -1,72 +1,83 @@
-"""Finds and claims the next jobs for one scope. Used by one thread at a time."""
+"""Claims the next jobs for one scope, from plain streams and from lanes. Used by one thread at a time."""
 
 import math
 import time
-from functools import partial
+from collections import defaultdict
+from dataclasses import dataclass
 from operator import attrgetter
 
-import msgspec
-
-from oarlock.model.claims import Claim, Outcome, Scope
-from oarlock.model.limits import load_flow
+from oarlock.model.claims import LOWEST_RANK, Claim, LaneRequest, Scope, unstarted
+from oarlock.model.errors import DatabaseLocked
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
-from oarlock.store.database.operation import Op, T, for_each, query
+from oarlock.store.database.operation import Op, T, column, query
 from oarlock.store.fetching import maintenance
-from oarlock.store.fetching.rescanner import Surveyor
-from oarlock.store.flow import lane_claim
-from oarlock.store.flow.lane_claim import Request, Turn
-from oarlock.store.flow.lanes import lane_identity
+from oarlock.store.fetching.scanner import Scanner
+from oarlock.store.flow import lanes
 from oarlock.store.jobs.outcomes import settle
 
 # With a backlog, how often to look for work of a higher priority.
-BUSY_SURVEY_INTERVAL = 0.01
-# However claims are going, a survey is never older than this.
-MAX_SURVEY_AGE = 0.1
+BUSY_SCAN_INTERVAL = 0.01
+# However claims are going, the last scan is never older than this.
+MAX_SCAN_AGE = 0.1
 MAX_LARGE_ARGUMENTS = 32
+# How long a job under a rate limit may take to start: while the rate binds, and while it is far from binding.
 MIN_START_SLACK = 0.025
+AMPLE_START_SLACK = 0.5
 # A drain waits for a rate limit that will have room this soon.
 DRAIN_HORIZON = 10.0
+# How soon to come back for lanes that another worker has locked.
+CONTENDED_PAUSE = 0.005
+MAX_LANES = 500
+# Among many groups, one gets about this many jobs before the next has its turn.
+MAX_JOBS_PER_LANE = 16
 
 _IN_ORDER = attrgetter("rank", "run_at", "id")
+# Where a claim takes its jobs from: the lanes of the named queue, or None for the plain jobs of all queues.
+Source = str | None
+
+
+@dataclass
+class _Round:
+    """Where this claimer stands among a queue's groups. Jobs with no group are the group ""."""
+
+    group: str = ""
+    # How many more jobs that group may have before the next one's turn.
+    credit: int = 1
+    # How many jobs the next claim can expect of each lane.
+    jobs_per_lane: float = 1.0
 
 
 class Claimer:
     def __init__(self, database: Database, scope: Scope) -> None:
         self._database = database
         self._scope = scope
-        self.surveyor = Surveyor(database, scope)
+        self.scanner = Scanner(database, scope)
         self.wake_ups_are_throttled = database.remote
-        self._turns: dict[str | None, Turn] = {}
-        self._served_at: dict[str | None, float] = {}
         # Whether the last claim may have left jobs that can be claimed at once.
         self.expects_more = False
+        self._rounds: defaultdict[str, _Round] = defaultdict(_Round)
+        self._tried_at: dict[Source, float] = {}
+        self._last_source: Source = None
         self._found_nothing = False
         self._slack = MIN_START_SLACK
 
     def claim(self, lease: int, count: int, slots: int | None = None) -> list[Claim]:
-        """Up to `count` jobs, in the order to start them, of which `slots` can start at once."""
-        request = Request(lease, count, count if slots is None else slots, self._slack)
+        """Up to `count` jobs, in the order to start them. There are free `slots` for so many, or for all."""
+        scanner, slots = self.scanner, count if slots is None else slots
         now = time.monotonic()
-        age = now - self.surveyor.surveyed_at
+        age, claims = now - scanner.scanned_at, []
         if self.expects_more:
-            # A lap's claims are small, so a survey between each two would take much of its time.
-            lapping = any(queue in self.surveyor.lanes for queue, turn in self._turns.items() if turn.lap)
-            rest = math.inf if lapping else self.surveyor.rest
-            informed = age < max(BUSY_SURVEY_INTERVAL, min(rest, MAX_SURVEY_AGE))
-        else:
-            # After a wake-up, trying the known streams first saves a round trip. With room for
-            # more than one job, little depends on which arrival is taken first.
-            hasty = self._database.remote and request.slots > 1 and not self.surveyor.lanes
-            informed = (
-                hasty and (age < MAX_SURVEY_AGE or self._found_nothing) and now < self.surveyor.next_due
-            )
-        claims = self._take(request) if informed else []
+            if age < max(BUSY_SCAN_INTERVAL, min(scanner.rest, MAX_SCAN_AGE)):
+                claims = self._claim_best(lease, count, slots)
+        elif self._database.remote and slots > 1 and now < scanner.next_due:  # noqa: SIM102
+            # After a wake-up, trying the last source first saves a round trip. With room for more than one
+            # job, little depends on which arrival is taken first.
+            if age < MAX_SCAN_AGE or self._found_nothing:
+                claims = self._claim_from(self._last_source, lease, count, slots)
         if not claims:
-            self.surveyor.look_around()
-            # Where the survey was too dear to list the streams, only a claim can tell that they are empty.
-            if self.surveyor.lanes or self.surveyor.positions.best_rank() is not None or self.surveyor.lags:
-                claims = self._take(request)
-        self.expects_more = len(claims) >= count or bool(claims and self.surveyor.lanes)
+            scanner.scan()
+            claims = self._claim_best(lease, count, slots)
+        self.expects_more = bool(claims and self._ranks())
         self._found_nothing = not claims
         return claims
 
@@ -81,95 +92,130 @@ class Claimer:
     def _run(self, op: Op[T], *, single: bool = False) -> T:
         return self._database.run(op, single=single, timeout=BACKGROUND_TIMEOUT)
 
-    def _take(self, request: Request) -> list[Claim]:
-        """Serve the best priority on offer. Queues with lanes, and the plain jobs (None), take turns."""
-        sources: list[tuple[int, str | None]] = [
-            (where["rank"], queue) for queue, where in self.surveyor.lanes.items()
-        ]
-        if (rank := self.surveyor.positions.best_rank()) is not None or not sources:
-            sources.append((rank or 0, None))
-        sources.sort(key=lambda source: (source[0], self._served_at.get(source[1], 0.0)))
-        for n, (_, queue) in enumerate(sources):
-            if queue is None:
-                claims = self._take_plain(request, sources[n + 1][0] if n + 1 < len(sources) else math.inf)
-                self._served_at[None] = time.monotonic()
-            else:
-                claims = self._take_from_lanes(request, queue)
-            if claims:
-                return self._with_arguments(claims)
+    def _ranks(self, *, or_empty: bool = False) -> dict[Source, int]:
+        """The best rank that each source has to offer."""
+        ranks: dict[Source, int] = dict(self.scanner.lanes.best_ranks(or_empty=or_empty).items())
+        if plain := self.scanner.plain.best_ranks(or_empty=or_empty):
+            ranks[None] = min(plain.values())
+        return ranks
+
+    def _claim_best(self, lease: int, count: int, slots: int) -> list[Claim]:
+        """Serve the best priority on offer. Sources that offer the same one take turns."""
+        # While scans lag, only a claim can tell that a stream is no longer empty.
+        ranks = self._ranks(or_empty=self.scanner.lags)
+        for source in sorted(ranks, key=lambda source: (ranks[source], self._tried_at.get(source, 0.0))):
+            if claims := self._claim_from(source, lease, count, slots):
+                return claims
         return []
 
-    def _take_plain(self, request: Request, worst_rank: float) -> list[Claim]:
-        streams = self.surveyor.positions.streams(worst_rank)
-        if not streams:
-            return []
-        op = self._database.dialect.claim(request.lease, streams, request.wanted)
-        now, claims, tenants_paused = self._run(op, single=True)
-        claims.sort(key=_IN_ORDER)
-        for claim in claims:
-            claim.claimed_at = now
-        self.surveyor.positions.advance(streams, claims, now, exhausted=len(claims) < request.wanted)
-        return self._run(self._without_paused(claims)) if tenants_paused and claims else claims
+    def _claim_from(self, source: Source, lease: int, count: int, slots: int) -> list[Claim]:
+        rank_limit = min(
+            (rank for other, rank in self._ranks().items() if other != source), default=LOWEST_RANK
+        )
+        self._tried_at[source] = time.monotonic()
+        if source is None:
+            claims = self._claim_plain(lease, count, rank_limit)
+        else:
+            claims = self._claim_from_lanes(source, lease, count, slots, rank_limit)
+        if claims:
+            self._last_source = source
+        return self._with_arguments(claims)
 
-    def _take_from_lanes(self, request: Request, queue: str) -> list[Claim]:
-        turn = self._turns.setdefault(queue, Turn())
-        where = self.surveyor.lanes[queue]
-        ordinary = partial(lane_claim.claim_from_lanes, request, where, turn)
-        lap = turn.lap
-        if lap and lap.set_aside and (claims := self._run(ordinary())[0]):
-            return claims
-        if lap and not lap.over:
-            self._served_at[queue] = time.monotonic()
-            if claims := lap.claim(partial(self._run, single=True), request.lease, request.wanted, where):
-                return claims
-        claims, examined = self._run(ordinary())
-        if turn.completed_round or not claims:
-            self._served_at[queue] = time.monotonic()
-        if not claims:
-            # Lanes were put right, or another worker has them. Either way, others may be open.
-            self.surveyor.next_due = (
-                0.0 if examined else min(self.surveyor.next_due, time.monotonic() + lane_claim.CONTENDED_REST)
+    def _claim_plain(self, lease: int, count: int, rank_limit: int) -> list[Claim]:
+        positions = self.scanner.plain
+        if not (streams := positions.streams(rank_limit, count)):
+            return []
+        claimed = self._run(self._database.dialect.claim_plain(lease, streams, count), single=True)
+        claims = sorted(claimed.claims, key=_IN_ORDER)
+        reached = claims[-1:] if len(streams) == 1 else claims
+        places = {claim.source: _IN_ORDER(claim) for claim in reached}
+        positions.advance(streams, places, claimed.now, has_more=claimed.has_more)
+        return self._run(self._without_paused(claims)) if claimed.tenants_paused and claims else claims
+
+    def _claim_from_lanes(
+        self, queue: str, lease: int, count: int, slots: int, rank_limit: int
+    ) -> list[Claim]:
+        scanner, turn = self.scanner, self._rounds[queue]
+        breadth = min(math.ceil(count / turn.jobs_per_lane), MAX_LANES)
+        if not (streams := scanner.lanes.streams(rank_limit, max(breadth, 32) + 1, queue)):
+            return []
+        # The jobs beyond the free slots are about 0.1 s of work, of which half a slack's worth can start in
+        # time.
+        prompt = max(1, slots + int((count - slots) * self._slack / 0.2))
+        ample_slack = max(AMPLE_START_SLACK, 2 * self._slack)
+        request = LaneRequest(
+            lease, count, prompt, breadth, rank_limit, turn.group, turn.credit, self._slack, ample_slack
+        )
+        asked_at = time.monotonic()
+        try:
+            now, claims, report = self._run(
+                self._database.dialect.claim_from_lanes(request, streams, scanner.labels), single=True
             )
-        elif any(claim.start_by for claim in claims):
+        except DatabaseLocked:
+            scanner.look_again_in(CONTENDED_PAUSE)
+            return []
+        for claim in claims:
+            claim.task, slack = report.lanes[claim.source]
+            claim.queue, claim.claimed_at, claim.in_lane = queue, now, True
+            claim.start_by = slack and asked_at + slack
+        if report.group is not None:
+            turn.group, turn.credit = report.group, report.credit
+        if report.lanes:
+            expected = min(1.25 * len(claims) / len(report.lanes), MAX_JOBS_PER_LANE)
+            turn.jobs_per_lane = max(expected, turn.jobs_per_lane / 8, 1 / MAX_LANES)
+        if any(slack for _, slack in report.lanes):
             self._slack = max(MIN_START_SLACK, 0.98 * self._slack)
+
+        heads = {stream: (rank, opened_at, 0) for stream, rank, opened_at in report.heads}
+        contended = bool(heads) and not report.lanes
+        scanner.lanes.advance(streams, heads, now, has_more=report.has_more or contended, complete=True)
+        for task, rank in report.reranked:
+            scanner.lanes.add(queue, task, rank, now)
+        if report.refused:
+            self._run(lanes.set_aside(report.refused, scanner.labels))
+        if report.wake_at:
+            scanner.look_again_in(report.wake_at - now)
+        if not claims and (report.has_more or contended):
+            scanner.look_again_in(CONTENDED_PAUSE if contended else -math.inf)
         return claims
 
     def _without_paused(self, claims: list[Claim]) -> Op[list[Claim]]:
-        """Move a paused tenant's jobs to a lane, where later claims pass over them all at once."""
+        """Move a paused tenant's plain jobs to a lane, where later claims pass over them all at once."""
         pauses = {tuple(row) for row in (yield query("pauses"))}
-        paused = {
-            claim.id: claim for claim in claims if claim.tenant and (claim.queue, claim.tenant) in pauses
-        }
-        if paused:
-            moves = [
-                msgspec.structs.asdict(c)
-                | {"claim": c.number, "lane": lane_identity(c.queue, c.task, c.tenant, "")}
-                for c in paused.values()
-            ]
-            yield from for_each("move_to_lane", moves)
-            yield from settle([Outcome(claim, "released") for claim in paused.values()])
+        paused: defaultdict[tuple[str, str, str, int], list[Claim]] = defaultdict(list)
+        for claim in claims:
+            if claim.tenant and (claim.queue, claim.tenant) in pauses:
+                paused[claim.queue, claim.task, claim.tenant, claim.rank].append(claim)
+        for (queue, task, tenant, rank), alike in paused.items():
+            lane = lanes.lane_of(queue, task, tenant, "")
+            yield from settle([unstarted(claim) for claim in alike])
             # More are likely behind these, and a worker with few slots would move only a few at a time.
-            for move in {(move["lane"], move["rank"]): move for move in moves}.values():
-                yield query("move_followers_to_lane", **move, count=maintenance.BATCH)
-            self.surveyor.next_due = 0.0
-        return [claim for claim in claims if claim.id not in paused]
+            where = {"queue": queue, "task": task, "tenant": tenant, "rank": rank, "run_at": alike[0].run_at}
+            count = len(claims) + maintenance.BATCH
+            yield from lanes.announce(
+                (yield from column("move_followers_to_lane", **where, lane=lane, count=count))
+            )
+            self.scanner.look_again_in(-math.inf)
+        return [claim for claim in claims if not claim.tenant or (claim.queue, claim.tenant) not in pauses]
 
     def _with_arguments(self, claims: list[Claim]) -> list[Claim]:
         large = [claim for claim in claims if not claim.args]
         if not large:
             return claims
         self._run(_fetch_arguments(large[:MAX_LARGE_ARGUMENTS], large[MAX_LARGE_ARGUMENTS:]))
-        self.surveyor.surveyed_at = -math.inf
+        self.scanner.scanned_at = -math.inf
+        self.scanner.look_again_in(-math.inf)
         return [claim for claim in claims if claim.args]
 
     def _pending_work(self) -> Op[bool]:
         scope = self._scope
         pauses = {tuple(row) for row in (yield query("pauses"))}
-        for queue, task, tenant, flow, state in (yield query("pending_work", horizon=DRAIN_HORIZON)):
-            labels = set(load_flow(flow).labels)
-            ours = scope.serves(queue) and scope.knows(task) and scope.labels <= labels
+        for queue, task, tenant, flow, lane, state in (yield query("pending_work", horizon=DRAIN_HORIZON)):
+            ours = (
+                scope.serves(queue) and scope.knows(task) and lanes.may_serve(lane, flow, self.scanner.labels)
+            )
             paused = state == "ready" and not pauses.isdisjoint({(queue, ""), (queue, tenant)})
-            if state == "hint" or (ours and labels.isdisjoint(scope.except_labels) and not paused):
+            if state == "hint" or (ours and not paused):
                 return True
         return False
 
@@ -179,4 +225,4 @@ def _fetch_arguments(wanted: list[Claim], surplus: list[Claim]) -> Op[None]:
     for claim in wanted:
         claim.args = found.get(claim.id, "")
     if surplus:
-        yield from settle([Outcome(claim, "released") for claim in surplus])
+        yield from settle([unstarted(claim) for claim in surplus])

@@ -1,4 +1,4 @@
-"""Upkeep that any process may do, in bounded batches. Each chore says whether there is more."""
+"""Maintenance that needs no leader: act on hints, promote, expire and prune. Each says if there is more."""
 
 import logging
 from collections import defaultdict
@@ -10,7 +10,7 @@ from oarlock.model.claims import Failure
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, query, ring, rows
-from oarlock.store.flow import lanes, limiters
+from oarlock.store.flow import lanes
 from oarlock.store.jobs import cascade, controls, finalize, keys, leases
 from oarlock.store.jobs.finalize import Ending, Locked
 from oarlock.store.workflows import graphs, suspensions
@@ -23,12 +23,17 @@ RETRY_DELAY = 0.05
 FAULT_DELAY = 30.0
 EXPIRED = Failure("Expired", "the job did not start before it expired")
 
+
+def _serve_lanes(subjects: set[str]) -> Op[set[str]]:
+    """Start ready workflows. Producers of version 1 also leave these hints for other lanes."""
+    heads = yield query("lane_heads", lanes=[(lane,) for lane in subjects])
+    yield from lanes.announce([job_id for _, job_id, is_workflow in heads if not is_workflow])
+    return (yield from graphs.start_ready([lane for lane, _, is_workflow in heads if is_workflow]))
+
+
 # A handler takes subjects, never waits for a lock, and gives back those it must try again.
-# Lanes come first: theirs is the one insert that can wait, which is safe only before any update.
 HANDLERS: list[tuple[str, Callable[[set[str]], Op[set[str]]]]] = [
-    ("lane", lanes.announce),
-    ("lane", graphs.start_ready),
-    ("limit", limiters.wake),
+    ("lane", _serve_lanes),
     ("key", keys.put_in_order),
     ("lease", leases.recover),
     ("remote_lease", partial(leases.recover, remote=True)),
@@ -86,9 +91,9 @@ def _act_on(taken: list[hints.Hint]) -> Op[None]:
 
 
 def promote(since: float) -> Op[bool]:
-    promoted = yield from column("promote_due", since=since, count=BATCH)
+    promoted = yield query("promote_due", since=since, count=BATCH)
     if promoted:
-        yield from hints.leave(*hints.about_lanes(promoted))
+        yield from lanes.announce([job_id for job_id, lane in promoted if lane])
         yield from ring("work")
     return len(promoted) == BATCH
 

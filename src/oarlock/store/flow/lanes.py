@@ -1,80 +1,72 @@
-"""Lanes: the ready jobs that share a queue, task, tenant, group, limits and labels.
+"""Lanes: the ready jobs that share a queue, task, tenant, group and limits, and so can be passed over whole.
 
-A lane's row exists while it has ready jobs. Producers never write it: they leave a hint.
+A row of the table `lane` is a *marker*: it says that the lane may have ready jobs, and whether a full limit
+has closed it. Whoever makes a job ready writes a marker in the same transaction, and a claim drops the marker
+of a lane that it finds empty.
+
+Labels do not divide a lane until a worker turns a job down for its labels. See `set_aside`.
 """
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Collection
 
-import msgspec
+from oarlock.model.claims import LabelFilter, Scope
+from oarlock.model.limits import DEAD_LETTER_LABEL, SEPARATOR, load_flow
+from oarlock.store.database.operation import Op, query
 
-from oarlock.model.limits import SEPARATOR, load_flow
-from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, column, query
-
-# The gate of a lane that is set aside for a moment, until a hint opens it.
-RESTING = ""
-# How soon to come back for a lane or a limit that another worker has locked.
-CONTENDED_REST = 0.005
+# Begins the id of a lane whose jobs may have different labels.
+MIXED = "*"
+MAX_SET_ASIDE = 2000
 
 
-class Lane(msgspec.Struct, array_like=True, gc=False):
-    id: str
-    # Its first job's.
-    rank: int
-    # When its first job was due or, if later and it is in a group, when it was last served.
-    turn_at: float
-    queue: str
-    task: str
-    tenant: str
-    group: str
-    labels: str
-    gate: str | None
-    flow: str | None
+def lane_of(queue: str, task: str, tenant: str, flow: str) -> str:
+    unlabelled, labels, _ = flow.partition('"labels":[')
+    # Nearly every worker excludes dead-letter copies, and none should have to look at them one by one.
+    if not labels or f'"{DEAD_LETTER_LABEL}"' in flow:
+        return _digest(queue, task, tenant, flow)
+    return MIXED + _digest(queue, task, tenant, unlabelled)
 
 
-def lane_identity(queue: str, task: str, tenant: str, flow: str) -> str:
-    return hashlib.sha256(SEPARATOR.join([queue, task, tenant, flow]).encode()).hexdigest()[:32]
+def label_filter(scope: Scope) -> LabelFilter:
+    required, excluded = sorted(scope.labels), sorted(scope.except_labels)
+    is_selective = required or scope.except_labels - {DEAD_LETTER_LABEL}
+    return LabelFilter(required, excluded, MIXED + _digest(*required, "", *excluded) if is_selective else "")
 
 
-def delimited(*labels: str) -> str:
-    return SEPARATOR + "".join(label + SEPARATOR for label in labels)
+def may_serve(lane: str, flow: str | None, labels: LabelFilter) -> bool:
+    """Whether the lane can have jobs that pass the filter. `flow` is that of any of its jobs."""
+    if lane.startswith(MIXED):
+        return not (labels.mark and lane.endswith(labels.mark))
+    return labels.accepts(load_flow(flow).labels)
 
 
-def as_they_stand(ids: Collection[str]) -> Op[dict[str, Lane]]:
-    """Open lanes, described by their first jobs. A lane with no ready job is left out."""
-    lanes = {}
-    for lane_id, rank, run_at, queue, task, tenant, stored in (
-        yield query("lane_heads", lanes=[(each,) for each in ids])
-    ):
-        flow = load_flow(stored)
-        labels = delimited(*flow.labels)
-        lanes[lane_id] = Lane(lane_id, rank, run_at, queue, task, tenant, flow.group, labels, None, stored)
-    return lanes
+def announce(job_ids: Collection[int]) -> Op[None]:
+    """Whatever makes a job in a lane ready must call this, or no claim finds the job."""
+    if job_ids:
+        yield query("announce", ids=list(job_ids))
 
 
-def announce(ids: set[str]) -> Op[set[str]]:
-    """Create or open these lanes, which may have new jobs."""
-    fresh = yield from as_they_stand(ids)
-    known = {row[0]: Lane(*row) for row in (yield query("lock_lanes", ids=list(ids)))}
-    # In one order, and before any update, so that two workers cannot wait for each other.
-    missing = [fresh[lane_id] for lane_id in sorted(fresh.keys() - known.keys())]
-    added = (yield from column("add_lanes", lanes=missing)) if missing else []
-    changed = []
-    for lane in known.values():
-        # A lane that ranks too high, or has emptied, is put right when it is next served.
-        rank = min(lane.rank, fresh.get(lane.id, lane).rank)
-        if lane.gate is not None or rank != lane.rank:
-            lane.gate, lane.rank = None, rank
-            changed.append(lane)
-    yield from save(changed)
-    if unseen := ids - known.keys() - set(added):
-        # Another worker has them, and may be about to close them without having seen the new jobs.
-        busy = (unseen & fresh.keys()).union((yield from column("existing_lanes", ids=list(unseen))))
-        yield from hints.leave(*hints.about_lanes(busy), delay=CONTENDED_REST)
-    return set()
+def set_aside(refused: list[tuple[str, int, float, int]], labels: LabelFilter) -> Op[None]:
+    """Move jobs that fail the filter out of the lanes where a claim met them, from the given positions.
+
+    They go to a lane whose id ends in the filter's mark, which such workers then pass over whole. A job that
+    a second filter turns down goes to the lane of its exact labels, so no job moves more than twice.
+    """
+    moves: defaultdict[str, list[int]] = defaultdict(list)
+    count = max(MAX_SET_ASIDE // len(refused), 10)
+    for lane, rank, run_at, job_id in refused:
+        found = yield query("lock_jobs_of_lane", lane=lane, rank=rank, run_at=run_at, id=job_id, count=count)
+        for job_id, queue, task, tenant, flow in found:
+            if not labels.accepts(load_flow(flow).labels):
+                is_first_move = lane.count(MIXED) == 1
+                moves[lane + labels.mark if is_first_move else _digest(queue, task, tenant, flow)].append(
+                    job_id
+                )
+    for lane, ids in moves.items():
+        yield query("move_to_lane", lane=lane, ids=ids)
+    yield from announce([job_id for ids in moves.values() for job_id in ids])
 
 
-def save(lanes: Collection[Lane]) -> Op[None]:
-    if lanes:
-        yield query("save_lanes", lanes=[(lane.id, lane.rank, lane.turn_at, lane.gate) for lane in lanes])
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(SEPARATOR.join(parts).encode()).hexdigest()[:32]

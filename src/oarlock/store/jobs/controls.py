@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, now, query, ring
+from oarlock.store.flow import lanes
 from oarlock.store.jobs import finalize, keys
 from oarlock.store.jobs.finalize import Ending
 from oarlock.store.jobs.selection import Selection
@@ -34,8 +35,8 @@ def update(
     if delay is not None:
         run_at = (yield from now()) + delay
     rank = None if priority is None else -priority
-    lanes = yield from column("update_waiting", ids=list(ids), args=args, rank=rank, run_at=run_at)
-    yield from hints.leave(*hints.about_lanes(lanes))
+    yield query("update_waiting", ids=list(ids), args=args, rank=rank, run_at=run_at)
+    yield from lanes.announce(ids)
     yield from ring("work")
     return Changed(list(ids), [])
 
@@ -68,44 +69,43 @@ def retry_selected(selection: Selection, ids: Collection[int]) -> Op[Changed]:
 
 
 def retry(ids: Collection[int]) -> Op[Changed]:
-    """Run failed and cancelled jobs again with fresh attempts, and scheduled ones now."""
+    """Run failed and cancelled jobs again with fresh attempts, and scheduled ones now.
+
+    A job whose key has a waiting job stays as it is, and so does one whose key a newer job of `ids` takes.
+    """
     found = [row for row in (yield query("finished_among", ids=list(ids))) if row[1] != "completed"]
-    superseded = yield from _superseded([(key, tenant, job_id) for job_id, _, tenant, key in found if key])
+    keyed = [(key, tenant, job_id) for job_id, _, tenant, key in found if key]
+    kept = yield from _take_keys(keyed)
     # Only those whose keys were just taken, and none that was replayed in the meantime.
     locked = yield query("lock_history", ids=[row[0] for row in found])
-    replayed = set((yield from column("replayed_among", ids=[row[0] for row in found])))
-    finished = [row for row in locked if row[1] != "completed" and row[0] not in replayed]
+    kept |= set((yield from column("replayed_among", ids=[row[0] for row in found])))
+    finished = [row for row in locked if row[1] != "completed" and row[0] not in kept]
     revived = [row[0] for row in finished]
-    lanes: list[str | None] = []
     if revived:
-        lanes += yield from column("revive", ids=revived)
-        yield query("delete_history", ids=revived)
-        yield query("delete_progress", ids=revived)
+        for statement in ("revive", "delete_history", "delete_progress"):
+            yield query(statement, ids=revived)
         if places := finalize.places_in_lines((row[0], row[2], row[4]) for row in finished):
             yield query("join_lines", places=places)
-        losers = yield from finalize.lock(superseded.intersection(revived))
-        yield from finalize.end([Ending(job, "cancelled", "superseded") for job in losers.values()])
 
-    others = set(ids) - {row[0] for row in found}
-    live = yield from finalize.lock(others - set(revived))
+    live = yield from finalize.lock(set(ids) - {row[0] for row in found})
     if scheduled := [job.id for job in live.values() if job.state == "scheduled"]:
-        lanes += yield from column("run_now", ids=scheduled)
-    about_keys = [hints.about_key(tenant, key) for _, _, tenant, key, *_ in finished if key]
-    yield from hints.leave(*about_keys, *hints.about_lanes(lanes))
+        yield query("run_now", ids=scheduled)
+    yield from lanes.announce(revived + scheduled)
+    about_keys = [hints.about_key(tenant, key) for key, tenant, _ in keyed]
+    yield from hints.leave(*about_keys)
     yield from keys.put_in_order({subject for _, subject in about_keys})
     yield from ring("work")
-    busy = [row[0] for row in found if row[0] not in revived and row[0] not in replayed]
-    return Changed([job_id for job_id in revived if job_id not in superseded] + scheduled, busy)
+    return Changed(revived + scheduled, list({row[0] for row in found} - kept.union(revived)))
 
 
-def _superseded(keyed: list[tuple[str, str, int]]) -> Op[set[int]]:
-    """Take the keys of jobs about to be revived. Gives the jobs whose key has a waiting or newer holder."""
+def _take_keys(keyed: list[tuple[str, str, int]]) -> Op[set[int]]:
+    """Lock the keys of jobs about to be revived. Gives the jobs whose key has a waiting or newer holder."""
     if not keyed:
         return set()
     for key, tenant, job_id in sorted(keyed):  # the order in which producers take them
         yield query("claim_key", tenant=tenant, key=key, job_id=job_id)
-    holders = yield query("jobs_with_keys", keys=[key for key, _, _ in keyed])
-    waiting = {(key, tenant) for tenant, key, _, underway, _ in holders if not underway}
+    holders = yield from keys.holders({(tenant, key) for key, tenant, _ in keyed})
+    waiting = {(key, tenant) for (tenant, key), jobs in holders.items() if not all(j.underway for j in jobs)}
     newest = {(key, tenant): job_id for key, tenant, job_id in sorted(keyed)}
     return {i for key, tenant, i in keyed if (key, tenant) in waiting or i != newest[key, tenant]}
 

@@ -30,4 +30,3 @@ update {job} set
         when state = 'blocked' then state when coalesce(:run_at, run_at) > {now} then 'scheduled' else 'ready'
     end
 where id in bigint[:ids]
-returning lane

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from oarlock.model.claims import Failure
-from oarlock.model.limits import load_flow
+from oarlock.model.limits import DEAD_LETTER_LABEL, load_flow
 from oarlock.model.records import Spec
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, dialect, for_each, now, query, ring
@@ -82,7 +82,7 @@ def _replay(letters: list[Any], to: str | None) -> Op[None]:
     for job_id, task, queue, tenant, rank, timeout, retention, retry, dead_letter, *rest in letters:
         flow, meta, args = rest
         args = yield from contexts.add_to(args, standings[job_id].parent_id, meta)  # it will have no parent
-        if to not in (None, queue) and finalize.DEAD_LETTER_LABEL in load_flow(flow).labels:
+        if to not in (None, queue) and DEAD_LETTER_LABEL in load_flow(flow).labels:
             flow = None  # its label would hide it from the workers of its new queue
         place = finalize.places_in_lines([(job_id, tenant, flow)])
         inherited = {name: value for name, value in _fields(meta).items() if name not in _LINEAGE}

@@ -9,14 +9,12 @@ import msgspec
 from oarlock.model import codec
 from oarlock.model.claims import Failure
 from oarlock.model.graphs import WORKFLOW_MARK
-from oarlock.model.limits import Flow, dump_flow, load_flow
+from oarlock.model.limits import DEAD_LETTER_LABEL, Flow, dump_flow, load_flow
 from oarlock.model.records import Spec
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, dialect, for_each, query, ring
+from oarlock.store.flow import limits
 from oarlock.store.jobs import event_feed
-
-# Marks the copies in a dead-letter queue, which a worker takes only if it names the queue.
-DEAD_LETTER_LABEL = "oarlock.dead_letter"
 
 _COPY_FLOW = dump_flow(Flow(labels=(DEAD_LETTER_LABEL,)))
 # What a copy of a job keeps of its meta.
@@ -53,6 +51,11 @@ class Locked(NamedTuple):
     flow: str | None
     parent_id: int | None
     meta: str | None
+    started_at: float | None
+    # The list argument that its last enqueue appended to.
+    append: str | None
+    # Whether its last claim ended in a release, after which a successor does not supersede it.
+    handed_back: bool | None
 
     @property
     def is_workflow(self) -> bool:
@@ -65,6 +68,8 @@ class Ending(NamedTuple):
     reason: str | None = None
     result: str = "null"
     failure: Failure | None = None
+    # It was claimed but never began.
+    unstarted: bool = False
 
 
 def lock(ids: Collection[int]) -> Op[dict[int, Locked]]:
@@ -85,16 +90,16 @@ def end(endings: Collection[Ending]) -> Op[None]:
     if not endings:
         return
     alike = defaultdict(list)
-    for job, state, reason, result, failure in endings:
+    for job, state, reason, result, failure, _ in endings:
         alike[state, reason].append(
             (job.id, job.claim, result if state == "completed" else str(failure or ""))
         )
     for (state, reason), jobs in alike.items():
-        yield from (yield from dialect()).archive(jobs, state, reason, plain_only=False)
+        yield from (yield from dialect()).archive(jobs, state, reason, completing=False)
 
     reported = [e for e in endings if e.state != "completed" or e.job.is_workflow]
     yield from event_feed.tell([event_feed.News(e.state, e.job, e.reason, e.failure) for e in reported])
-    notes = let_go([ending.job for ending in endings])
+    notes = release_hints([(ending.job, ending.unstarted) for ending in endings])
     # A failed job keeps its place in an ordered line.
     notes += yield from _leave_lines(
         (e.job.id, e.job.tenant, e.job.flow) for e in endings if e.state != "failed"
@@ -112,12 +117,15 @@ def end(endings: Collection[Ending]) -> Op[None]:
         yield from ring("work")
 
 
-def let_go(jobs: Collection[Locked]) -> list[hints.Hint]:
-    """The hints for whoever waits on the limits or keys of jobs that stop running."""
-    held = [job for job in jobs if job.flow and job.lease is not None]
-    limits = {bound.identity(job.tenant) for job in held for bound in load_flow(job.flow).limits}
-    return [("limit", limit_id) for limit_id in limits] + [
-        hints.about_key(job.tenant, job.key) for job in jobs if job.key
+def release_hints(stopped: Collection[tuple[Locked, bool]]) -> list[hints.Hint]:
+    """The hints that free the limits and keys of jobs that stop, each given with whether it never began."""
+    running = [
+        (job.tenant, job.flow, job.started_at if unstarted else None)
+        for job, unstarted in stopped
+        if job.flow and job.lease is not None
+    ]
+    return limits.release_hints(running) + [
+        hints.about_key(job.tenant, job.key) for job, _ in stopped if job.key
     ]
 
 

@@ -1,6 +1,9 @@
 -- name: job_columns
 id, state, claim, attempts, crashes, lone_crashes, cancelling, suspended, lease, run_at, queue, task, tenant,
-blocked_on, retry, retention, dead_letter, key, lane, flow, parent_id, meta
+blocked_on, retry, retention, dead_letter, key, lane, flow, parent_id, meta, started_at, append, handed_back
+
+-- name: arguments_of
+select id, args from {job} where id in bigint[:ids]
 
 -- name: lock_jobs
 select {@job_columns} from {job} where id in bigint[:ids] {lock_or_skip}
@@ -14,7 +17,7 @@ select id, claim, lease from {job} where id in bigint[:ids]
 -- name: requeue
 update {job} set
     state = :state, lease = null, run_at = :run_at, blocked_on = :blocked_on, attempts = :attempts,
-    crashes = :crashes, lone_crashes = :lone_crashes, suspended = :suspended,
+    crashes = :crashes, lone_crashes = :lone_crashes, suspended = :suspended, handed_back = :handed_back,
     expires_at = case when :suspended then null else expires_at end,
     last_error = coalesce(:last_error, last_error)
 where id = :id
@@ -25,7 +28,6 @@ update {job} set attempts = :attempts, crashes = :crashes where id = :id
 -- name: unblock
 update {job} set blocked_on = null, state = case when run_at > {now} then 'scheduled' else 'ready' end
 where id in bigint[:ids]
-returning lane
 
 -- name: record_error
 insert into {job_error} (job_id, claim, attempt, at, type, message, traceback)
@@ -85,7 +87,7 @@ select id from {job} where id in bigint[:ids] union all select id from {history}
 update {job} set cancelling = true where id in bigint[:ids]
 
 -- name: run_now
-update {job} set state = 'ready', run_at = {now} where id in bigint[:ids] returning lane
+update {job} set state = 'ready', run_at = {now} where id in bigint[:ids]
 
 -- name: revive
 insert into {job} (
@@ -97,7 +99,6 @@ select
     queue, task, tenant, args, case when key is not null then 'key' end,
     timeout, retention, retry, dead_letter, key, lane, flow, parent_id, meta, last_error
 from {history} where id in bigint[:ids]
-returning lane
 
 -- name: live_children
 select id from {job} where parent_id in bigint[:ids] and not cancelling

@@ -1,68 +1,107 @@
-"""Keys after enqueue: who follows whom, and who is superseded."""
+"""Keys after enqueue: starting a key's successor, superseding a retry, and freeing the key."""
 
 from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
 
+import msgspec
+
+from oarlock.model.codec import DEFAULT_MAX_BYTES
 from oarlock.model.limits import SEPARATOR
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, column, for_each, query
+from oarlock.store.database.operation import Op, query
+from oarlock.store.flow import lanes
 from oarlock.store.jobs import finalize
-from oarlock.store.jobs.finalize import Ending
+from oarlock.store.jobs.finalize import Ending, Locked
+
+# A tenant and a key.
+Key = tuple[str, str]
+
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+class Holder(NamedTuple):
+    """An unfinished job with a key."""
+
+    id: int
+    # It is running, or suspended in the middle of its steps.
+    underway: bool
+    # It is blocked until the key's other job has ended.
+    is_successor: bool
+
+
+def holders(keys: Collection[Key]) -> Op[dict[Key, list[Holder]]]:
+    found = defaultdict(list)
+    for tenant, key, *holder in (yield query("key_holders", keys=list(keys))) if keys else ():
+        found[tenant, key].append(Holder(*holder))
+    return dict(found)
 
 
 def put_in_order(subjects: set[str]) -> Op[set[str]]:
-    """Bring each key to one job in front, and at most one behind it if that one is underway.
+    """The handler of `key` hints. Leaves each key one job, and a successor only if that job must run first.
 
-    Gives the keys to try again.
+    Gives the subjects to try again, because another transaction has one of their rows locked.
     """
-    if not subjects:
-        return set()
-    holders = yield from _holders(subjects)
-    superseded: dict[int, str] = {}
-    released: dict[int, str] = {}
-    for subject, jobs in holders.items():
-        behind = sorted(job_id for job_id, _, blocked_on in jobs if blocked_on == "key")
-        if behind:
-            front = [(job_id, underway) for job_id, underway, blocked_on in jobs if blocked_on != "key"]
-            superseded |= dict.fromkeys(behind[:-1] + [i for i, underway in front if not underway], subject)
-            if not front:
-                released[behind[-1]] = subject
+    keys = {(tenant, key) for tenant, _, key in (subject.partition(SEPARATOR) for subject in subjects)}
+    found = yield from holders(keys)
+    contested = {}
+    for key, jobs in found.items():
+        jobs.sort(key=lambda job: (job.is_successor, job.id))
+        is_settled = len(jobs) == 2 and jobs[0].underway
+        if jobs[-1].is_successor and not is_settled:
+            contested[key] = jobs
+    locked = yield from finalize.lock(
+        [job.id for jobs in contested.values() for job in jobs if not job.underway]
+    )
+    again, superseded, unblocked = set(), [], []
+    for key, jobs in contested.items():
+        if not all(job.underway or job.id in locked for job in jobs):
+            again.add(key)
+            continue
+        *earlier, successor = [locked[job.id] for job in jobs if not job.underway]
+        if successor.blocked_on != "key":
+            continue
+        losers = []
+        for job in reversed(earlier):
+            # A job that was claimed since `holders` read it leaves a hint of its own when it stops.
+            has_its_turn = job.lease is not None or job.suspended or job.handed_back
+            if not has_its_turn and (yield from _pass_items(job, successor)):
+                losers.append(job)
+        superseded += losers
+        if len(losers) == len(jobs) - 1:
+            unblocked.append(successor)
+    yield from finalize.end([Ending(job, "cancelled", "superseded") for job in superseded])
+    if unblocked:
+        yield query("unblock", ids=[job.id for job in unblocked])
+        yield from lanes.announce([job.id for job in unblocked if job.lane])
+    again |= yield from _forget(keys - found.keys())
+    return {hints.about_key(*key)[1] for key in again}
 
-    wanted = superseded | released
-    locked = yield from finalize.lock(wanted)
-    again = {subject for job_id, subject in wanted.items() if job_id not in locked}
-    # A job that was claimed since it was read leaves a hint of its own when it stops.
-    idle = [locked[i] for i in superseded.keys() & locked.keys() if locked[i].lease is None]
-    yield from finalize.end([Ending(job, "cancelled", "superseded") for job in idle if not job.suspended])
-    if ids := [i for i in released.keys() & locked.keys() if locked[i].blocked_on == "key"]:
-        yield from hints.leave(*hints.about_lanes((yield from column("unblock", ids=ids))))
-    return again | (yield from _forget(subjects - holders.keys()))
+
+def _pass_items(job: Locked, successor: Locked) -> Op[bool]:
+    """Put the items that were appended to `job` before its successor's. False if they cannot go there."""
+    if not (field := successor.append or job.append):
+        return True
+    arguments = dict((yield query("arguments_of", ids=[job.id, successor.id])))
+    try:
+        earlier, later = _decode_fields(arguments[job.id]), _decode_fields(arguments[successor.id])
+        if field not in earlier or not (items := _decode_items(earlier[field])):
+            return True
+        merged = msgspec.json.encode(later | {field: items + _decode_items(later[field])})
+    except (msgspec.DecodeError, KeyError):
+        return False
+    if job.task != successor.task or len(merged) > DEFAULT_MAX_BYTES:
+        return False
+    yield query("set_arguments", id=successor.id, args=merged.decode())
+    return True
 
 
-def _names(subjects: set[str]) -> list[str]:
-    return [subject.partition(SEPARATOR)[2] for subject in subjects]
-
-
-def _holders(subjects: set[str]) -> Op[dict[str, list[tuple[int, bool, str | None]]]]:
-    holders = defaultdict(list)
-    for tenant, key, job_id, underway, blocked_on in (yield query("jobs_with_keys", keys=_names(subjects))):
-        if (subject := hints.about_key(tenant, key)[1]) in subjects:
-            holders[subject].append((job_id, underway, blocked_on))
-    return dict(holders)
-
-
-def _forget(subjects: set[str]) -> Op[set[str]]:
+def _forget(keys: set[Key]) -> Op[set[Key]]:
     """Delete the rows of keys that no job holds. Gives those that a producer has locked."""
-
-    def found_by(statement: str) -> Op[set[str]]:
-        return subjects & {
-            hints.about_key(*row)[1] for row in (yield query(statement, keys=_names(subjects)))
-        }
-
-    if not subjects or not (stored := (yield from found_by("key_rows"))):
+    if not keys or not (stored := {tuple(row) for row in (yield query("key_rows", keys=list(keys)))}):
         return set()
-    locked = yield from found_by("lock_key_rows")
+    locked = {tuple(row) for row in (yield query("lock_key_rows", keys=list(stored)))}
     # Read again under the lock: a producer may have just committed a new holder.
-    unused = locked - (yield from _holders(locked)).keys()
-    pairs = (subject.split(SEPARATOR) for subject in unused)
-    yield from for_each("drop_key", [{"tenant": tenant, "key": key} for tenant, key in pairs])
+    yield query("drop_keys", keys=list(locked - (yield from holders(locked)).keys()))
     return stored - locked

@@ -1,13 +1,16 @@
 """Applying the outcomes of attempts. Every one is fenced by its claim number."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from oarlock.model.claims import MAX_CRASHES, MAX_LONE_CRASHES, Claim, Outcome
-from oarlock.model.errors import ClaimLost
+from oarlock.model.claims import MAX_CRASHES, MAX_LONE_CRASHES, UNSTARTED, Claim, Outcome
+from oarlock.model.errors import ClaimLost, DatabaseLocked
 from oarlock.model.retry import load_retry
 from oarlock.store.database import hints
+from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.operation import Op, dialect, for_each, now, query, ring
+from oarlock.store.flow import lanes
 from oarlock.store.jobs import event_feed, finalize, keys
 from oarlock.store.jobs.finalize import Ending, Locked
 
@@ -28,16 +31,32 @@ BUSY = Verdict("busy")
 COMPLETED = Verdict("completed")
 
 
-def complete_plain(outcomes: Sequence[Outcome]) -> Op[list[int]]:
-    """The common case in one statement. Gives the ids completed; the rest need `settle`.
+def save(database: Database, outcomes: Sequence[Outcome]) -> Iterator[tuple[list[Outcome], list[Verdict]]]:
+    """Save outcomes, of which no two are for one job. Yields those of each commit, with their verdicts."""
+    rest = list(outcomes)
+    if simple := [each for each in rest if each.kind == "completed" and not each.claim.needs_settling]:
+        ids: Collection[int] = ()
+        with suppress(DatabaseLocked):  # by an open transaction, whose jobs `settle` can pass over
+            ids = database.run(complete(simple), single=True, timeout=BACKGROUND_TIMEOUT)
+        if len(ids) == len(rest):
+            rest = []
+        else:
+            ids = set(ids)
+            simple = [each for each in simple if each.claim.id in ids]
+            rest = [each for each in rest if each.claim.id not in ids or each.kind != "completed"]
+        yield simple, [COMPLETED] * len(simple)
+    if rest:
+        yield rest, database.run(settle(rest), timeout=BACKGROUND_TIMEOUT)
 
-    So do all of them if it raises DatabaseLocked, as it will if an open transaction has locked one.
-    """
+
+def complete(outcomes: Sequence[Outcome]) -> Op[list[int]]:
+    """Complete jobs and free their keys and limits at once. Gives their ids; the rest need `settle`."""
     jobs = [(outcome.claim.id, outcome.claim.number, outcome.result) for outcome in outcomes]
-    return (yield from (yield from dialect()).archive(jobs, "completed", None, plain_only=True))
+    return (yield from (yield from dialect()).archive(jobs, "completed", None, completing=True))
 
 
 def settle(outcomes: Sequence[Outcome]) -> Op[list[Verdict]]:
+    """Apply outcomes of any kind, without waiting for a job that another transaction has locked."""
     locked = yield from finalize.lock({outcome.claim.id for outcome in outcomes})
     elsewhere = set()
     if skipped := [outcome.claim.id for outcome in outcomes if outcome.claim.id not in locked]:
@@ -51,7 +70,9 @@ def settle(outcomes: Sequence[Outcome]) -> Op[list[Verdict]]:
         if job is not None and job.claim == claim.number and job.lease is not None:
             verdicts.append(changes.apply(locked.pop(claim.id), outcome))
         elif (claim.id, claim.number) in elsewhere:
-            claim.linked = True  # or its lock would fail `complete_plain` for each batch that it is resent in
+            claim.needs_settling = (
+                True  # or its lock would fail `complete` for each batch that it is resent in
+            )
             verdicts.append(BUSY)
         else:
             verdicts.append(STALE)
@@ -87,7 +108,7 @@ class _Changes:
         self._endings: list[Ending] = []
         self._recounts: list[dict[str, Any]] = []
         self._requeues: list[dict[str, Any]] = []
-        self._requeued: list[Locked] = []
+        self._requeued: list[tuple[Locked, bool]] = []
         self._errors: list[dict[str, Any]] = []
         self._retries: list[event_feed.News] = []
         self._timers: dict[hints.Hint, float] = {}
@@ -116,7 +137,7 @@ class _Changes:
                 return self._requeue(job, outcome, policy._delay_after(job.attempts))
             case _:
                 return self._requeue(job, outcome, outcome.delay)
-        self._endings.append(ending)
+        self._endings.append(ending._replace(unstarted=_never_began(outcome)))
         if job != held:
             self._recounts.append({"id": job.id, "attempts": job.attempts, "crashes": job.crashes})
         return Verdict(ending.state, ending.reason)
@@ -130,11 +151,9 @@ class _Changes:
             self._timers["suspended", str(job.id)] = 0.0
             if delay is not None:
                 self._timers["suspension_due", f"{job.id} {job.claim}"] = delay
-        elif state == "ready":
-            self._timers |= dict.fromkeys(hints.about_lanes([job.lane]), 0.0)
         if outcome.kind in ("error", "crashed"):
             self._retries.append(event_feed.News("retried", job, None, outcome.failure, delay or 0.0))
-        self._requeued.append(job)
+        self._requeued.append((job, _never_began(outcome)))
         self._requeues.append(
             job._asdict()
             | {
@@ -143,6 +162,7 @@ class _Changes:
                 # With no delay, a job that was interrupted keeps its place in the queue.
                 "run_at": job.run_at if delay is None or blocked_on else self._now + delay,
                 "suspended": bool(job.suspended or suspends),
+                "handed_back": outcome.kind == "released",
                 "last_error": outcome.failure and str(outcome.failure),
             }
         )
@@ -155,11 +175,16 @@ class _Changes:
         if self._requeued:
             yield from for_each("requeue", self._requeues)
             yield from event_feed.tell(self._retries)
-            freed = finalize.let_go(self._requeued)
+            yield from lanes.announce([job.id for job, _ in self._requeued if job.lane])
+            freed = finalize.release_hints(self._requeued)
             yield from hints.leave_timed(dict.fromkeys(freed, 0.0) | self._timers)
             # At once, or a job that has a successor could be claimed again before it is superseded.
             yield from keys.put_in_order({subject for kind, subject in freed if kind == "key"})
             yield from ring("work")
+
+
+def _never_began(outcome: Outcome) -> bool:
+    return outcome.kind in ("released", "failed") and outcome.reason in (UNSTARTED, "expired")
 
 
 def _recounted(job: Locked, outcome: Outcome) -> Locked:

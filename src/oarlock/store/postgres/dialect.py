@@ -7,11 +7,20 @@ from typing import Any
 
 import msgspec
 
-from oarlock.model.claims import INLINE_ARGUMENT_BYTES, Claim, Passed, Stream, Stretch, Survey
+from oarlock.model.claims import (
+    INLINE_ARGUMENT_BYTES,
+    Claim,
+    LabelFilter,
+    LaneReport,
+    LaneRequest,
+    PlainClaims,
+    Scan,
+    Scope,
+    Stream,
+)
 from oarlock.model.records import Spec
 from oarlock.store.database.dialect import BETWEEN, Dialect, decode_claims, overgrown
 from oarlock.store.database.operation import Op, Topic, query
-from oarlock.store.jobs.positions import assign_streams
 
 # Whoever was woken looks again this much later, so a second wake-up need not be asked for.
 RING_INTERVAL = 0.003
@@ -19,11 +28,21 @@ RING_INTERVAL = 0.003
 _SIMPLE_OPTIONS = ("task", "queue", "tenant", "priority", "timeout", "retry", "meta")
 _encode = msgspec.json.Encoder().encode
 _decode_streams = msgspec.json.Decoder(list[Stream]).decode
+_decode_report = msgspec.json.Decoder(LaneReport).decode
 _decode = msgspec.json.Decoder().decode
 
 
 def _array(numbers: list[int]) -> str:
     return "{" + _encode(numbers)[1:-1].decode() + "}"
+
+
+def _claims(headers: str | None, arguments: str) -> list[Claim]:
+    if headers is None:
+        return []
+    claims = decode_claims(headers)
+    for claim, args in zip(claims, arguments.split(BETWEEN), strict=True):
+        claim.args = args
+    return claims
 
 
 @lru_cache(maxsize=256)
@@ -104,36 +123,37 @@ class PostgresDialect(Dialect):
         [(job_id, created)] = yield query("put", spec=_encode(spec).decode(), args=args, ring=ring)
         return job_id, created
 
-    def survey(self, since: float, *, streams: bool) -> Op[Survey]:
-        [(now, next_due, next_hint, has_lanes, found)] = yield query("survey", since=since, streams=streams)
-        return Survey(now, next_due, next_hint, has_lanes, _decode_streams(found))
+    def scan(self, since: float, scope: Scope | None, labels: LabelFilter) -> Op[Scan]:
+        served = scope and _encode({"queues": scope.queues, "tasks": scope.tasks, "labels": labels}).decode()
+        [(*agenda, plain, lanes)] = yield query("find_work", since=since, scope=served)
+        return Scan._make([*agenda, _decode_streams(plain or "[]"), _decode_streams(lanes or "[]")])
 
-    def claim(self, lease: int, streams: list[Stream], count: int) -> Op[tuple[float, list[Claim], bool]]:
-        [(now, headers, arguments, paused)] = yield query(
-            "claim", lease=lease, streams=streams, count=count, inline_bytes=INLINE_ARGUMENT_BYTES
+    def claim_plain(self, lease: int, streams: list[Stream], count: int) -> Op[PlainClaims]:
+        [(now, headers, arguments, has_more, tenants_paused)] = yield query(
+            "claim_plain", lease=lease, streams=streams, count=count, inline_bytes=INLINE_ARGUMENT_BYTES
         )
-        if headers is None:
-            return now, [], paused
-        claims = decode_claims(headers)
-        for claim, args in zip(claims, arguments.split(BETWEEN), strict=True):
-            stream = streams[claim.stream]
-            claim.queue, claim.task, claim.args = stream.queue, stream.task, args
-        if len(streams) > 1:
-            assign_streams(claims, streams)
-        return now, claims, paused
+        claims = _claims(headers, arguments)
+        for claim in claims:
+            stream = streams[claim.source]
+            claim.queue, claim.task, claim.claimed_at = stream.queue, stream.task, now
+        return PlainClaims(now, claims, has_more, tenants_paused)
 
-    def claim_lap(self, lease: int, where: dict[str, Any], stretch: Stretch) -> Op[Passed]:
-        [(now, headers, arguments, tasks, lanes, last_turn, last_id, set_aside)] = yield query(
-            "claim_lap", lease=lease, **where, **stretch._asdict(), inline_bytes=INLINE_ARGUMENT_BYTES
+    def claim_from_lanes(
+        self, request: LaneRequest, streams: list[Stream], labels: LabelFilter
+    ) -> Op[tuple[float, list[Claim], LaneReport]]:
+        [(now, headers, arguments, report)] = yield query(
+            "claim_from_lanes",
+            request=_encode(request).decode(),
+            streams=streams,
+            labels=_encode(labels).decode(),
         )
-        claims = decode_claims(headers or "[]")
-        if claims:
-            for claim, args, task in zip(claims, arguments.split(BETWEEN), tasks.split(BETWEEN), strict=True):
-                claim.queue, claim.task, claim.args = where["queue"], task, args
-        return Passed(now, claims, lanes, (last_turn, last_id) if lanes else stretch[:2], _decode(set_aside))
+        return now, _claims(headers, arguments), _decode_report(report)
+
+    def wake_limits(self, since: float, count: int) -> Op[bool]:
+        return bool((yield query("wake_limits", since=since, count=count, ring=self._notify))[0][0])
 
     def archive(
-        self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, plain_only: bool
+        self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, completing: bool
     ) -> Op[list[int]]:
         usual = "null" if state == "completed" else ""
         [(moved,)] = yield query(
@@ -143,7 +163,7 @@ class PostgresDialect(Dialect):
             bodies=_encode({job_id: body for job_id, _, body in jobs if body != usual}).decode(),
             state=state,
             reason=reason,
-            plain_only=plain_only,
+            completing=completing,
             ring=self._notify,
         )
         return list(_decode(f"[{moved[1:-1]}]"))

@@ -57,7 +57,7 @@ case when state = 'ready' and {@has_copy_flow} then 'copy' else state end as sta
 
 -- name: sample_columns
 select queue, task, case
-    when state = 'ready' and (select gate <> '' from {lane} where id = sample.lane) then 'blocked' else state
+    when state = 'ready' and {@gate_of_sample} <> '' then 'blocked' else state
 end, count(*), min(run_at)
 
 -- name: sample_lanes
@@ -68,22 +68,24 @@ end, count(*), min(run_at)
 
 -- name: sample_open_lanes
 -- The first open lane of each queue.
-with recursive head (id) as (
-    select (select id from {lane} where gate is null order by queue, rank, group_name, turn_at limit 1)
+with recursive head (queue) as (
+    select (select queue from {lane} where gate is null order by queue limit 1)
     union all
-    select (
-        select id from {lane} where gate is null and queue > (select queue from {lane} l where l.id = head.id)
-        order by queue, rank, group_name, turn_at limit 1
-    ) from head where head.id is not null
+    select (select queue from {lane} where gate is null and queue > head.queue order by queue limit 1)
+    from head where head.queue is not null
 )
-select
-    (select queue from {lane} where id = head.id), (select task from {lane} where id = head.id),
-    (select case when {@has_copy_flow} then 'copy' else 'ready' end from {lane} where id = head.id),
-    (select count(*) from (
-        select 1 from {job} where state = 'ready' and lane = head.id order by rank, run_at, id limit :most
-    ) counted),
-    (select run_at from {job} where state = 'ready' and lane = head.id order by rank, run_at, id limit 1)
-from head where id is not null
+select queue, task, case when {@has_copy_flow} then 'copy' else 'ready' end, (
+    select count(*) from (
+        select 1 from {job} where state = 'ready' and lane = first_job.lane order by rank, run_at, id limit :most
+    ) counted
+), run_at
+from {job} first_job where id {among}(
+    select (
+        select id from {job} where state = 'ready'
+            and lane = (select id from {lane} where gate is null and queue = head.queue order by task, rank limit 1)
+        order by rank, run_at, id limit 1
+    ) from head
+){once}
 
 -- name: sample_scheduled
 select queue, '', 'scheduled', count(*), 0 from (
@@ -126,7 +128,7 @@ select queue, '', state, count(*), 0 from (
 -- name: sample_without_tenant
 select queue, task, case
     when tenant <> '' then 'other'
-    when state = 'ready' and (select gate <> '' from {lane} where id = sample.lane) then 'blocked' else state
+    when state = 'ready' and {@gate_of_sample} <> '' then 'blocked' else state
 end, count(*), min(run_at)
 from (select queue, task, tenant, {@state_or_copy}, lane, run_at from {job} order by id limit :most) sample
 group by queue, task, tenant, state, lane

@@ -11,6 +11,7 @@ from oarlock.model.limits import Limit, load_flow
 from oarlock.model.records import JobError, JobInfo, moment
 from oarlock.model.retry import load_retry
 from oarlock.store.database.operation import Op, column, query
+from oarlock.store.jobs import keys
 from oarlock.store.jobs.remote_leases import standings
 from oarlock.store.jobs.selection import Selection
 from oarlock.store.jobs.shared_context import SharedContexts
@@ -142,18 +143,17 @@ def newest_id() -> Op[int]:
 
 def holder_of(key: str, tenant: str | None) -> Op[int | None]:
     """The newest unfinished job with this key. One that is blocked on the key comes before its holder."""
-    holders = [
-        (blocked_on == "key", job_id)
-        for owner, _, job_id, _, blocked_on in (yield query("jobs_with_keys", keys=[key]))
-        if owner == (tenant or "")
-    ]
-    return max(holders)[1] if holders else None
+    holders = yield from _holders(key, tenant)
+    return max((job.is_successor, job.id) for job in holders)[1] if holders else None
 
 
 def key_holders(key: str, tenant: str | None) -> Op[list[int]]:
     """The unfinished jobs that have this key and are not blocked on it."""
-    found = yield query("jobs_with_keys", keys=[key])
-    return [i for owner, _, i, _, blocked_on in found if owner == (tenant or "") and blocked_on != "key"]
+    return [job.id for job in (yield from _holders(key, tenant)) if not job.is_successor]
+
+
+def _holders(key: str, tenant: str | None) -> Op[list[keys.Holder]]:
+    return (yield from keys.holders([(tenant or "", key)])).get((tenant or "", key), [])
 
 
 def saved_steps(job_id: int, count: int) -> Op[list[SavedStep]]:

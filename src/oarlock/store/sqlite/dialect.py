@@ -1,21 +1,35 @@
-"""SQLite's hot procedures. It leaves no dead rows to step over, so positions in a stream are ignored."""
+"""SQLite's hot procedures, each a few statements in one transaction.
 
-from collections import Counter, defaultdict
+It leaves no dead rows to step over, so positions within a rank are ignored.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
-from oarlock.model.claims import INLINE_ARGUMENT_BYTES, Claim, Passed, Stream, Stretch, Survey
-from oarlock.model.errors import DatabaseUnavailable
+from oarlock.model.claims import (
+    LOWEST_RANK,
+    Claim,
+    LabelFilter,
+    LaneReport,
+    LaneRequest,
+    PlainClaims,
+    Scan,
+    Scope,
+    Stream,
+)
+from oarlock.model.limits import bounds_by_identity
 from oarlock.model.records import Spec
-from oarlock.store.database.dialect import BETWEEN, Dialect, decode_claims
-from oarlock.store.database.operation import Op, Topic, now, query
-from oarlock.store.jobs.claim import take_quotas
+from oarlock.store.database.dialect import Dialect
+from oarlock.store.database.operation import Op, Topic, query
+from oarlock.store.flow.limits import Release
+from oarlock.store.sqlite import lane_claim, limits
+from oarlock.store.sqlite.batches import json_rows, read_ranges, start_chosen, start_jobs
 from oarlock.store.sqlite.enqueue import put
 
-_BELOW_EVERY_PRIORITY = 2**31
-_PRIORITIES_PER_TASK = 8
+# A task's last stream stands for all its lower priorities.
+_STREAMS_PER_TASK = 8
 
 
 class SQLiteDialect(Dialect):
@@ -43,93 +57,104 @@ class SQLiteDialect(Dialect):
     def put(self, jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
         return put(jobs)
 
-    def survey(self, since: float, *, streams: bool) -> Op[Survey]:
-        [(moment, next_due, next_hint, has_lanes)] = yield query("agenda")
-        heads: list[Stream] = []
-        last, depth = Stream("", "", 0, 0, 0), 0
-        while streams:
-            rank = _BELOW_EVERY_PRIORITY if last.open_ended else last.rank
-            if not (found := (yield query("next_stream", queue=last.queue, task=last.task, rank=rank))):
-                break
-            head = Stream(*found[0])
-            depth = depth + 1 if (head.queue, head.task) == (last.queue, last.task) else 1
-            head.open_ended = depth == _PRIORITIES_PER_TASK
-            heads.append(last := head)
-        if heads and (paused := {queue for queue, tenant in (yield query("pauses")) if not tenant}):
-            heads = [head for head in heads if head.queue not in paused]
-        return Survey(moment, next_due, next_hint, bool(has_lanes), heads)
+    def scan(self, since: float, scope: Scope | None, labels: LabelFilter) -> Op[Scan]:
+        [(*agenda, has_lanes)] = yield query("agenda")
+        plain = (yield from _plain_streams()) if scope else []
+        lanes = (yield from _lane_streams(scope, labels)) if scope and has_lanes else []
+        return Scan._make([*agenda, plain, lanes])
 
-    def claim(self, lease: int, streams: list[Stream], count: int) -> Op[tuple[float, list[Claim], bool]]:
-        quotas = {0: count} if len(streams) == 1 else (yield from _quotas(streams, count))
-        claims: list[Claim] = []
-        [(moment, has_lease, tenants_paused)] = yield query("claim_conditions", lease=lease)
-        for number, quota in quotas.items():
-            stream = streams[number]
-            [(ids, *columns)] = yield query(
-                "read_stream",
-                **_bounds(stream),
-                count=quota,
-                stream=number,
-                inline_bytes=INLINE_ARGUMENT_BYTES,
+    def claim_plain(self, lease: int, streams: list[Stream], count: int) -> Op[PlainClaims]:
+        [(moment, tenants_paused)] = yield query("claim_conditions")
+        if len(streams) == 1:
+            [only] = streams
+            where = {"queue": only.queue, "task": only.task, "last_rank": only.last_rank}
+            claims = yield from start_jobs(lease, moment, "read_stream", only.rank, **where, count=count)
+            has_more = len(claims) == count
+        else:
+            ranges = [(each.depth, (each.queue, each.task, each.rank, each.last_rank)) for each in streams]
+            found = yield from read_ranges("jobs_of_streams", ranges)
+            # A stream that was read to its depth has more jobs of this rank, and no worse one may pass them.
+            cuts = [rows[-1][1] for number, rows in found.items() if len(rows) == streams[number].depth]
+            cut = min(cuts, default=LOWEST_RANK)
+            jobs = sorted(
+                (rank, at, i, n) for rows in found.values() for n, rank, at, i in rows if rank <= cut
             )
-            if ids != "[]":
-                yield query("mark_running", lease=lease, ids=ids, now=moment)
-                claims += _unpack(stream, number, ids, *columns)
-        if claims and not has_lease:
-            raise DatabaseUnavailable(f"lease {lease} has lapsed")
-        return moment, claims, bool(tenants_paused)
+            sources = {job_id: number for _, _, job_id, number in jobs[:count]}
+            claims = (yield from start_chosen(lease, moment, sources, jobs[0][0])) if jobs else []
+            has_more = bool(cuts) or len(claims) == count
+        for claim in claims:
+            stream = streams[claim.source]
+            claim.queue, claim.task, claim.claimed_at = stream.queue, stream.task, moment
+        return PlainClaims(moment, claims, has_more, bool(tenants_paused))
 
-    def claim_lap(self, lease: int, where: dict[str, Any], stretch: Stretch) -> Op[Passed]:
-        listed = yield query("lanes_of_stretch", **where, **stretch._asdict())
-        quotas = [(lane, room) for _, lane, room, _ in listed if room > 0]
-        moment = yield from now()
-        by_lane = (yield from take_quotas(lease, quotas, where["rank"])) if quotas else {}
-        claims = [claim for taken in by_lane.values() for claim in taken]
-        set_aside = [lane for _, lane, _, just_served in listed if not (just_served or lane in by_lane)]
-        return Passed(moment, claims, len(listed), listed[-1][:2] if listed else stretch[:2], set_aside)
+    def claim_from_lanes(
+        self, request: LaneRequest, streams: list[Stream], labels: LabelFilter
+    ) -> Op[tuple[float, list[Claim], LaneReport]]:
+        return lane_claim.claim(request, streams, labels)
+
+    def wake_limits(self, since: float, count: int) -> Op[bool]:
+        return limits.wake(count)
 
     def archive(
-        self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, plain_only: bool
+        self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, completing: bool
     ) -> Op[list[int]]:
         by_claim: defaultdict[int, dict[int, str]] = defaultdict(dict)
         for job_id, claim, body in jobs:
             by_claim[claim][job_id] = body
         bodies: dict[int, str] = {}
+        has_followers = has_flows = False
         for claim, given in by_claim.items():
-            [(ids, in_lanes)] = yield query("archivable", ids=list(given), claim=claim, plain_only=plain_only)
+            [(ids, followed, flows)] = yield query(
+                "archivable", ids=list(given), claim=claim, completing=completing
+            )
             found = msgspec.json.decode(ids)
-            if plain_only and in_lanes:
-                yield query("hint_freed_limits", ids=found)
             bodies |= given if len(found) == len(given) else {job_id: given[job_id] for job_id in found}
-        text = msgspec.json.encode(bodies).decode()
-        yield query("archive", bodies=text, state=state, reason=reason)
-        yield query("delete_live", ids=list(bodies))
-        return list(bodies)
+            has_followers, has_flows = has_followers or followed, has_flows or flows
+        ids = list(bodies)
+        yield query("archive", bodies=msgspec.json.encode(bodies).decode(), state=state, reason=reason)
+        yield query("delete_live", ids=ids)
+        if completing and has_followers:
+            yield query("hint_followers", ids=ids)
+        if completing and has_flows:
+            yield from _free_limits(ids)
+        return ids
 
 
-def _unpack(
-    stream: Stream, number: int, ids: str, due: str, arguments: str, headers: str | None
-) -> list[Claim]:
-    unusual = {claim.id: claim for claim in decode_claims(f"[{headers or ''}]")}
-    claims = []
-    for job_id, microseconds, args in zip(
-        msgspec.json.decode(ids), msgspec.json.decode(due), arguments.split(BETWEEN), strict=True
-    ):
-        claim = unusual.get(job_id) or Claim(job_id, 1, 1, stream.rank, microseconds / 1e6, number)
-        claim.queue, claim.task, claim.args = stream.queue, stream.task, args
-        claims.append(claim)
-    return claims
+def _plain_streams() -> Op[list[Stream]]:
+    heads: list[Stream] = []
+    last, depth = Stream("", "", 0, 0, 0, 0), 0
+    while found := (yield query("next_stream", queue=last.queue, task=last.task, rank=last.last_rank)):
+        [(queue, task, rank, run_at, job_id)] = found
+        depth = depth + 1 if (queue, task) == (last.queue, last.task) else 1
+        last = Stream(queue, task, rank, run_at, job_id, rank if depth < _STREAMS_PER_TASK else LOWEST_RANK)
+        heads.append(last)
+    paused = {queue for queue, tenant in (yield query("pauses")) if not tenant} if heads else ()
+    return [head for head in heads if head.queue not in paused]
 
 
-def _bounds(stream: Stream) -> dict[str, object]:
-    last_rank = _BELOW_EVERY_PRIORITY if stream.open_ended else stream.rank
-    return {"queue": stream.queue, "task": stream.task, "rank": stream.rank, "last_rank": last_rank}
+def _lane_streams(scope: Scope, labels: LabelFilter) -> Op[list[Stream]]:
+    heads: list[Stream] = []
+    queue = task = ""
+    while found := (yield query("next_lane_task", queue=queue, task=task)):
+        [(queue, task)] = found
+        where, rank = {"queue": queue, "task": task, **msgspec.structs.asdict(labels)}, -LOWEST_RANK - 1
+        for depth in range(1, _STREAMS_PER_TASK + 1) if scope.serves(queue) and scope.knows(task) else ():
+            if not (found := (yield query("next_lane_stream", **where, rank=rank))):
+                break
+            [(rank, opened_at)] = found
+            heads.append(
+                Stream(queue, task, rank, opened_at, 0, rank if depth < _STREAMS_PER_TASK else LOWEST_RANK)
+            )
+    return heads
 
 
-def _quotas(streams: list[Stream], count: int) -> Op[Counter[int]]:
-    """How many of the first `count` jobs overall are in each stream."""
-    deepest = min(count, max(64, 2 * count // len(streams)))
-    heads = []
-    for number, stream in enumerate(streams):
-        heads += [(*job, number) for job in (yield query("peek_stream", **_bounds(stream), count=deepest))]
-    return Counter(number for *_, number in sorted(heads)[:count])
+def _free_limits(ids: list[int]) -> Op[None]:
+    releases, places = [], []
+    for flow, tenant, job_ids in (yield from json_rows("flows_of_finished", ids=ids)):
+        for limit_id, bound in bounds_by_identity(flow, tenant).items():
+            releases.append(Release(limit_id, 0, len(job_ids), 0))
+            if bound.ordered:
+                places += [(limit_id, job_id) for job_id in job_ids]
+    if places:
+        yield query("leave_lines", places=places)
+    yield from limits.release(releases)

@@ -1,19 +1,21 @@
 """Enqueueing on SQLite, where one writer at a time makes every read a locked read.
 
-The rules of keys are in the trigger of the view `put`, where SQL producers share them.
+The rules of keys are in the trigger of the view `put`, where SQL producers share them. Jobs whose keys nobody
+else has need none of those rules, and are inserted together.
 """
 
 from collections.abc import Sequence
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgspec
 
 from oarlock.model.records import Spec
-from oarlock.store.database import hints
 from oarlock.store.database.dialect import overgrown
 from oarlock.store.database.operation import Op, now, query
-from oarlock.store.flow.lanes import lane_identity
+from oarlock.store.flow import lanes
+from oarlock.store.sqlite.batches import json_rows
 
 DEFAULT_RETENTION = 7 * 86400
 
@@ -27,67 +29,136 @@ class _Defaults(NamedTuple):
     dead_letter: str | None = None
 
 
+class _Draft(NamedTuple):
+    """The columns of a job that its spec and its queue's defaults decide."""
+
+    rank: int
+    run_at: float
+    state: str
+    queue: str
+    task: str
+    tenant: str
+    blocked_on: str | None
+    expires_at: float | None
+    timeout: float | None
+    retention: float | None
+    retry: str | None
+    dead_letter: str | None
+    key: str | None
+    append: str | None
+    lane: str | None
+    flow: str | None
+    parent_id: int | None
+    meta: str | None
+
+
+# Jobs in a row that have the same spec, and their arguments.
+_Run = tuple[Spec, _Draft, list[str]]
+
+
 def put(jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
-    runs = [(spec, [args for _, args in run]) for spec, run in groupby(jobs, key=lambda job: job[0])]
-    found = yield query("defaults_of_queues", names=list({spec.queue for spec, _ in runs}))
-    defaults = {name: _Defaults(*values) for name, *values in found}
+    alike = [(spec, [args for _, args in run]) for spec, run in groupby(jobs, key=itemgetter(0))]
+    found = yield query("defaults_of_queues", names=list({spec.queue for spec, _ in alike}))
+    defaults, no_defaults = {name: _Defaults(*values) for name, *values in found}, _Defaults()
     moment = yield from now()
+    runs = [(spec, _draft(spec, defaults.get(spec.queue, no_defaults), moment), args) for spec, args in alike]
     # A refused append must take the batch back, and leave the caller's transaction as it was.
-    if may_be_refused := any(spec.max_bytes for spec, _ in runs):
+    if may_be_refused := any(spec.max_bytes for spec, _ in alike):
         yield query("before_appending")
     results = []
-    for spec, arguments in runs:
-        row = _draft(spec, defaults.get(spec.queue, _Defaults()), moment)
-        if spec.key is None and spec.idempotency_key is None:
-            results += [(job_id, True) for job_id in (yield from _insert(spec, row, arguments))]
-            continue
-        for args in arguments:
-            yield query("put_keyed", **row, args=args)
-            [(job_id, created, too_large)] = yield query("placed", max_bytes=spec.max_bytes)
-            if too_large:
-                yield query("undo_appending")
-                yield query("after_appending")
-                raise overgrown(spec)
-            results.append((job_id, bool(created)))
+    for contested, together in groupby(
+        zip((yield from _contested(runs)), runs, strict=True), key=itemgetter(0)
+    ):
+        batch = [run for _, run in together]
+        results += yield from (_put_keyed if contested else _insert)(batch, moment)
     if may_be_refused:
         yield query("after_appending")
     return results
 
 
 def _first(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)
+    for value in values:
+        if value is not None:
+            return value
+    return None
 
 
-def _draft(spec: Spec, defaults: _Defaults, moment: float) -> dict[str, Any]:
-    run_at = _first(spec.run_at, moment + (spec.delay or 0))
+def _draft(spec: Spec, defaults: _Defaults, moment: float) -> _Draft:
+    run_at = moment + (spec.delay or 0) if spec.run_at is None else spec.run_at
     retention = _first(spec.retention, defaults.retention)
     if spec.throttle:
         # A throttled enqueue answers with this job, which must therefore outlast the period.
         retention = max(_first(retention, DEFAULT_RETENTION), spec.throttle)
-    return msgspec.structs.asdict(spec) | {
-        "rank": -_first(spec.priority, defaults.priority, 0),
-        "created_at": moment,
-        "run_at": run_at,
-        "expires_at": _first(
-            spec.expires_at,
-            spec.expires and moment + spec.expires,
-            defaults.expires and max(run_at, moment) + defaults.expires,
-        ),
-        "timeout": _first(spec.timeout, defaults.timeout),
-        "retention": retention,
-        "retry": _first(spec.retry, defaults.retry),
-        "dead_letter": _first(spec.dead_letter, defaults.dead_letter) or None,
-        "lane": spec.flow and lane_identity(spec.queue, spec.task, spec.tenant, spec.flow),
-    }
+    expires_at = _first(
+        spec.expires_at,
+        spec.expires and moment + spec.expires,
+        defaults.expires and max(run_at, moment) + defaults.expires,
+    )
+    return _Draft(
+        -_first(spec.priority, defaults.priority, 0),
+        run_at,
+        "blocked" if spec.blocked_on else "scheduled" if run_at > moment else "ready",
+        *(spec.queue, spec.task, spec.tenant, spec.blocked_on, expires_at),
+        *(spec.timeout or defaults.timeout, retention, spec.retry or defaults.retry),
+        _first(spec.dead_letter, defaults.dead_letter) or None,
+        *(spec.key, spec.append, spec.flow and lanes.lane_of(spec.queue, spec.task, spec.tenant, spec.flow)),
+        *(spec.flow, spec.parent_id, spec.meta),
+    )
 
 
-def _insert(spec: Spec, row: dict[str, Any], arguments: list[str]) -> Op[range]:
-    state = "blocked" if spec.blocked_on else "scheduled" if row["run_at"] > row["created_at"] else "ready"
-    yield query("insert_jobs", **row, state=state, arguments=arguments)
+def _contested(runs: list[_Run]) -> Op[list[bool]]:
+    """Whether each run has a throttle, or a key that a stored job or an earlier one of the batch also has."""
+    contested = [False] * len(runs)
+    seen: set[tuple[str, str, str | None]] = set()
+    wanted = []
+    for number, (spec, _, arguments) in enumerate(runs):
+        if spec.key is not None or spec.idempotency_key is not None:
+            keys = {("key", spec.tenant, spec.key), ("idempotency", spec.tenant, spec.idempotency_key)}
+            keys = {key for key in keys if key[2] is not None}
+            contested[number] = len(runs) == 1 or len(arguments) > 1 or bool(spec.throttle or keys & seen)
+            if not contested[number]:
+                wanted.append((number, spec.tenant, spec.key, spec.idempotency_key))
+            seen |= keys
+    for number in (yield from json_rows("keys_in_use", wanted=wanted)) if wanted else ():
+        contested[number] = True
+    return contested
+
+
+def _put_keyed(runs: list[_Run], moment: float) -> Op[list[tuple[int, bool]]]:
+    results = []
+    for spec, draft, arguments in runs:
+        row = msgspec.structs.asdict(spec) | draft._asdict()
+        for args in arguments:
+            yield query("put_keyed", **row, created_at=moment, args=args)
+            [(job_id, created, too_large)] = yield query("placed", max_bytes=spec.max_bytes)
+            if too_large:
+                yield query("undo_appending")
+                yield query("after_appending")
+                raise overgrown(spec)
+            results.append((job_id, bool(created)))
+    return results
+
+
+def _insert(runs: list[_Run], moment: float) -> Op[list[tuple[int, bool]]]:
+    if len(runs) == 1:  # where only the arguments vary, this costs a third as much
+        yield query("insert_alike", **runs[0][1]._asdict(), created_at=moment, arguments=runs[0][2])
+    else:
+        rows = [(*draft, args) for _, draft, arguments in runs for args in arguments]
+        yield query("insert_jobs", jobs=rows, created_at=moment)
     [(last,)] = yield query("last_id")
-    ids = range(last - len(arguments) + 1, last + 1)
-    if spec.line:
-        yield query("join_lines", places=[(spec.line, job_id) for job_id in ids])
-    if row["lane"] and state == "ready":
-        yield from hints.leave(("lane", row["lane"]))
-    return ids
+    first = job_id = last + 1 - sum(len(arguments) for _, _, arguments in runs)
+    places, remembered, in_lanes = [], [], []
+    for spec, draft, arguments in runs:
+        if spec.line:
+            places += [(spec.line, each) for each in range(job_id, job_id + len(arguments))]
+        if spec.idempotency_key is not None:
+            remembered.append((spec.tenant, spec.idempotency_key, job_id))
+        if draft.lane:
+            in_lanes.append(job_id)
+        job_id += len(arguments)
+    if places:
+        yield query("join_lines", places=places)
+    if remembered:
+        yield query("remember_keys", keys=remembered)
+    yield from lanes.announce(in_lanes)
+    return [(job_id, True) for job_id in range(first, last + 1)]

@@ -146,7 +146,7 @@ def _check_target(snapshot: Snapshot, target: Database, read: Callable[[str], Ro
     for table, column, _ in read("own_columns"):
         columns[table].add(column)
     for table, wanted in snapshot.columns.items():
-        if odd := columns[table].symmetric_difference(wanted):
+        if odd := set(wanted) - columns[table]:
             raise SchemaError(f"the two databases differ in the table {table}: {', '.join(sorted(odd))}")
     tables = [table for table in snapshot.columns if table != OVERWRITTEN]
     if used := [table for table in tables if read(f"select 1 from {{{table}}} limit 1")]:

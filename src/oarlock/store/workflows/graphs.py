@@ -33,10 +33,10 @@ class _RunningStep(NamedTuple):
     halts: bool
 
 
-def start_ready(lanes: set[str]) -> Op[set[str]]:
-    """Start the ready workflows in these lanes. The lanes are deleted, so that no worker claims from them."""
+def start_ready(lanes: Iterable[str]) -> Op[set[str]]:
+    """Start the ready workflows in these lanes, which have no markers. Gives the lanes to try again."""
     again = set()
-    for lane in (yield from column("take_workflow_lanes", ids=list(lanes))):
+    for lane in lanes:
         ready = yield from column("ready_workflows", lane=lane, count=START_BATCH)
         if (yield from advance(ready)):
             again.add(lane)

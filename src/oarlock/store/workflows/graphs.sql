@@ -1,12 +1,6 @@
 -- name: is_workflow
 task = 'oarlock.workflow' and substr(flow, 1, 11) = '{"workflow"'
 
--- name: take_workflow_lanes
-delete from {lane} where id {among}(
-    select id from {lane} where id in text[:ids] and {@is_workflow} {lock_or_skip}
-){once}
-returning id
-
 -- name: ready_workflows
 select id from {job} where state = 'ready' and lane = :lane order by rank, run_at, id limit :count
 

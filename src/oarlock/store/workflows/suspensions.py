@@ -12,6 +12,7 @@ from collections.abc import Collection
 from oarlock.model.errors import JobNotFound
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, for_each, query, ring
+from oarlock.store.flow import lanes
 from oarlock.store.jobs import finalize, results
 from oarlock.store.jobs.finalize import Locked
 
@@ -87,5 +88,5 @@ def _lock_suspended(subjects: set[str], kind: str) -> Op[tuple[list[Locked], set
 
 def _wake(jobs: Collection[Locked]) -> Op[None]:
     if jobs:
-        lanes = yield from column("wake_jobs", ids=[job.id for job in jobs])
-        yield from hints.leave(*hints.about_lanes(lanes))
+        yield query("wake_jobs", ids=[job.id for job in jobs])
+        yield from lanes.announce([job.id for job in jobs if job.lane])

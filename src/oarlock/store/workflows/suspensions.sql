@@ -20,4 +20,4 @@ select given.id, (
 delete from {awaited} where job_id = :id and awaited_id > :last
 
 -- name: wake_jobs
-update {job} set blocked_on = null, state = 'ready', run_at = {now} where id in bigint[:ids] returning lane
+update {job} set blocked_on = null, state = 'ready', run_at = {now} where id in bigint[:ids]

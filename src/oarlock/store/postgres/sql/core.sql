@@ -51,12 +51,12 @@ select {put_many}(cast(:specs as text), cast(:picks as text), cast(:args as text
 -- writes
 select {put_appending}(cast(:specs as text), cast(:picks as text), cast(:args as text), cast(:ring as boolean))
 
--- name: survey
-select * from {survey}(cast(:since as double precision), cast(:streams as boolean))
+-- name: find_work
+select * from {find_work}(cast(:since as double precision), cast(cast(:scope as text) as json))
 
--- name: claim
+-- name: claim_plain
 -- writes
-select * from {claim}(
+select * from {claim_plain}(
     cast(:lease as bigint), cast(:streams as text), cast(:count as integer), cast(:inline_bytes as integer)
 )
 
@@ -65,7 +65,7 @@ select * from {claim}(
 select {archive}(
     cast(cast(:ids as text) as bigint[]), cast(cast(:claims as text) as jsonb),
     cast(cast(:bodies as text) as jsonb), cast(:state as text),
-    cast(:reason as text), cast(:plain_only as boolean), cast(:ring as boolean)
+    cast(:reason as text), cast(:completing as boolean), cast(:ring as boolean)
 )
 
 -- name: hold_lease

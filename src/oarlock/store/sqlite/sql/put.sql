@@ -2,15 +2,33 @@
 select name, priority, expires, timeout, retention, retry, dead_letter
 from {queue} where name in text[:names] {lock}
 
--- name: insert_jobs
+-- name: insert_alike
 insert into {job} (
     rank, run_at, created_at, state, queue, task, tenant, args, blocked_on, expires_at,
-    timeout, retention, retry, dead_letter, key, lane, flow, parent_id, meta
+    timeout, retention, retry, dead_letter, key, append, lane, flow, parent_id, meta
 )
 select
     :rank, :run_at, :created_at, :state, :queue, :task, :tenant, value, :blocked_on, :expires_at,
-    :timeout, :retention, :retry, :dead_letter, :key, :lane, :flow, :parent_id, :meta
+    :timeout, :retention, :retry, :dead_letter, :key, :append, :lane, :flow, :parent_id, :meta
 from json_each(:arguments)
+
+-- name: insert_jobs
+insert into {job} (
+    created_at, rank, run_at, state, queue, task, tenant, blocked_on, expires_at, timeout, retention, retry,
+    dead_letter, key, append, lane, flow, parent_id, meta, args
+)
+select :created_at, * from rows(:jobs as
+    rank bigint, run_at real, state text, queue text, task text, tenant text, blocked_on text, expires_at real,
+    timeout real, retention real, retry text, dead_letter text, key text, append text, lane text, flow text,
+    parent_id bigint, meta text, args text)
+
+-- name: keys_in_use
+select json_group_array(number) from rows(:wanted as number bigint, tenant text, key text, idempotency_key text) given
+where exists (select 1 from {job} indexed by {job_by_key} where key = given.key and tenant = given.tenant)
+    or exists (select 1 from {job_key} where key = given.idempotency_key and kind = 'idempotency' and tenant = given.tenant)
+
+-- name: remember_keys
+insert into {job_key} (kind, tenant, key, job_id) select 'idempotency', * from rows(:keys as tenant text, key text, job_id bigint)
 
 -- name: last_id
 select last_insert_rowid()

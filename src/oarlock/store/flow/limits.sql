@@ -1,0 +1,39 @@
+-- name: limit_is_idle
+running = 0 and waiting_rank is null and override is null
+
+-- name: any_idle_limit
+select 1 from {limiter} where {@limit_is_idle} and idle_at between :since and {now} - :linger order by idle_at limit 1
+
+-- name: any_limit_in_use
+select 1 from {limiter} where running <> 0 order by changed_at limit 1
+
+-- name: limit_counts
+-- One statement, so that the counters, the running jobs and the releases on their way are of one moment.
+select 'counter', id, '', running from {limiter} where running <> 0
+union all
+select 'jobs', flow, tenant, count(*) from {job} where state = 'running' and flow like '{"limits":%' group by flow, tenant
+union all
+select 'release', subject, '', 0 from {hint} where kind = 'release'
+
+-- name: override_limit
+update {limiter} set override = :override where id = :id returning 1
+
+-- name: add_overridden_limit
+insert into {limiter} (id, override) values (:id, :override)
+
+-- name: limit_columns
+id, bound, override, running, (select min(job_id) from {line} where limit_id = named.id)
+
+-- name: limit_is_shown
+-- An idle limit keeps its row for a while, but is no longer in use.
+not ({@limit_is_idle} and idle_at <= {now})
+
+-- name: describe_limits
+select {@limit_columns}, (
+    select count(*) from {job}
+    where state = 'ready' and lane {among}(select id from {lane} where gate = named.id){once}
+)
+from (select *, {@separator_in_id} as cut from {limiter} where {@limit_is_shown}) named
+where substr(id, cut + 1, length(cast(:prefix as text))) = :prefix
+    and (:any_tenant or rtrim(substr(id, 1, cut), :separator) = :tenant)
+order by substr(id, 1, cut), id limit :count

@@ -1,0 +1,160 @@
+"""Limits on SQLite: their room, and opening the lanes that wait for them.
+
+The PostgreSQL twin of these rules is the migration's file 25_limits.sql.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+import msgspec
+
+from oarlock.model.limits import Bound, load_bound
+from oarlock.store.database import hints
+from oarlock.store.database.dialect import BETWEEN
+from oarlock.store.database.operation import Op, now, query
+from oarlock.store.flow import lanes
+from oarlock.store.flow.limits import Release, decode_releases
+from oarlock.store.sqlite.batches import json_rows, read_ranges
+
+MAX_OPENED = 250
+# How soon to look again, in case the lanes just opened leave the room unused.
+RECHECK_DELAY = 0.02
+UNLIMITED = 2**31
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Limiter(msgspec.Struct, array_like=True, gc=False):
+    """A row of `limiter`."""
+
+    id: str
+    bound: str | None = None
+    override: str | None = None
+    running: int = 0
+    changed_at: float = 0.0
+    waited_for: bool = False
+    # For a rate: [the latest time at which they may start, jobs], oldest first.
+    starts: list[list[float]] = []
+
+    @property
+    def in_force(self) -> Bound:
+        return (load_bound(self.bound) if self.bound else Bound("")).overridden(self.override)
+
+    def free_places(self, bound: Bound) -> int:
+        return (1 if bound.ordered else bound.concurrency or UNLIMITED) - self.running
+
+    def rate_room(self, bound: Bound, moment: float) -> tuple[int, float | None]:
+        """How many jobs the rate allows now and, if none, when it next allows one."""
+        if bound.rate is None or bound.per is None:
+            return UNLIMITED, None
+        room = bound.rate
+        for start_by, jobs in reversed(self.starts):
+            if start_by + bound.per <= moment:
+                break
+            room -= int(jobs)
+            if room <= 0:
+                return 0, start_by + bound.per
+        return room, None
+
+    def add_starts(self, jobs: int, start_by: float, per: float, moment: float, *, ample: bool) -> None:
+        """Times are rounded up to keep the list short: by 0.5% of the window, or by 6% while `ample`."""
+        starts = self.starts
+        if starts and starts[-1][0] >= start_by:
+            starts[-1][1] += jobs
+        else:
+            step = max(per / (16 if ample and len(starts) > 16 else 200), 1e-6)
+            starts.append([math.ceil(start_by / step) * step, jobs])
+        self.starts = [pair for pair in starts if pair[0] + per > moment]
+
+    def refund(self, jobs: float, claimed_at: float, per: float | None, moment: float) -> None:
+        """Once a window has passed since the claim, its entry may be gone, and later ones did start."""
+        if per is not None and claimed_at + per > moment:
+            for pair in self.starts:
+                if pair[0] >= claimed_at:
+                    refunded = min(jobs, pair[1])
+                    pair[1] -= refunded
+                    jobs -= refunded
+
+
+_decode_limiters = msgspec.json.Decoder(list[Limiter], strict=False).decode
+
+
+def load(ids: Collection[str]) -> Op[dict[str, Limiter]]:
+    """One for each id, whether or not it has a row yet."""
+    stored = _decode_limiters((yield query("read_limits", ids=list(ids)))[0][0]) if ids else []
+    found = {limiter.id: limiter for limiter in stored}
+    return {limit_id: found.get(limit_id) or Limiter(limit_id) for limit_id in ids}
+
+
+def save(limiters: Iterable[Limiter], moment: float) -> Op[None]:
+    changed = [
+        (
+            *(each.id, each.bound, each.running, 0 if each.waited_for else None),
+            _encode(each.starts).decode() if each.starts else None,
+            max(moment, each.starts[-1][0] + (each.in_force.per or 0)) if each.starts else moment,
+        )
+        for each in limiters
+    ]
+    if changed:
+        yield query("save_limits", limits=changed, now=moment)
+
+
+def wake(count: int) -> Op[bool]:
+    taken = yield query("take_limit_hints", count=count)
+    releases: list[Release] = []
+    for kind, subject in taken:
+        if kind == "release":
+            releases += decode_releases(subject)
+        else:
+            releases += [Release(limit_id, 0, 0, 0) for limit_id in subject.split(BETWEEN)]
+    yield from release(releases)
+    return len(taken) == count
+
+
+def release(releases: Collection[Release]) -> Op[None]:
+    """Give places back, and open as many of each limit's closed lanes as it has room for."""
+    freed: Counter[str] = Counter()
+    for each in releases:
+        freed[each.limit_id] += each.jobs
+    limiters = yield from load(freed)
+    moment = yield from now()
+    for limit_id, claimed_at, _, unstarted in releases:
+        if unstarted:
+            limiters[limit_id].refund(unstarted, claimed_at, limiters[limit_id].in_force.per, moment)
+    rooms, delays = [], {}
+    for limiter in limiters.values():
+        limiter.running -= freed[limiter.id]
+        if limiter.waited_for:
+            bound = limiter.in_force
+            room, free_at = limiter.rate_room(bound, moment)
+            if free_at is not None:
+                delays["limit", limiter.id] = free_at - moment
+            if (room := min(room, limiter.free_places(bound), MAX_OPENED)) > 0:
+                # The lanes opened last time have not used the room: they are empty, or no worker serves them.
+                is_unused = not freed[limiter.id] and limiter.changed_at < moment - 0.75 * RECHECK_DELAY
+                rooms.append((MAX_OPENED if is_unused else room, limiter))
+    if rooms:
+        delays |= yield from _open_lanes(rooms, moment)
+    yield from save(
+        [each for each in limiters.values() if each.bound or each.override or each.running > 0], moment
+    )
+    yield from hints.leave_timed(delays)
+
+
+def _open_lanes(rooms: list[tuple[int, Limiter]], moment: float) -> Op[dict[hints.Hint, float]]:
+    waiting = yield from read_ranges("closed_lanes", [(room + 1, limiter.id) for room, limiter in rooms])
+    opened, lines, delays = [], [], {}
+    for number, (room, limiter) in enumerate(rooms):
+        found = waiting.get(number, [])
+        opened += [rowid for *_, rowid in found[:room]]
+        limiter.waited_for = len(found) > room
+        if limiter.waited_for and limiter.in_force.ordered:
+            lines.append(limiter.id)  # only its head's lane can move, wherever that is among those that wait
+        elif limiter.waited_for:
+            delays["limit", limiter.id] = RECHECK_DELAY
+    if opened:
+        yield query("open_lanes", rowids=opened, now=moment)
+    if lines:
+        yield from lanes.announce([head for _, head, *_ in (yield from json_rows("line_heads", ids=lines))])
+    return delays
