@@ -83,7 +83,7 @@ def _plain_rates(bench: Bench) -> dict[str, float]:
             for label, (store, claimer, lease) in random.sample(list(sides.items()), len(sides)):
                 began = time.perf_counter()
                 outcomes = [Outcome(claim, "completed") for claim in claimer.claim(lease, BATCH)]
-                store.run(settling.complete_plain(outcomes), single=True)
+                store.run(settling.complete(outcomes), single=True)
                 seconds[label] += time.perf_counter() - began
     return {label: jobs / spent for label, spent in seconds.items()}
 

@@ -58,7 +58,7 @@ class Engine:
 
     def catch_up(self):
         for _ in range(20):
-            self._bystander.surveyor.look_around()
+            self._bystander.scanner.scan()
             if not sql(self.app, "select 1 from {hint} where at <= {now} limit 1"):
                 return
         raise AssertionError(f"hints keep coming: {sql(self.app, 'select kind, subject from {hint}')}")

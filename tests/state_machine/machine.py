@@ -15,6 +15,7 @@ from hypothesis.stateful import initialize, invariant, rule
 
 from oarlock import ClaimLost, DatabaseUnavailable, Workflow
 from oarlock.client import enqueue
+from oarlock.store.flow import limits
 from oarlock.store.jobs import leases, outcomes
 from oarlock.store.workflows import checkpoints
 from tests.state_machine import requests
@@ -30,7 +31,7 @@ WRITES = ["progress", "checkpoint", "complete", "outcome"]
 
 picks = st.integers(0, 30)
 several = st.lists(picks, min_size=1, max_size=3)
-endings = st.sampled_from(["complete", "error", "fail", "snooze", "release", "crash alone"])
+endings = st.sampled_from(["complete", "error", "fail", "snooze", "release", "hand back", "crash alone"])
 workers = st.integers(0, 2)
 
 
@@ -39,6 +40,8 @@ def chosen(among, numbers):
 
 
 class Machine(Pair):
+    has_been_crowded = False
+
     # Producers
 
     @initialize(batch=st.lists(requests.requests, min_size=3, max_size=6))
@@ -81,6 +84,19 @@ class Machine(Pair):
             self.work(["complete"], None)
             self.claim_all_that_can_run(0, 300)
 
+    @rule(kinds=st.lists(requests.unkeyed, min_size=1, max_size=3), count=st.sampled_from([5, 40, 300]))
+    def serve_hundreds_of_lanes(self, kinds, count):
+        """More lanes than a claim looks at are taken by groups in turn. Three workers share them."""
+        if len(self.model.jobs) > 40 or self.has_been_crowded:
+            return
+        self.has_been_crowded = True
+        self.enqueue([requests.in_own_lane(kinds[n % len(kinds)], n % 200) for n in range(240)])
+        for worker in range(3):
+            self.claim(worker, count, looks_first=True)
+        self.work(["complete", "complete", "hand back"], None)
+        self.work(["complete"], None)
+        self.delete_all(lambda job: job.request.get("group", "").startswith("own"))
+
     @rule(graph=requests.graphs)
     def start_a_workflow(self, graph):
         steps = {name: (after, self.with_args(request)) for name, (after, request) in graph.items()}
@@ -101,6 +117,7 @@ class Machine(Pair):
     def catch_up(self):
         self.engine.catch_up()
         self.model.catch_up()
+        assert self.engine.run(limits.miscounts()) == {}
         for job_id, info in self.compare().items():
             job = self.model.jobs[job_id]
             if job.state == "waiting":
@@ -255,9 +272,13 @@ class Machine(Pair):
 
     @rule(numbers=several)
     def delete(self, numbers):
-        jobs, count = self.operate(self.app.jobs.delete, numbers, lambda job: True)
+        jobs = chosen(self.model.where(lambda job: True), numbers)
+        self.delete_all(lambda job: job in jobs)
+
+    def delete_all(self, test):
+        jobs = self.model.where(test)
         idle = [job for job in jobs if job.state != "running"]
-        assert count == len(idle)
+        assert self.app.jobs.delete(ids=[job.id for job in jobs]) == len(idle)
         for job in idle:
             self.model.delete(job)
 
@@ -330,6 +351,7 @@ class Machine(Pair):
         for _ in range(ROUNDS):
             self.pass_time(200)
             self.engine.catch_up()
+            self.engine.run(limits.forget_idle(0))
             assert not worker.claimer.claim(worker.lease_id, 300)
             if (in_use := self.engine.tables_in_use()) == {"lease"}:
                 return

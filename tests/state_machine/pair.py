@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hypothesis.stateful import RuleBasedStateMachine
 
-from oarlock.model.claims import Failure, Outcome, Scope
+from oarlock.model.claims import UNSTARTED, Failure, Outcome, Scope
 from oarlock.model.json_options import from_plain
 from oarlock.store.fetching.claimer import Claimer
 from tests.state_machine.engine import EPOCH, Engine
@@ -45,6 +45,7 @@ def outcome_of(attempt, how, value):
         "expire": {"kind": "failed", "failure": ERROR, "reason": "expired"},
         "snooze": {"kind": "snoozed", "delay": value},
         "release": {"kind": "released"},
+        "hand back": {"kind": "released", "reason": UNSTARTED},
         "crash alone": {"kind": "crashed", "failure": ERROR, "reason": "alone"},
         "gather": {"kind": "suspended", "reason": "children"},
     }
@@ -106,7 +107,7 @@ class Pair(RuleBasedStateMachine):
 
     def take(self, worker, count, looks_first):
         if looks_first:
-            worker.claimer.surveyor.look_around()
+            worker.claimer.scanner.scan()
         claims = worker.claimer.claim(worker.lease_id, count)
         assert len(claims) <= count
         jobs = [self.model.jobs[claim.id] for claim in claims]

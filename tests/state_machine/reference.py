@@ -41,6 +41,7 @@ class Job:
     result: object = None
     progress: object = None
     replayed: bool = False
+    is_successor: bool = False
     # A workflow's steps, and the job of each one that was launched, or "done".
     steps: dict | None = None
     launched: dict = field(default_factory=dict)
@@ -90,12 +91,14 @@ class Model:
         return job
 
     def _holders(self, tenant, key):
-        """The key's job that is underway, and the one that waits."""
+        """The key's job that goes first, and the one that a new enqueue would meet."""
         holders = self.where(lambda job: key and job.live and (job.tenant, job.key) == (tenant, key))
         holders = [job for job in holders if job.state == "running" or not job.cancelling]
-        found = {job.underway: job for job in holders}
-        assert len(found) == len(holders)
-        return found.get(True), found.get(False)
+        holders.sort(key=lambda job: job.is_successor)
+        assert len(holders) <= 2
+        if len(holders) == 2:
+            return tuple(holders)
+        return (holders[0], None) if holders and holders[0].underway else (None, next(iter(holders), None))
 
     def enqueue(self, request, new_id):
         """Gives the job's id, and whether it is new."""
@@ -122,6 +125,7 @@ class Model:
         else:
             assert new_id not in self.jobs, f"job {new_id} should not have answered for {request}"
             job = self._add(new_id, request)
+            job.is_successor = bool(underway)
         if "throttle" in request:
             self._throttled[tenant, key] = (job.id, self.now + request["throttle"])
         return job
@@ -188,17 +192,17 @@ class Model:
         if sum(other.state == "running" for other in users) >= most:
             return False
         window = limit.get("per", 0) * rate_margin
-        return sum(at + window > self.now for at in self._starts[name]) < limit.get("rate", float("inf"))
+        return sum(at + window > self.now for at, _ in self._starts[name]) < limit.get("rate", float("inf"))
 
     def runnable(self):
         return self.where(lambda job: not self.obstacle(job, RATE_MARGIN))
 
     def start(self, job, holder, lease):
         assert not self.obstacle(job), f"job {job.id} was claimed in spite of: {self.obstacle(job)}"
-        job.state, job.holder, job.lease = "running", holder, lease
+        job.state, job.holder, job.lease, job.is_successor = "running", holder, lease, False
         job.attempts += 1
         for name in job.limits:
-            self._starts[name].append(self.now)
+            self._starts[name].append((self.now, holder))
 
     def held_by(self, holder):
         return next(iter(self.where(lambda job: job.holder is holder)), None)
@@ -207,6 +211,9 @@ class Model:
         """`value` is the result, the seconds of a snooze, or the id of the child to wait for."""
         if how not in ("complete", "error", "fail"):
             job.attempts -= 1
+        if how in ("hand back", "expire"):
+            for name in job.limits:
+                self._starts[name] = [start for start in self._starts[name] if start[1] is not job.holder]
         job.crashes += how in ("crash", "crash alone")
         job.lone_crashes += how == "crash alone"
         if job.cancelling:
@@ -230,10 +237,19 @@ class Model:
             job.run_at = self.now + value
         elif how == "gather":
             job.awaits, job.has_suspended, job.expires_at = value, True, None
-        if self._holders(job.tenant, job.key)[1] and not job.has_suspended:
+        successor = self._holders(job.tenant, job.key)[1]
+        if successor and not (job.has_suspended or how in ("release", "hand back")) and self._pass_items(job, successor):
             self._end(job, "cancelled", "superseded")
         else:
             job.state, job.holder, job.lease = "waiting", None, None
+
+    def _pass_items(self, job, successor):
+        """No appended item may vanish: a job that cannot pass them on is not superseded."""
+        if not (successor.request.get("append") or job.request.get("append")):
+            return True
+        if job.task == successor.task:
+            successor.args = successor.args | {"items": job.args["items"] + successor.args["items"]}
+        return job.task == successor.task
 
     def _end(self, job, state, reason=None):
         job.state, job.reason, job.finished_at = state, reason, self.now
@@ -265,11 +281,12 @@ class Model:
     def retry(self, jobs):
         """Gives how many will run again."""
         for job in sorted(jobs, key=lambda job: -job.id):
-            superseded = self._holders(job.tenant, job.key)[1]
+            underway, waiting = self._holders(job.tenant, job.key)
+            if waiting:
+                continue
+            job.is_successor = bool(underway)
             job.state, job.reason, job.run_at, job.progress = "waiting", None, self.now, None
             job.attempts = job.crashes = job.lone_crashes = 0
-            if superseded:
-                self._end(job, "cancelled", "superseded")
         return sum(job.live for job in jobs)
 
     def replay(self, job):

@@ -76,3 +76,8 @@ graphs = st.sampled_from(_SHAPES).flatmap(
         {name: st.tuples(st.just(after), unkeyed) for name, after in shape.items()}
     )
 )
+
+
+def in_own_lane(request, number):
+    own = {"name": f"own {number % 150}", "concurrency": 1}
+    return request | {"group": f"own {number}", "limits": [*request.get("limits", ()), own]}

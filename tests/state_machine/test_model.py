@@ -2,7 +2,7 @@
 
 The run is short, and the same every time. For a long one, with new histories or those of a seed:
 
-    OARLOCK_MODEL_EXAMPLES=1000 pytest tests/model [--hypothesis-seed=7]
+    OARLOCK_MODEL_EXAMPLES=1000 pytest tests/state_machine [--hypothesis-seed=7]
 """
 
 import math
@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from oarlock.store.fetching import rescanner
+from oarlock.store.fetching import scanner
 from tests.state_machine.engine import Engine
 from tests.state_machine.machine import Machine
 
@@ -21,8 +21,8 @@ EXAMPLES = int(os.environ.get("OARLOCK_MODEL_EXAMPLES", 0))
 
 @pytest.mark.timeout(0 if EXAMPLES else 300)
 def test_every_history_goes_as_the_model_says(app, monkeypatch):
-    # On a busy machine a claimer would survey on another thread, and no history could be repeated.
-    monkeypatch.setattr(rescanner, "CHEAP_SURVEY", math.inf)
+    # On a busy machine a claimer would scan on another thread, and no history could be repeated.
+    monkeypatch.setattr(scanner, "CHEAP_SCAN", math.inf)
     engine = Engine(app)
     run_state_machine_as_test(
         lambda: Machine(engine),

@@ -2,7 +2,7 @@
 
 from contextlib import closing, contextmanager
 
-from oarlock.store.jobs.positions import Sweep
+from oarlock.store.fetching.positions import Sweep
 
 from oarlock import App
 from oarlock.background import start_thread
@@ -44,7 +44,7 @@ def test_a_new_job_is_leased_while_rescans_are_too_slow_to_show_it(postgres_url,
             assert [lease(), lease()] == [[first.id], []]
             # As if an old snapshot kept a million dead rows.
             monkeypatch.setattr(Sweep, "rescan_due", lambda _: False)
-            monkeypatch.setattr("oarlock.store.fetching.rescanner.CHEAP_SURVEY", 0)
+            monkeypatch.setattr("oarlock.store.fetching.scanner.CHEAP_SCAN", 0)
             lease()  # a full survey that was under way is over by its answer
             second = app.enqueue("task")
             assert lease() == [second.id]

@@ -6,14 +6,13 @@ from contextlib import closing
 
 import psycopg
 import pytest
-from oarlock.store.flow.laps import Lap
 
 from oarlock import App, Limit
-from oarlock.model.claims import Failure, Outcome, Scope, Stream, Stretch
+from oarlock.model.claims import LOWEST_RANK, Failure, LaneRequest, Outcome, Scope, Stream
 from oarlock.store.database.operation import query
 from oarlock.store.fetching import maintenance
 from oarlock.store.fetching.claimer import Claimer
-from oarlock.store.flow import lane_claim
+from oarlock.store.flow import lanes, limits
 from oarlock.store.jobs import controls, leases, outcomes, results
 from oarlock.store.jobs.selection import Selection
 from oarlock.store.reports import job_search
@@ -21,6 +20,8 @@ from tests.support.helpers import advance_clock, sql
 
 CROWD = 10_000
 FEW = 10
+ANY_LABELS = lanes.label_filter(Scope())
+HEAD = Stream("default", "task", 0, 0, 0, 0, FEW)
 ROWS_READ = """
     select sum(pg_stat_get_xact_tuples_returned(c.oid)) from pg_class c
     where c.relnamespace = cast('{schema}' as regnamespace) and c.relkind in ('r', 'i')
@@ -54,14 +55,19 @@ def add_crowd(app):
     finished = app.enqueue_many([app.bind("finished")] * CROWD)
     archive = app._database.dialect.archive
     app._database.run(
-        archive([(job.id, 0, "null") for job in finished[::2]], "completed", None, plain_only=False)
+        archive([(job.id, 0, "null") for job in finished[::2]], "completed", None, completing=False)
     )
     app._database.run(
-        archive([(job.id, 0, "") for job in finished[1::2]], "failed", "expired", plain_only=False)
+        archive([(job.id, 0, "") for job in finished[1::2]], "failed", "expired", completing=False)
     )
     for options in ({}, {"delay": 86400, "expires": 10**6}, {"group": "g", "queue": "elsewhere"}):
         app.enqueue_many([app.bind("another", **options)] * CROWD)
     app.enqueue_many([app.bind("task", priority=-1)] * CROWD)
+
+
+def from_lanes(app, lease, count):
+    request = LaneRequest(lease, count, count, count, LOWEST_RANK, "", 0, 1, 1)
+    return app._database.dialect.claim_from_lanes(request, [Stream("default", "task", 0, 0, 0, 0, 33)], ANY_LABELS)
 
 
 def every_hot_operation(app):
@@ -79,33 +85,28 @@ def every_hot_operation(app):
     lease = app._database.run(leases.open_lease("remote", 10**6))
     put("put", 2 * FEW, retention=1)
     put("put keyed", 2, key="k", on_conflict="replace", delay=100, expires=200)
-    streams = [s for s in run("survey", dialect.survey(0, streams=True)).streams if s.task == "task"]
-    first = run("claim one stream", dialect.claim(lease, streams[:1], FEW))[1]
-    second = run("claim two streams", dialect.claim(lease, [*streams[:1], Stream("x", "y", 0, 0, 0)], FEW))[1]
+    head = next(s for s in run("scan", dialect.scan(0, Scope(), ANY_LABELS)).plain if s.task == "task")
+    head.depth = FEW
+    first = run("claim one stream", dialect.claim_plain(lease, [head], FEW)).claims
+    second = run("claim two streams", dialect.claim_plain(lease, [head, Stream("x", "y", 0, 0, 0, 0, FEW)], FEW)).claims
     assert len(first) == len(second) == FEW
     assert (
-        len(run("complete", outcomes.complete_plain([Outcome(claim, "completed") for claim in first]))) == FEW
+        len(run("complete", outcomes.complete([Outcome(claim, "completed") for claim in first]))) == FEW
     )
     run("fail", outcomes.settle([Outcome(claim, "error", failure=Failure("E", "")) for claim in second]))
 
     put("put limited", limits=[Limit("l", concurrency=FEW, rate=FEW)])
-    run("reconcile", maintenance.reconcile(0))
-    where = lane_claim.openness("default", Scope(), []) | {"rank": 0}
-    request = lane_claim.Request(lease, FEW, FEW, 0.1)
-    limited = run("claim from lanes", lane_claim.claim_from_lanes(request, where, lane_claim.Turn()))[0]
+    _, limited, _ = run("claim from lanes", from_lanes(app, lease, FEW))
     assert len(limited) == FEW
-    run("complete limited", outcomes.settle([Outcome(claim, "completed") for claim in limited]))
+    run("settle limited", outcomes.settle([Outcome(claim, "completed") for claim in limited]))
+    run("wake", limits.wake(0))
 
-    put("put for a lap", limits=[Limit("lap", concurrency=FEW // 2)])
-    run("announce", maintenance.reconcile(0))
-    first = app._database.run(lane_claim.claim_from_lanes(request, where, lane_claim.Turn()))[0]
-    run("complete in a lane", outcomes.complete_plain([Outcome(claim, "completed") for claim in first]))
-    run("wake", maintenance.reconcile(0))
-    [(lane,)] = sql(app, "select lane from {limit_lane} where limit_id = 'lap'")
-    sql(app, "update {limiter} set lap_concurrency = :n, lap_lane = :lane where id = 'lap'", n=FEW, lane=lane)
-    lapped = run("claim a lap", dialect.claim_lap(lease, where, Stretch(0, "", 1e12, FEW, FEW, 1))).claims
-    assert len(lapped) == FEW // 2
-    run("complete a lap", outcomes.complete_plain([Outcome(claim, "completed") for claim in lapped]))
+    put("put in line", limits=[Limit("line", ordered=True)])
+    put("put with a key", 1, key="own", group="g")
+    _, limited, _ = run("claim from a line", from_lanes(app, lease, FEW))
+    assert len(run("complete limited", outcomes.complete([Outcome(claim, "completed") for claim in limited]))) == 2
+    run("audit", limits.miscounts())
+    run("forget", limits.forget_idle(0))
 
     advance_clock(app, 300)
     for chore in (maintenance.expire, maintenance.promote, maintenance.prune, maintenance.reconcile):
@@ -136,27 +137,22 @@ def test_no_hot_operation_reads_the_crowd(app, statistics):
         sql(app, "analyze -- as they are now")
     app._database.tidy()  # as a worker does every second
     # Steps over the crowd's dead rows once.
-    Claimer(app._database, Scope(tasks=frozenset())).surveyor.look_around()
+    Claimer(app._database, Scope(tasks=frozenset())).scanner.scan()
     efforts = every_hot_operation(app)
     assert {name: cost for name, cost in efforts.items() if cost > CROWD / 5} == {}
     # The measure can tell: a statement that does read the crowd shows as such.
     assert effort(app, job_search.count(Selection({"task": "another"})))[1] > CROWD / 2
 
 
-def test_a_lap_reads_only_its_stretch_of_the_lanes(app):
-    app.enqueue_many(app.bind("task", limits=[Limit(str(n), concurrency=1)]) for n in range(CROWD // 5))
-    database = app._database
-    while database.run(maintenance.reconcile(0)):
-        pass
-    lease = database.run(leases.open_lease("remote", 10**6))
-    where = lane_claim.openness("default", Scope(), []) | {"rank": 0}
-    passed, reading = effort(app, database.dialect.claim_lap(lease, where, Stretch(0, "", 1e12, 2, 1, 1)))
-    turn = lane_claim.Turn(lap=Lap(1, 0, set_aside=passed.set_aside))
-    (claims, _), serving = effort(
-        app, lane_claim.claim_from_lanes(lane_claim.Request(lease, 2, 2, 0.1), where, turn)
+@pytest.mark.parametrize("groups", [1, CROWD])
+def test_a_claim_reads_only_a_few_of_many_lanes(app, groups):
+    app.enqueue_many(
+        app.bind("task", group=str(n % groups), limits=[Limit(str(n), concurrency=1)]) for n in range(CROWD)
     )
+    lease = app._database.run(leases.open_lease("remote", 10**6))
+    (_, claims, _), cost = effort(app, from_lanes(app, lease, 2))
     assert len(claims) == 2
-    assert max(reading, serving) < CROWD / 20
+    assert cost < CROWD / 10
 
 
 def test_sqlite_searches_its_large_tables_by_index(sqlite_url):
@@ -165,7 +161,7 @@ def test_sqlite_searches_its_large_tables_by_index(sqlite_url):
     dialect, connection = app._database.dialect, app._database.connect(30)
     hot = [
         "read_stream",
-        "peek_stream",
+        "jobs_of_streams",
         "mark_running",
         "next_stream",
         "archivable",
@@ -174,12 +170,12 @@ def test_sqlite_searches_its_large_tables_by_index(sqlite_url):
     ]
     for name in [
         *hot,
-        "take_jobs",
+        "read_chosen",
         "promote_due",
         "lock_expired",
         "lock_prunable",
-        "lock_lane_jobs",
-        "lane_heads",
+        "jobs_of_lanes",
+        "first_of_lanes",
     ]:
         text = dialect.statement(name).text["named"]
         plan = connection.raw.execute(
@@ -220,8 +216,8 @@ def test_a_resumed_claim_does_not_step_over_rows_that_a_snapshot_keeps(postgres_
         old.execute("select 1")
         claimer = Claimer(database, Scope())
         assert len(claimer.claim(lease, CROWD)) == CROWD
-        resumed = effort(app, database.dialect.claim(lease, claimer.surveyor.positions.streams(0), FEW))
-        from_head = effort(app, database.dialect.claim(lease, [Stream("default", "task", 0, 0, 0)], FEW))
+        resumed = effort(app, database.dialect.claim_plain(lease, claimer.scanner.plain.streams(0, FEW), FEW))
+        from_head = effort(app, database.dialect.claim_plain(lease, [HEAD], FEW))
     assert len(resumed[0][1]) == len(from_head[0][1]) == FEW
     assert resumed[1] < 10 * FEW < CROWD < from_head[1]
     app.close()
@@ -235,7 +231,7 @@ def test_claims_recover_when_a_snapshot_ends_though_nothing_vacuums(postgres_url
     lease = database.run(leases.open_lease("remote", 10**6))
 
     def rows_read_from_the_head():
-        claimed, cost = effort(app, database.dialect.claim(lease, [Stream("default", "task", 0, 0, 0)], FEW))
+        claimed, cost = effort(app, database.dialect.claim_plain(lease, [HEAD], FEW))
         assert len(claimed[1]) == FEW
         return cost
 
@@ -252,7 +248,7 @@ def test_claims_recover_when_a_snapshot_ends_though_nothing_vacuums(postgres_url
 def test_pruning_proceeds_in_batches(app):
     jobs = app.enqueue_many([app.bind("task", retention=1)] * (3 * maintenance.BATCH + 1))
     archive = app._database.dialect.archive
-    app._database.run(archive([(job.id, 0, "null") for job in jobs], "completed", None, plain_only=False))
+    app._database.run(archive([(job.id, 0, "null") for job in jobs], "completed", None, completing=False))
     advance_clock(app, 2)
     left = []
     while app._database.run(maintenance.prune(0)):

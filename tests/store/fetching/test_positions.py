@@ -13,7 +13,7 @@ from oarlock import App, Retry
 from oarlock.model.claims import Outcome, Scope
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.jobs import leases, positions
-from oarlock.store.jobs.outcomes import complete_plain, settle
+from oarlock.store.jobs.outcomes import complete, settle
 from tests.support.helpers import advance_clock, aeventually, sql
 
 
@@ -29,7 +29,7 @@ def snapshot_held(url):
 @pytest.mark.parametrize("cause", ["late commit", "retry", "handed back", "higher priority", "overdue"])
 def test_a_job_behind_the_position_is_claimed_while_the_backlog_lasts(postgres_url, monkeypatch, cause, held):
     if held:  # as if the dead rows had made rescans dear, which takes a million of them
-        monkeypatch.setattr("oarlock.store.fetching.rescanner.CHEAP_SURVEY", 0)
+        monkeypatch.setattr("oarlock.store.fetching.scanner.CHEAP_SCAN", 0)
     app = App(postgres_url)
     database = app._database
     lease = database.run(leases.open_lease("remote", 10**6))
@@ -58,7 +58,7 @@ def test_a_job_behind_the_position_is_claimed_while_the_backlog_lasts(postgres_u
             claims = claimer.claim(lease, 5)
             if job.id in [claim.id for claim in claims]:
                 break
-            database.run(complete_plain([Outcome(claim, "completed") for claim in claims]))
+            database.run(complete([Outcome(claim, "completed") for claim in claims]))
         else:
             pytest.fail("the job was passed over")
     app.close()

@@ -11,8 +11,8 @@ import pytest
 import oarlock
 from oarlock import App, Fail, InvalidJob, Limit, Retry
 from oarlock.model.claims import Outcome, Scope
-from oarlock.store.fetching import maintenance
 from oarlock.store.fetching.claimer import Claimer
+from oarlock.store.flow import limits
 from oarlock.store.jobs import leases, outcomes
 from tests.support.helpers import advance_clock, aeventually, drain, eventually, sql
 
@@ -168,7 +168,10 @@ def test_many_limits_drain_within_bounds_and_leave_nothing_behind(app):
     assert app.jobs.count(state="completed") == 1500
     assert 2 < most.pop("all") <= 50
     assert max(most.values()) <= 2
-    for table in ("lane", "limiter", "limit_lane", "hint"):
+    advance_clock(app, limits.LINGER + 1)
+    app._database.run(limits.wake(0))
+    app._database.run(limits.forget_idle(0))
+    for table in ("lane", "limiter", "hint"):
         assert sql(app, f"select count(*) from {{{table}}}") == [(0,)]
 
 
@@ -228,7 +231,7 @@ def test_a_closed_lane_that_is_locked_as_its_limit_frees_up_is_still_opened(post
         [claim] = Claimer(database, Scope()).claim(database.run(leases.open_lease("remote", 600)), 2)
         assert rival.execute("select gate from oarlock.lane for update").fetchall() == [("one",)]
         database.run(outcomes.settle([Outcome(claim, "completed")]))
-        database.run(maintenance.reconcile(0))
+        database.run(limits.wake(0))
         rival.commit()
         drain(app)
         assert second.info().state == "completed"

@@ -11,9 +11,9 @@ from urllib.parse import quote
 import pytest
 
 from oarlock import App, Limit
-from oarlock.model.claims import Outcome, Scope, Stretch
+from oarlock.model.claims import Outcome, Scope
 from oarlock.store.fetching.claimer import Claimer
-from oarlock.store.flow import lane_claim
+from oarlock.store.flow import limits
 from oarlock.store.jobs import leases
 from oarlock.store.jobs import outcomes as settling
 from tests.support.helpers import advance_clock, drain, eventually, sql
@@ -35,7 +35,7 @@ def claiming(app, count=CLAIM, **scope):
     lease = app._database.run(leases.open_lease("remote", 600))
 
     def claim():
-        claimer.surveyor.look_around()  # which it would otherwise do by the clock
+        claimer.scanner.scan()  # which it would otherwise do by the clock
         return claimer.claim(lease, count)
 
     return claim
@@ -43,7 +43,7 @@ def claiming(app, count=CLAIM, **scope):
 
 def complete(app, claims):
     outcomes = [Outcome(claim, "completed") for claim in claims]
-    assert len(app._database.run(settling.complete_plain(outcomes), single=True)) == len(claims)
+    assert len(app._database.run(settling.complete(outcomes), single=True)) == len(claims)
 
 
 def lane_of(claim):
@@ -60,19 +60,17 @@ def serve(app, claim, times):
 
 
 @pytest.fixture
-def lapping(app):
-    """Claims from lanes that are all in a lap."""
+def busy(app):
+    """Claims from more lanes than it can serve at once, and is part of the way round them."""
     fill(app, [f"old{n}" for n in range(LANES)], depth=12)
     claim = claiming(app)
     serve(app, claim, 12)
-    assert sql(app, "select count(lap_lane) from {limiter}") == [(LANES,)]
     return claim
 
 
 def test_every_lane_is_served_before_any_is_served_again(app):
     fill(app, [f"old{n}" for n in range(LANES)], depth=6)
     served = [lane_of(each) for each in serve(app, claiming(app), 16)]
-    # The lanes that a lap sets aside come one claim late.
     for times in (1, 2, 3):
         counts = Counter(served[: times * LANES + CLAIM])
         assert (len(counts), min(counts.values()), max(counts.values())) == (LANES, times, times + 1)
@@ -104,10 +102,7 @@ def test_new_lanes_do_not_put_off_the_old_ones_for_ever(app):
 
 
 def test_lanes_that_a_claim_had_no_room_for_go_first_in_the_next(app):
-    limits = [Limit(str(n), concurrency=3) for n in range(40)]
-    app.enqueue_many(
-        app.bind("task", {"lane": each.name}, limits=[each]) for _ in range(30) for each in limits
-    )
+    fill(app, [str(n) for n in range(40)], depth=30, concurrency=3)
     claim, served = claiming(app, count=100), Counter()
     for _ in range(8):
         claims = claim()
@@ -117,22 +112,24 @@ def test_lanes_that_a_claim_had_no_room_for_go_first_in_the_next(app):
     assert min(served.values()) > max(served.values()) / 2
 
 
-def test_a_lap_writes_no_lane_and_leaves_no_hint(app, lapping):
-    before = sorted(sql(app, "select * from {lane}"))
-    claims = lapping()
-    complete(app, claims)
+def test_quick_jobs_close_no_lane_and_leave_no_hint(app, busy):
+    claims = busy()
     assert len(claims) == CLAIM
-    assert (sorted(sql(app, "select * from {lane}")), sql(app, "select id from {hint}")) == (before, [])
+    assert sql(app, "select id from {lane} where gate is not null") == []
+    complete(app, claims)
+    assert sql(app, "select id from {hint}") == []
 
 
-def test_a_lap_ends_with_nothing_left_behind(app, lapping):
+def test_a_drain_leaves_nothing_behind(app, busy):
     app.task(name="task")(lambda lane: None)
     drain(app)
-    for table in ("job", "lane", "limiter", "limit_lane"):
+    advance_clock(app, limits.LINGER + 1)
+    app._database.run(limits.forget_idle(0))
+    for table in ("job", "lane", "limiter"):
         assert sql(app, f"select count(*) from {{{table}}}") == [(0,)]
 
 
-def test_a_lap_obeys_a_limit_that_is_changed(app):
+def test_a_limit_that_is_changed_is_obeyed(app):
     fill(app, [f"old{n}" for n in range(LANES)], depth=20, concurrency=2)
     claim = claiming(app, count=2 * CLAIM)
     serve(app, claim, 12)
@@ -145,15 +142,15 @@ def test_a_lap_obeys_a_limit_that_is_changed(app):
     assert max(each["old9"] for each in rounds) == 2
 
 
-def test_a_second_task_gets_its_turn_at_a_limit_in_a_lap(app, lapping):
+def test_a_second_task_gets_its_turn_at_a_busy_limit(app, busy):
     fill(app, ["old7"], depth=1, task="other", run_at=datetime(2000, 1, 1, tzinfo=UTC))
-    rounds = [[each.task for each in serve(app, lapping, 1) if lane_of(each) == "old7"] for _ in range(16)]
+    rounds = [[each.task for each in serve(app, busy, 1) if lane_of(each) == "old7"] for _ in range(16)]
     assert max(map(len, rounds)) == 1
     assert ["other"] in rounds
 
 
-def test_a_lane_that_waits_for_a_job_of_a_lap_is_woken_by_its_end(app, lapping):
-    held = lapping()
+def test_a_lane_that_waits_for_a_job_of_another_queue_is_woken_by_its_end(app, busy):
+    held = busy()
     fill(app, [lane_of(held[0])], depth=1, queue="other")
     other = claiming(app, queues=frozenset(["other"]))
     assert other() == []
@@ -163,48 +160,43 @@ def test_a_lane_that_waits_for_a_job_of_a_lap_is_woken_by_its_end(app, lapping):
 
 
 @pytest.mark.parametrize("options", [{"group": "g"}, {"priority": 1}])
-def test_a_group_or_a_higher_priority_interrupts_a_lap(app, lapping, options):
+def test_a_group_or_a_higher_priority_does_not_wait_for_the_round(app, busy, options):
     job = app.enqueue("task", **options)
-    assert job.id in [each.id for each in lapping()]
+    assert job.id in [each.id for each in busy()]
 
 
-def test_full_lanes_in_a_lap_do_not_keep_a_lower_priority_waiting(app, lapping, monkeypatch):
-    monkeypatch.setattr("oarlock.store.flow.laps.PATIENCE", 3600)
+def test_full_lanes_do_not_keep_a_lower_priority_waiting(app, busy):
     job = app.enqueue("task", priority=-1, labels=["in a lane"])
-    assert job.id in [each.id for _ in range(12) for each in lapping()]
+    assert job.id in [each.id for _ in range(12) for each in busy()]
 
 
-def test_a_lap_that_trails_another_takes_no_lower_priority(app, lapping, monkeypatch):
-    monkeypatch.setattr("oarlock.store.flow.laps.PATIENCE", 3600)
+def test_a_worker_that_trails_another_takes_no_lower_priority(app, busy):
     trailing = claiming(app)
     serve(app, trailing, 2)
     app.enqueue("task", priority=-1)
     for _ in range(4):  # from one place after another
-        held = lapping() + lapping()
+        held = busy() + busy()
         claims = trailing()
         assert {each.rank for each in claims} == {0}
         complete(app, held + claims)
 
 
-def test_lanes_that_empty_in_a_lap_let_no_lower_priority_in(app, lapping):
+def test_lanes_that_empty_let_no_lower_priority_in(app, busy):
     emptied = [job.id for job in app.jobs.list(state="ready", limit=2000) if job.args["lane"].endswith("7")]
     app.jobs.cancel(ids=emptied)
     app.enqueue("task", priority=-1)
-    assert {each.rank for each in serve(app, lapping, 8)} == {0}
+    assert {each.rank for each in serve(app, busy, 8)} == {0}
 
 
 @pytest.mark.unpooled
-def test_ordinary_claims_replace_laps_where_sessions_default_to_repeatable_read(postgres_url):
+def test_claims_work_where_sessions_default_to_repeatable_read(postgres_url):
     options = quote(r"-c default_transaction_isolation=repeatable\ read")
     with closing(App(f"{postgres_url}?options={options}")) as app:
         fill(app, [f"old{n}" for n in range(LANES)], depth=12)
         assert len(set(map(lane_of, serve(app, claiming(app), 8)))) == LANES
-        where = lane_claim.openness("default", Scope(), []) | {"rank": 0}
-        lap = app._database.dialect.claim_lap(0, where, Stretch(0, "", 1e12, CLAIM, 1, 1))
-        assert app._database.run(lap, single=True).lanes == 0
 
 
-def test_a_lap_passes_over_what_its_worker_may_not_take(app):
+def test_a_claim_passes_over_what_its_worker_may_not_take(app):
     fill(app, [f"ours{n}" for n in range(LANES)], depth=12, labels=["ours"])
     others = {
         "paused": {"tenant": "paused", "labels": ["ours"]},
@@ -215,14 +207,13 @@ def test_a_lap_passes_over_what_its_worker_may_not_take(app):
     for name, options in others.items():
         fill(app, [name], depth=12, **options)
     serve(app, claiming(app), 12)
-    assert sql(app, "select count(lap_lane) from {limiter}") == [(LANES + len(others),)]
     app.queues.pause("default", tenant="paused")
     scope = {"tasks": ["task"], "labels": ["ours"], "except_labels": ["theirs"]}
     claim = claiming(app, **{name: frozenset(values) for name, values in scope.items()})
     assert set(map(lane_of, serve(app, claim, 12))) == {f"ours{n}" for n in range(LANES)}
 
 
-def test_rival_laps_exceed_no_limit_and_strand_no_job(app):
+def test_rival_claims_exceed_no_limit_and_strand_no_job(app):
     names = [f"old{n}" for n in range(LANES)]
     fill(app, names, depth=12)
     fill(app, names[:3], depth=12, task="other")

@@ -28,7 +28,7 @@ def test_a_lane_that_a_frozen_worker_has_changed_holds_up_no_claim(postgres_url)
         database = app._database
         lease, claimer = database.run(leases.open_lease("remote", 3600)), Claimer(database, Scope())
         app.enqueue("task", group="some")
-        claimer.surveyor.look_around()
+        claimer.scanner.scan()
         threads.submit(database.run, freeze_while_serving_the_lane())
         try:
             assert frozen.wait(30)

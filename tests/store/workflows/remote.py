@@ -18,7 +18,7 @@ class Remote:
     def claim(self):
         """Every ready job, by its step's name, with the index if it is one of a fan-out."""
         claims = []
-        self._claimer.surveyor.look_around()
+        self._claimer.scanner.scan()
         while more := self._claimer.claim(self._lease, 1000):
             claims += more
         named = {_name(claim): claim for claim in claims}

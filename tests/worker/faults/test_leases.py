@@ -13,7 +13,7 @@ from oarlock.model.claims import Failure, Outcome, Scope
 from oarlock.store.database.operation import now
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.jobs.leases import Reaper, close, open_lease, renew
-from oarlock.store.jobs.outcomes import complete_plain, settle
+from oarlock.store.jobs.outcomes import complete, settle
 from tests.support.helpers import advance_clock, eventually
 
 LEASE = 2
@@ -129,7 +129,7 @@ def test_an_earlier_claim_is_refused_though_the_same_worker_holds_the_job_again(
     earlier = claim()
     database.run(settle([Outcome(earlier, "released")]))
     current = claim()
-    assert database.run(complete_plain([Outcome(earlier, "completed", '"old"')])) == []
+    assert database.run(complete([Outcome(earlier, "completed", '"old"')])) == []
     failure = Failure("ValueError", "old")
     for late in (
         Outcome(earlier, "completed", '"old"'),

@@ -151,11 +151,11 @@ def test_a_replace_that_rolls_back_does_not_cost_a_job_its_priority(postgres_url
     [job, _] = app.enqueue_many([urgent, app.bind("task", group="g")])
     app.enqueue_many([app.bind("task", priority=5)] * 40)
     claimer, lease = claimer_and_lease(app)
-    claimer.surveyor.look_around()
+    claimer.scanner.scan()
     with psycopg.connect(postgres_url) as open_transaction:
         app.enqueue_many([urgent], tx=open_transaction)
         claimer.claim(lease, 1)
         open_transaction.rollback()
     advance_clock(app, 1)
-    claimer.surveyor.look_around()
+    claimer.scanner.scan()
     assert [claim.id for claim in claimer.claim(lease, 1)] == [job.id]

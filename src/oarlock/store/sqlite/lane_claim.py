@@ -5,7 +5,6 @@ The PostgreSQL twin is the function `claim_from_lanes`.
 
 import math
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -24,8 +23,7 @@ MIN_BREADTH = 32
 MAX_EXACT_OFFERS = 256
 
 
-@dataclass(slots=True)
-class _Limit:
+class _Limit(msgspec.Struct):
     """A limit during one claim. Lanes may declare different bounds for it: `room` is that of `declared`."""
 
     limiter: Limiter
