@@ -34,7 +34,9 @@ async def timed(n: int) -> None:
 
 def work() -> None:
     command = Path(sys.executable).with_name("oarlock")
-    os.execv(command, [command, "worker", "benchmarks.drivers.oarlock_workloads:app", *OPTIONS.get("flags", [])])
+    os.execv(
+        command, [command, "worker", "benchmarks.drivers.oarlock_workloads:app", *OPTIONS.get("flags", [])]
+    )
 
 
 if __name__ == "__main__":

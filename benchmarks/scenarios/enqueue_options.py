@@ -51,7 +51,9 @@ def run(bench: Bench) -> Iterator[Measure]:
         yield Measure(
             f"Bulk enqueue, {BATCH:,} a call, {name}",
             "jobs/s",
-            bench.interleave({label: functools.partial(trial, system, each) for label, each in DECLARED.items()}),
+            bench.interleave(
+                {label: functools.partial(trial, system, each) for label, each in DECLARED.items()}
+            ),
             [Bar(1 / 3, [PLAIN], label) for label in HELD_TO_A_THIRD],
             note="Building the calls is included. The options are templates on the task.",
         )

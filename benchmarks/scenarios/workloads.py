@@ -52,7 +52,9 @@ def on_sqlite(bench: Bench, chosen: list[Workload] = WORKLOADS) -> Iterator[Meas
     jobs = bench.scaled(JOBS)
     with ExitStack() as stack:
         backlogs = {each.label: _backlog(bench, stack, SQLITE, each, jobs) for each in chosen}
-        rates = bench.interleave({label: functools.partial(_drain, SQLITE, each) for label, each in backlogs.items()})
+        rates = bench.interleave(
+            {label: functools.partial(_drain, SQLITE, each) for label, each in backlogs.items()}
+        )
     yield Measure(f"Drain {jobs:,} jobs, SQLite", "jobs/s", rates, [Bar(0.2, [PLAIN.label], COMBINED.label)])
 
 
@@ -62,7 +64,9 @@ def sleeping(bench: Bench) -> Iterator[Measure]:
         trials = {}
         for workload in (PLAIN, COMBINED):
             backlog = _backlog(bench, stack, POSTGRESQL, workload._replace(task=lambda n: "sleep"), jobs)
-            trials[workload.label] = functools.partial(_drain, POSTGRESQL, backlog, "--concurrency", str(SLOTS))
+            trials[workload.label] = functools.partial(
+                _drain, POSTGRESQL, backlog, "--concurrency", str(SLOTS)
+            )
         rates = bench.interleave(trials)
     yield Measure(
         f"Drain {jobs:,} jobs that sleep {1000 * SLEEP:g} ms in {SLOTS} slots, PostgreSQL",
@@ -85,12 +89,15 @@ def binding_rate(bench: Bench) -> Iterator[Measure]:
     with ExitStack() as stack:
         backlog = _backlog(bench, stack, POSTGRESQL, limited, jobs)
         [rounds] = bench.interleave({"oarlock": trial}).values()
-    # The first window's jobs start at once, so the rate is that at which each is followed by the next windows'.
+    # The first window's jobs start at once, so the rate is that at which each is followed by the next
+    # windows'.
     used = [RATE / _mean_gap(starts, RATE) for starts in rounds]
     most = [max(bisect.bisect_left(starts, at + 1) - n for n, at in enumerate(starts)) for starts in rounds]
     title = f"A rate of {RATE:,} a second under a backlog, four workers"
     yield Measure(f"{title}: used", "jobs/s", {"oarlock": used}, [Bar(0.95 * RATE)])
-    yield Measure(f"{title}: most starts in any second", "jobs", {"oarlock": most}, [Bar(RATE)], lower_is_better=True)
+    yield Measure(
+        f"{title}: most starts in any second", "jobs", {"oarlock": most}, [Bar(RATE)], lower_is_better=True
+    )
 
 
 def _mean_gap(starts: list[float], apart: int) -> float:
@@ -111,7 +118,12 @@ def _backlog(bench: Bench, stack: ExitStack, system: System, workload: Workload,
 
 
 def _drain(
-    system: System, template: Database, *flags: str, held: bool = False, processes: int = 1, starts: list[float] | None = None
+    system: System,
+    template: Database,
+    *flags: str,
+    held: bool = False,
+    processes: int = 1,
+    starts: list[float] | None = None,
 ) -> float:
     """Jobs a second, from the first claim to the last completion by the database's clock."""
     database = template.copy()
@@ -134,6 +146,8 @@ def _drain(
                 break
         if starts is not None:
             starts += [at / 1e6 for _, at in worker.reports()]
-        [(rate,)] = connection.execute(f"select count(*) / (max(finished_at) - min(started_at)) from {history}")
+        [(rate,)] = connection.execute(
+            f"select count(*) / (max(finished_at) - min(started_at)) from {history}"
+        )
     database.drop()
     return float(rate)

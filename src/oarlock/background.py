@@ -14,14 +14,36 @@ from oarlock.model.errors import DatabaseUnavailable
 T = TypeVar("T")
 log = logging.getLogger("oarlock")
 
+RESTART_PAUSE = 0.5
 OUTAGE_LOG_INTERVAL = 30.0
 _outage_logged_at = -OUTAGE_LOG_INTERVAL
 
 
 def start_thread(name: str, run: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=run, name=f"oarlock-{name}", daemon=True)
+    def logged() -> None:
+        try:
+            run()
+        except Exception:
+            log.exception("The %s thread has ended with an error", name)
+
+    thread = threading.Thread(target=logged, name=f"oarlock-{name}", daemon=True)
     thread.start()
     return thread
+
+
+def start_loop(name: str, run: Callable[[], object]) -> threading.Thread:
+    """For a thread that others depend on. If `run` raises, it is logged and called again."""
+
+    def until_it_returns() -> None:
+        while True:
+            try:
+                run()
+                return
+            except BaseException:
+                log.exception("The %s thread met an error, and starts again", name)
+                time.sleep(RESTART_PAUSE)
+
+    return start_thread(name, until_it_returns)
 
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:

@@ -117,6 +117,14 @@ def test_work_carries_on_where_it_stopped(old, new, move, file):
     assert (new.jobs.count(), dump(file)) == (count, before)
 
 
+# Where to resume an index, which SQLite has no need of. Their defaults start from its head.
+ONLY_ON_POSTGRESQL = {
+    *(("lane", column) for column in ("run_at", "job_id", "merged_at")),
+    *(("limiter", column) for column in ("version", "waiting_turn", "line_floor", "line_horizon")),
+    ("line", "joined_in"),
+}
+
+
 def test_no_table_or_column_is_left_behind(old, new, move, file, postgres_url):
     """Each table gets a row with a value of its own in every column, whatever tables there are."""
     new.migrate()
@@ -126,6 +134,7 @@ def test_no_table_or_column_is_left_behind(old, new, move, file, postgres_url):
         join information_schema.tables using (table_schema, table_name)
         where table_schema = 'oarlock' and table_type = 'BASE TABLE' and table_name <> 'migration'""",
     )
+    types = [row for row in types if row[:2] not in ONLY_ON_POSTGRESQL]
     samples = {"boolean": bool, "text": "é\t\\{}".format, "double precision": lambda n: n / 7, "bytea": bytes}
     rows = {}
     for number, (table, column, kind) in enumerate(types, 1):

@@ -351,7 +351,7 @@ class Machine(Pair):
         for _ in range(ROUNDS):
             self.pass_time(200)
             self.engine.catch_up()
-            self.engine.run(limits.forget_idle(0))
+            self.engine.run(limits.forget_idle())
             assert not worker.claimer.claim(worker.lease_id, 300)
             if (in_use := self.engine.tables_in_use()) == {"lease"}:
                 return

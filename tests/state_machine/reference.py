@@ -238,7 +238,11 @@ class Model:
         elif how == "gather":
             job.awaits, job.has_suspended, job.expires_at = value, True, None
         successor = self._holders(job.tenant, job.key)[1]
-        if successor and not (job.has_suspended or how in ("release", "hand back")) and self._pass_items(job, successor):
+        if (
+            successor
+            and not (job.has_suspended or how in ("release", "hand back"))
+            and self._pass_items(job, successor)
+        ):
             self._end(job, "cancelled", "superseded")
         else:
             job.state, job.holder, job.lease = "waiting", None, None

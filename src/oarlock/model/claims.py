@@ -119,9 +119,9 @@ class LaneReport(msgspec.Struct):
 
     # For each stream that has an open lane: its index, and the rank and opening time of the first.
     heads: list[tuple[int, int, float]]
-    # For each lane that it locked: the task, and how long its jobs may take to start if they are under a
-    # rate.
-    lanes: list[tuple[str, float | None]] = []
+    # For each lane that it locked: the task, how long its jobs may take to start if they are under a rate,
+    # and how many jobs its limits had room for.
+    lanes: list[tuple[str, float | None, int]] = []
     # The next request's `after_group` and `credit`, if the turn has moved.
     group: str | None = None
     credit: int = 0

@@ -1,5 +1,6 @@
 """A `Database` that runs every operation on a Django connection, inside any transaction that has open."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ class DjangoDatabase(Database):
         self.begin, self.begin_for_caller = own.begin, own.begin_for_caller
         self.django_alias = own.django_alias
         self.serves_a_worker = self._schema_checked = False
+        self._recheck_at = 0.0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own_if_reachable() if name in ("pool", "listener") else self._own, name)
@@ -68,20 +70,20 @@ class DjangoDatabase(Database):
         return await self.arun(make_op(), single=True)
 
     def ensure_schema(self, timeout: float = DEFAULT_TIMEOUT, *, caller_may_block: bool = False) -> None:
-        if not self._schema_checked:
-            self.check_schema(timeout, caller_may_block=caller_may_block)
+        if not self._schema_checked or time.monotonic() > self._recheck_at:
+            self.recheck_schema(timeout)
             self._schema_checked = True
 
     def check_schema(self, timeout: float, *, caller_may_block: bool) -> None:
-        if self._pending(None):
+        if self._pending():
             raise SchemaError(f"the schema in {self.label} is missing or old: run `manage.py migrate`")
 
-    def migrate(self, up_to: int | None = None) -> list[int]:
+    def migrate(self) -> list[int]:
         """Apply the pending migrations. Call it inside a transaction."""
-        due = self._pending(up_to)
+        due = self._pending()
         if due and self._own.remote:
             self._execute(self.dialect.expand(self.dialect.sources["await_migrations"]))
-            due = self._pending(up_to)  # another process may have come first
+            due = self._pending()  # another process may have come first
         for migration in due:
             # SQLite's driver takes one statement at a time.
             for script in [migration.script] if self._own.remote else _statements(migration.script):
@@ -90,7 +92,7 @@ class DjangoDatabase(Database):
 
     def undo_migrations(self) -> None:
         """Drop what the applied migrations created. Call it inside a transaction."""
-        pending = self._pending(None)
+        pending = self._pending()
         applied = [each for each in migrations.shipped(self.dialect) if each not in pending]
         for statement in migrations.undoing(applied):
             self._execute(statement)
@@ -115,9 +117,8 @@ class DjangoDatabase(Database):
             self.dialect.on_news(news)
         return result
 
-    def _pending(self, up_to: int | None) -> list[migrations.Migration]:
-        pending = self._unchecked(migrations.pending(migrations.shipped(self.dialect)))
-        return [migration for migration in pending if up_to is None or migration.version <= up_to]
+    def _pending(self) -> list[migrations.Migration]:
+        return self._unchecked(migrations.pending(migrations.shipped(self.dialect)))
 
     def _unchecked(self, op: Op[T]) -> T:
         caller = self._adapt(self._connection)

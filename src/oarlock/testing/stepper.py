@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from oarlock.app import App
-from oarlock.background import in_thread, start_thread
+from oarlock.background import in_thread, start_loop
 from oarlock.model.claims import Claim, Outcome
 from oarlock.store.database import clock
 from oarlock.store.database.operation import Op, T
@@ -80,7 +80,7 @@ class Stepper:
             stepper = cls(app, queues, lease, allow_errors=allow_errors)
             all_slots = list(set(stepper._all_slots.values()))
             watchdog = Watchdog(all_slots, lambda: None, lambda _: None, lambda: None)
-            start_thread("watchdog", watchdog.run)
+            start_loop("watchdog", watchdog.run)
             try:
                 yield stepper
             finally:

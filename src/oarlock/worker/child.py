@@ -14,6 +14,7 @@ import msgspec
 
 from oarlock.background import start_thread
 from oarlock.model.claims import Outcome
+from oarlock.model.errors import SchemaError
 from oarlock.telemetry.events import JobEvent
 from oarlock.telemetry.failures import describe
 from oarlock.worker import spawning
@@ -52,6 +53,8 @@ class Exiting(msgspec.Struct, tag=True):
 
 class StartupFailed(msgspec.Struct, tag=True):
     reason: str
+    # No later child of this version could do better.
+    fatal: bool = False
 
 
 Message = Ready | ReplacementRequest | Exiting | StartupFailed
@@ -110,6 +113,9 @@ def main() -> None:
     async def work() -> int:
         try:
             await worker._work(supervisor)
+        except SchemaError as error:
+            supervisor.send(StartupFailed(str(error), fatal=True))
+            return 1
         except Exception as error:
             log.exception("The worker cannot run")
             supervisor.send(StartupFailed(f"the worker cannot run: {describe(error)}"))

@@ -19,6 +19,8 @@ MAX_BATCH = 4000
 MAX_BATCH_BYTES = 16 * 1024 * 1024
 # The `Fetcher` pauses while more outcomes than this are unsaved.
 MAX_PENDING = 2 * MAX_BATCH
+MAX_LINGER = 0.05
+PLENTY = 100
 BUSY_PAUSE = 0.05
 ERROR_PAUSE = 0.5
 # A claim statement whose reply was lost may still commit for this long.
@@ -37,6 +39,7 @@ class Completer:
         self._database = database
         self._lease = lease
         self._on_saved = on_saved
+        self.count_waiting: Callable[[], int] = lambda: 0
         self._held: set[Claim] = set()
         self._claiming = threading.Lock()
         self._unconfirmed_until = 0.0
@@ -110,6 +113,7 @@ class Completer:
             if not self._pending and not self._sending:
                 self._wake.wait(BUSY_PAUSE if self._busy else None)
                 self._wake.clear()
+            self._linger()
             self._fill_batch()
             try:
                 self._save(self._sending)
@@ -119,6 +123,16 @@ class Completer:
                 if not isinstance(error, DatabaseUnavailable):
                     self._save_singly()
                 time.sleep(ERROR_PAUSE)
+
+    def _linger(self) -> None:
+        """While plenty of claims wait for a slot, no job needs what a save frees, and larger saves cost less."""
+        deadline = time.monotonic() + MAX_LINGER
+        while (
+            self.count_waiting() > PLENTY
+            and len(self._pending) < MAX_BATCH // 2
+            and time.monotonic() < deadline
+        ):
+            time.sleep(_TICK)
 
     def _fill_batch(self) -> None:
         if self._sending:

@@ -10,7 +10,7 @@ from oarlock.model.claims import Claim
 from oarlock.store.database.listener import POLL_INTERVAL, Backoff
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.worker.completer import Completer
-from oarlock.worker.slots import QUICK_JOB_SECONDS, Slots
+from oarlock.worker.slots import Slots
 
 MAX_CLAIM = 2000
 # Claim this many seconds' worth of quick jobs beyond the free slots.
@@ -18,6 +18,7 @@ PREFETCH_SECONDS = 0.1
 # Claims that wait longer for a slot are released, so that an idle worker can run them.
 MAX_SLOT_WAIT = 0.25
 HAND_BACK_WAIT = 2.0
+HELD_BACK_PAUSE = 0.05
 ERROR_PAUSE = 0.5
 # Every notification wakes every worker. After this many empty claims in a row, a fetcher leaves
 # EMPTY_CLAIM_GAP between claims, so that idle workers do not load the database.
@@ -75,7 +76,7 @@ class Fetcher:
         wanted = min(free_slots + prefetch - waiting, MAX_CLAIM)
         if self._completer.backed_up or not self._may_claim():
             slots.hand_back()
-            time.sleep(QUICK_JOB_SECONDS)
+            time.sleep(HELD_BACK_PAUSE)
         elif wanted <= 0 or waiting > slots.low_water:
             self._await_room()
         elif claims := self._claim(wanted, free_slots):

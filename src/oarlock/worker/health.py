@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import TYPE_CHECKING
 
-from oarlock.background import start_thread
+from oarlock.background import start_loop
 from oarlock.model.errors import ConfigurationError
 from oarlock.store.database.database import Database
 
@@ -35,7 +35,7 @@ class HealthServer(ThreadingTCPServer):
             raise ConfigurationError(f"cannot open the health port {port}: {error}") from None
         self.is_ready: Callable[[], bool] = lambda: False
         self.exporter: Exporter | None = None
-        start_thread("health", lambda: self.serve_forever(poll_interval=3600))
+        start_loop("health", lambda: self.serve_forever(poll_interval=3600))
 
     def watch(self, database: Database, is_ready: Callable[[], bool]) -> None:
         from oarlock.telemetry.prometheus import Exporter

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from oarlock.background import start_thread, suppress_and_log
+from oarlock.background import start_loop, suppress_and_log
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.operation import Op, now
 from oarlock.store.fetching import maintenance
@@ -15,9 +15,9 @@ from oarlock.worker.scheduler import Scheduler
 INTERVAL = 1.0
 # Maintenance with a backlog runs for only this share of the time, so that it does not slow claims.
 DUTY_CYCLE = 0.2
-# Limits' counters are audited this often, or less often if that would take more than this share of the time.
-AUDIT_INTERVAL = 5.0
-AUDIT_SHARE = 0.01
+# All limits are read this often, or less often if that would take more than this share of the time.
+FULL_SCAN_INTERVAL = 5.0
+FULL_SCAN_SHARE = 0.01
 
 
 class _MaintenanceTask:
@@ -39,14 +39,15 @@ class _MaintenanceTask:
         return more
 
 
-class _Audit:
-    def __init__(self) -> None:
+class _FullScan:
+    def __init__(self, do: Callable[[], Op[None]]) -> None:
+        self._do = do
         self._due = 0.0
 
     def run(self) -> Op[bool]:
         if (started := time.monotonic()) >= self._due:
-            yield from limits.audit()
-            self._due = started + max(AUDIT_INTERVAL, (time.monotonic() - started) / AUDIT_SHARE)
+            yield from self._do()
+            self._due = started + max(FULL_SCAN_INTERVAL, (time.monotonic() - started) / FULL_SCAN_SHARE)
         return False
 
 
@@ -54,18 +55,19 @@ class MaintenanceLoop:
     def __init__(self, database: Database, scheduler: Scheduler | None = None) -> None:
         self._database = database
         self._scheduler = scheduler or Scheduler(database)
-        self._tasks: list[_MaintenanceTask | _Audit] = [
-            *map(_MaintenanceTask, (maintenance.expire, maintenance.prune, limits.forget_idle)),
-            _Audit(),
+        self._tasks: list[_MaintenanceTask | _FullScan] = [
+            *map(_MaintenanceTask, (maintenance.expire, maintenance.prune)),
+            *map(_FullScan, (limits.audit, limits.forget_idle)),
         ]
         self._stopping = threading.Event()
+        self._scheduling: threading.Thread | None = None
 
     def stop(self) -> None:
         self._stopping.set()
 
     def run(self) -> None:
-        # The scheduler has its own thread, so that a long prune makes no schedule late.
-        start_thread("scheduler", lambda: self._scheduler.run(self._stopping))
+        if self._scheduling is None:  # a thread of its own, so that a long prune makes no schedule late
+            self._scheduling = start_loop("scheduler", lambda: self._scheduler.run(self._stopping))
         pause = 0.0
         while not self._stopping.wait(pause):
             started, more = time.monotonic(), False

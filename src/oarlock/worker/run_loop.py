@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
-from oarlock.background import start_thread, suppress_and_log
+from oarlock.background import start_loop, suppress_and_log
 from oarlock.model.claims import Outcome, Scope
+from oarlock.model.errors import SchemaError
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
 from oarlock.store.database.operation import column
 from oarlock.store.fetching.claimer import Claimer
@@ -38,6 +39,7 @@ UNWIND_SECONDS = 1.0
 FLUSH_SECONDS = 2.0
 CHECK_INTERVAL = 1.0
 DRAIN_CHECK_INTERVAL = 0.05
+SCHEMA_CHECK_INTERVAL = 3.0
 _TICK = 0.01
 
 
@@ -87,12 +89,15 @@ class RunLoop:
             for scope, slots in all_slots
         ]
         self._all_slots = [fetcher.slots for fetcher in self._fetchers]
+        self._completer.count_waiting = lambda: sum(len(slots.waiting) for slots in self._all_slots)
         self._check_now = threading.Event()
         self._closed = False
         self._ending = asyncio.Event()
         self._deadline = float("inf")
         self._stuck: set[RunningJob] = set()
+        self._schema_check_at = time.monotonic() + SCHEMA_CHECK_INTERVAL
         self.drained = False
+        self.fatal_error: SchemaError | None = None
 
     def stop(self, grace: float) -> None:
         """Stop claiming, and give running jobs `grace` seconds. Thread-safe; a second call can shorten it."""
@@ -113,9 +118,9 @@ class RunLoop:
             parts: list[MaintenanceLoop | Watchdog | Fetcher] = [maintenance_loop, watchdog, *self._fetchers]
             for part in parts:
                 stack.callback(part.stop)
-                start_thread(type(part).__name__.lower(), part.run)
-            start_thread("completer", self._completer.run)
-            start_thread("checks", self._run_checks)
+                start_loop(type(part).__name__.lower(), part.run)
+            start_loop("completer", self._completer.run)
+            start_loop("checks", self._run_checks)
             await self._ending.wait()
             await self._wind_down()
             return self._unsaved()
@@ -187,12 +192,22 @@ class RunLoop:
             self._check_now.wait(DRAIN_CHECK_INTERVAL if self._settings.drain else CHECK_INTERVAL)
             self._check_now.clear()
             with suppress_and_log("checking on jobs"):
+                self._check_schema()
                 self._completer.release_orphans()
                 self._stop_cancelled()
                 if self._settings.drain and not self._ending.is_set() and self._is_drained():
                     self.drained = True
                     self.stop(self._settings.grace)
             time.sleep(_TICK)  # SQLite's listener sets `_check_now` on every commit, which would spin
+
+    def _check_schema(self) -> None:
+        if time.monotonic() > self._schema_check_at:
+            self._schema_check_at = time.monotonic() + SCHEMA_CHECK_INTERVAL
+            try:
+                self._database.recheck_schema(BACKGROUND_TIMEOUT)
+            except SchemaError as error:
+                self.fatal_error = error
+                self.stop(0)
 
     def _stop_cancelled(self) -> None:
         if not self._completer.holds_nothing:

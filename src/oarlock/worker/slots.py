@@ -26,8 +26,11 @@ from oarlock.worker import attempt
 from oarlock.worker.isolation import Isolation
 from oarlock.worker.threads import ThreadPool
 
-# Only jobs shorter than this are worth claiming ahead of a free slot.
-QUICK_JOB_SECONDS = 0.05
+# Jobs shorter than this are claimed ahead of a free slot. Behind longer ones a claim would wait past
+# MAX_SLOT_WAIT.
+QUICK_JOB_SECONDS = 0.15
+# The watchdog blames a stall on a job that took longer than this.
+SLOW_JOB_SECONDS = 0.05
 # A claim that must start this soon to keep a rate limit goes before those that are already waiting.
 URGENT_SECONDS = 0.25
 # The event loop releases the GIL after this many quick jobs. It does so more often on SQLite, where
@@ -204,7 +207,7 @@ class Slots:
         outcome.seconds = monotonic() - job._started_at
         if outcome.seconds < QUICK_JOB_SECONDS:
             self.quick_finishes += 1  # only sizes the prefetch, so a lost update is harmless
-        else:
+        if outcome.seconds >= SLOW_JOB_SECONDS:
             self.last_slow = SlowJob(job, monotonic())
         self._report(outcome)
         self.running.discard(job)

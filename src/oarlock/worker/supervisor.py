@@ -17,7 +17,7 @@ from multiprocessing.connection import wait
 
 import msgspec
 
-from oarlock.background import start_thread
+from oarlock.background import start_loop
 from oarlock.model.errors import ConfigurationError
 from oarlock.tasks.registry import Registry
 from oarlock.telemetry.events import JobEvent, from_news
@@ -107,7 +107,7 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._count_signal)
-        start_thread("heartbeat", self._heartbeat.run)
+        start_loop("heartbeat", self._heartbeat.run)
         while self._wanted or self._children:
             self._start_children()
             connections = [each.connection for each in self._children if not each.connection.closed]
@@ -168,6 +168,9 @@ class Supervisor:
                     # Shutdown hooks get the grace period, unless `unsaved` outcomes are waiting for the exit.
                     grace = 0.0 if message.unsaved else self._start.settings.grace
                     each.kill_at = min(each.kill_at, time.monotonic() + grace + KILL_AFTER_SECONDS)
+                case child.StartupFailed(reason, fatal=True):
+                    self._fatal = reason
+                    self._stop_children(0.0)
                 case child.StartupFailed(reason):
                     each.startup_error = reason
         if exited:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from oarlock.background import start_thread
+from oarlock.background import start_loop
 
 
 class ThreadPool:
@@ -17,7 +17,7 @@ class ThreadPool:
         try:
             self._idle.pop()
         except IndexError:
-            start_thread("job", self._serve)
+            start_loop("job", self._serve)
         self._calls.put(call)
 
     def close(self) -> None:

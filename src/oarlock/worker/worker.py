@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Protocol, Self
 
-from oarlock.background import in_thread, log_retried_error, start_thread
+from oarlock.background import in_thread, log_retried_error, start_loop
 from oarlock.model.claims import Outcome
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
@@ -104,6 +104,8 @@ class Worker:
                 self._working.set()
                 unsaved = await run_loop.run()
                 await renewer.give_up(lease.id, unsaved, drained=run_loop.drained)
+                if run_loop.fatal_error:
+                    raise run_loop.fatal_error
                 if run_loop.drained or renewer.supervisor:  # a supervisor starts a new process instead
                     break
 
@@ -143,12 +145,12 @@ class Worker:
 @asynccontextmanager
 async def _recording(registry: Registry) -> AsyncIterator[Recorder]:
     recorder = Recorder(registry._client._database, registry._hooks.events)
-    metering = in_thread(recorder.meter.run)
+    metering = start_loop("meter", recorder.meter.run)
     try:
         yield recorder
     finally:
         recorder.meter.stop()
-        await asyncio.wait([metering], timeout=FLUSH_SECONDS)
+        await in_thread(lambda: metering.join(FLUSH_SECONDS))
 
 
 class _ThreadRenewer:
@@ -177,7 +179,7 @@ def _own_heartbeat(registry: Registry, settings: WorkerSettings) -> Iterator[Lea
         with database.pool.one_fewer():  # the heartbeat's connection counts against the pool's size
             heartbeat.run()
 
-    start_thread("heartbeat", run)
+    start_loop("heartbeat", run)
     try:
         yield _ThreadRenewer(heartbeat)
     finally:

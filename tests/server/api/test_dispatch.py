@@ -2,12 +2,11 @@
 
 from contextlib import closing, contextmanager
 
-from oarlock.store.fetching.positions import Sweep
-
 from oarlock import App
 from oarlock.background import start_thread
 from oarlock.model.claims import Scope
 from oarlock.server.api.dispatch import Deadlines, Dispatcher, Poll
+from oarlock.store.fetching.positions import Sweep
 
 
 @contextmanager

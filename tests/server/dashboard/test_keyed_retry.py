@@ -11,4 +11,4 @@ def test_a_retry_yields_to_the_job_that_waits_on_its_key(app, site):
     second = task.enqueue(2)
     site.post(f"/jobs/{first.id}/retry")
     drain(app)
-    assert (ran, first.info().reason, second.info().state) == ([2], "superseded", "completed")
+    assert (ran, first.info().reason, second.info().state) == ([2], "requested", "completed")

@@ -67,7 +67,9 @@ def add_crowd(app):
 
 def from_lanes(app, lease, count):
     request = LaneRequest(lease, count, count, count, LOWEST_RANK, "", 0, 1, 1)
-    return app._database.dialect.claim_from_lanes(request, [Stream("default", "task", 0, 0, 0, 0, 33)], ANY_LABELS)
+    return app._database.dialect.claim_from_lanes(
+        request, [Stream("default", "task", 0, 0, 0, 0, 33)], ANY_LABELS
+    )
 
 
 def every_hot_operation(app):
@@ -88,11 +90,11 @@ def every_hot_operation(app):
     head = next(s for s in run("scan", dialect.scan(0, Scope(), ANY_LABELS)).plain if s.task == "task")
     head.depth = FEW
     first = run("claim one stream", dialect.claim_plain(lease, [head], FEW)).claims
-    second = run("claim two streams", dialect.claim_plain(lease, [head, Stream("x", "y", 0, 0, 0, 0, FEW)], FEW)).claims
+    second = run(
+        "claim two streams", dialect.claim_plain(lease, [head, Stream("x", "y", 0, 0, 0, 0, FEW)], FEW)
+    ).claims
     assert len(first) == len(second) == FEW
-    assert (
-        len(run("complete", outcomes.complete([Outcome(claim, "completed") for claim in first]))) == FEW
-    )
+    assert len(run("complete", outcomes.complete([Outcome(claim, "completed") for claim in first]))) == FEW
     run("fail", outcomes.settle([Outcome(claim, "error", failure=Failure("E", "")) for claim in second]))
 
     put("put limited", limits=[Limit("l", concurrency=FEW, rate=FEW)])
@@ -101,12 +103,15 @@ def every_hot_operation(app):
     run("settle limited", outcomes.settle([Outcome(claim, "completed") for claim in limited]))
     run("wake", limits.wake(0))
 
-    put("put in line", limits=[Limit("line", ordered=True)])
+    put("put in line", 1, limits=[Limit("line", ordered=True)])
     put("put with a key", 1, key="own", group="g")
     _, limited, _ = run("claim from a line", from_lanes(app, lease, FEW))
-    assert len(run("complete limited", outcomes.complete([Outcome(claim, "completed") for claim in limited]))) == 2
+    assert (
+        len(run("complete limited", outcomes.complete([Outcome(claim, "completed") for claim in limited])))
+        == 2
+    )
     run("audit", limits.miscounts())
-    run("forget", limits.forget_idle(0))
+    run("forget", limits.forget_idle())
 
     advance_clock(app, 300)
     for chore in (maintenance.expire, maintenance.promote, maintenance.prune, maintenance.reconcile):

@@ -11,8 +11,9 @@ import pytest
 import oarlock
 from oarlock import App, Retry
 from oarlock.model.claims import Outcome, Scope
+from oarlock.store.fetching import positions
 from oarlock.store.fetching.claimer import Claimer
-from oarlock.store.jobs import leases, positions
+from oarlock.store.jobs import leases
 from oarlock.store.jobs.outcomes import complete, settle
 from tests.support.helpers import advance_clock, aeventually, sql
 

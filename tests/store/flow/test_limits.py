@@ -170,7 +170,7 @@ def test_many_limits_drain_within_bounds_and_leave_nothing_behind(app):
     assert max(most.values()) <= 2
     advance_clock(app, limits.LINGER + 1)
     app._database.run(limits.wake(0))
-    app._database.run(limits.forget_idle(0))
+    app._database.run(limits.forget_idle())
     for table in ("lane", "limiter", "hint"):
         assert sql(app, f"select count(*) from {{{table}}}") == [(0,)]
 

@@ -124,7 +124,7 @@ def test_a_drain_leaves_nothing_behind(app, busy):
     app.task(name="task")(lambda lane: None)
     drain(app)
     advance_clock(app, limits.LINGER + 1)
-    app._database.run(limits.forget_idle(0))
+    app._database.run(limits.forget_idle())
     for table in ("job", "lane", "limiter"):
         assert sql(app, f"select count(*) from {{{table}}}") == [(0,)]
 

@@ -17,7 +17,7 @@ from tests.support.helpers import aeventually, eventually
 
 
 def test_a_lane_that_a_frozen_worker_has_changed_holds_up_no_claim(postgres_url):
-    frozen, thaw = threading.Event(), threading.Event()
+    frozen, thaw, claimed = threading.Event(), threading.Event(), set()
 
     def freeze_while_serving_the_lane():
         yield query("set local idle_in_transaction_session_timeout = 0; update {lane} set turn_at = 0")
@@ -32,12 +32,13 @@ def test_a_lane_that_a_frozen_worker_has_changed_holds_up_no_claim(postgres_url)
         threads.submit(database.run, freeze_while_serving_the_lane())
         try:
             assert frozen.wait(30)
-            app.enqueue("task", group="some")  # which has the next claim announce that lane
-            plain = app.enqueue("task")
-            assert [claim.id for claim in eventually(lambda: claimer.claim(lease, 10))] == [plain.id]
+            later = {app.enqueue("task", group="some").id, app.enqueue("task").id}
+            eventually(
+                lambda: claimed.update(each.id for each in claimer.claim(lease, 10)) or claimed >= later
+            )
         finally:
             thaw.set()
-        assert len(eventually(lambda: claimer.claim(lease, 10))) == 2
+        eventually(lambda: claimed.update(each.id for each in claimer.claim(lease, 10)) or len(claimed) == 3)
 
 
 @pytest.mark.parametrize("limits", [None, [Limit("many", concurrency=10)]], ids=["plain", "limited"])

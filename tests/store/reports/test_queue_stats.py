@@ -22,7 +22,7 @@ def claim(app, count, queue):
 
 def fail(app, count, **options):
     ids = [(job.id, 0, "") for job in put(app, count, **options)]
-    app._database.run(app._database.dialect.archive(ids, "failed", "permanent", plain_only=False))
+    app._database.run(app._database.dialect.archive(ids, "failed", "permanent", completing=False))
 
 
 def counted(app, tenant=None, budget=depths.QUICK):

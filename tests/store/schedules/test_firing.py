@@ -306,10 +306,12 @@ def test_a_schedule_gone_bad_is_flagged_and_stops_nothing(app, tick, caplog, col
 def test_a_job_that_the_database_refuses_stops_no_other(app, tick):
     for name in ("good", "bad", "fine"):
         app.schedules.create(name, "@hourly", tick)
-    spec = '{"task": "tick", "priority": 1000000000000000000000}'
-    sql(app, "update {schedule} set spec = :spec where name = 'bad'", spec=spec)
+    app.schedules.update("bad", call=app.bind("refused"))
+    sql(app, "create unique index one_only on {job} (task) where task = 'refused'")
+    first = app.enqueue("refused")
     set_clock(app, START + HOUR)
     fire(app)
+    app.jobs.delete(ids=[first.id])
     assert hours(app) == [(1, False), (1, False)]
     assert app.schedules.get("bad").state == "broken"
     assert app.schedules.update("bad", call=tick).state == "active"

@@ -80,7 +80,7 @@ def test_a_claim_whose_answer_is_lost_strands_no_job(fragile, proxy):
     fragile.write(TASKS)
     fragile.open_gate("finish")
     job = fragile.app.enqueue("held", {"n": 7}, retry=Retry(attempts=1))
-    dropped = proxy.drop_reply_to(b'"task":"held"')
+    dropped = proxy.drop_reply_to(b'["default","held",')
     fragile.worker(url=proxy.url)
     assert job.result(30) == 7
     assert dropped.is_set()

@@ -10,7 +10,9 @@ from oarlock.contrib.django import app
 class MigrateTo(Operation):  # type: ignore[misc]
     """Ignores routers, as the OARLOCK setting names the database.
 
-    Reversing version 1 drops every table and job. Reversing a later version changes nothing.
+    It goes on to the newest version, because a project's data migration that depends on version 1 enqueues
+    with today's code. Reversing version 1 drops every table and job. Reversing a later version changes
+    nothing.
     """
 
     reduces_to_sql = False
@@ -26,7 +28,7 @@ class MigrateTo(Operation):  # type: ignore[misc]
 
     def database_forwards(self, label: str, editor: Any, *_: Any) -> None:
         if editor.connection.alias == app._alias:
-            app._current_handles().borrowed.migrate(self.version)
+            app._current_handles().borrowed.migrate()
 
     def database_backwards(self, label: str, editor: Any, *_: Any) -> None:
         if editor.connection.alias == app._alias and self.version == 1:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from oarlock.app import App
-from oarlock.background import start_thread
+from oarlock.background import start_loop
 from oarlock.client.job import Job
 from oarlock.model.call import Call
 from oarlock.model.errors import DatabaseUnavailable
@@ -83,7 +83,7 @@ class Service:
                 MaintenanceLoop(self.database),
             ]
             self._loops.append(self._recorder.meter)
-            self._threads = [start_thread(type(loop).__name__.lower(), loop.run) for loop in self._loops]
+            self._threads = [start_loop(type(loop).__name__.lower(), loop.run) for loop in self._loops]
 
     async def stop(self) -> None:
         """End long polls, event streams and upkeep. Other requests are still answered."""

@@ -7,10 +7,11 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
-from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable, InvalidJob
+from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable, InvalidJob, SchemaError
 from oarlock.model.findings import Finding
 from oarlock.store.database import callers
 from oarlock.store.database.callers import Caller
@@ -27,6 +28,8 @@ DEFAULT_TIMEOUT = 30.0
 # The timeout of background work, which is retried.
 BACKGROUND_TIMEOUT = 10.0
 KEY_WAIT_PAUSE = 0.2
+SCHEMA_RECHECK_INTERVAL = 30.0
+RECHECK_TIMEOUT = 1.0
 
 
 class DatabaseSettings(NamedTuple):
@@ -63,10 +66,11 @@ class Database(ABC):
         self.settings = settings
         self.serves_a_worker = False
         self._schema_checked = False
-        self._start_afresh()
+        self._recheck_at = 0.0
+        self._reset_process_state()
         _databases.add(self)
 
-    def _start_afresh(self) -> None:
+    def _reset_process_state(self) -> None:
         self.pool = Pool(self.connect, self.settings.pool_size)
         self.listener = self.make_listener()
         self._per_process: dict[object, Any] = {}
@@ -132,7 +136,7 @@ class Database(ABC):
             from asgiref.sync import sync_to_async
 
             return await sync_to_async(lambda: run(tx=tx))()
-        if not self._schema_checked:
+        if not self._schema_checked or time.monotonic() > self._recheck_at:
             await asyncio.to_thread(self.ensure_schema, timeout, caller_may_block=True)
         if async_tx := callers.async_sqlalchemy(tx):
             result: T = await async_tx.run_sync(lambda sync: run(tx=sync))
@@ -195,7 +199,19 @@ class Database(ABC):
             with self._schema_lock:
                 if not self._schema_checked:
                     self.check_schema(timeout, caller_may_block=caller_may_block)
-                    self._schema_checked = True
+                    self._schema_checked, self._recheck_at = True, time.monotonic() + SCHEMA_RECHECK_INTERVAL
+        elif time.monotonic() > self._recheck_at:
+            with suppress(DatabaseUnavailable):  # the caller's own connection may be sound
+                self.recheck_schema(min(timeout, RECHECK_TIMEOUT))
+
+    def recheck_schema(self, timeout: float) -> None:
+        """Raise `SchemaError`, from now on in every call, if a newer version has made this one too old."""
+        self._recheck_at = time.monotonic() + SCHEMA_RECHECK_INTERVAL
+        try:
+            self.check_schema(timeout, caller_may_block=True)
+        except SchemaError:
+            self._schema_checked = False
+            raise
 
     def _adapt(self, tx: Any) -> Caller:
         if self.django_alias and callers.is_django(tx) and tx.alias != self.django_alias:
@@ -229,7 +245,7 @@ def _close_in(pid: int, pool: Pool[Connection]) -> None:
 
 def _after_fork_in_child() -> None:
     for database in list(_databases):
-        database._start_afresh()
+        database._reset_process_state()
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from oarlock.background import start_loop
 from oarlock.model.errors import OarlockError
 from oarlock.store.database.operation import Topic
 
@@ -35,10 +36,10 @@ class Listener(ABC):
     def subscribed(self, topic: Topic, callback: Callable[[], None]) -> Iterator[None]:
         """The callback runs on the listener's thread and must not block."""
         with self._lock:
-            self._subscribers.append((topic, callback))
             if not self._running:
+                start_loop("listener", self._run)
                 self._running = True
-                threading.Thread(target=self._run, name="oarlock-listener", daemon=True).start()
+            self._subscribers.append((topic, callback))
         try:
             yield
         finally:

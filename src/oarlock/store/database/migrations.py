@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from functools import lru_cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,6 +30,7 @@ class Migration(NamedTuple):
     script: str
 
 
+@lru_cache(maxsize=8)
 def shipped(dialect: Dialect) -> list[Migration]:
     """Each migration is a folder of SQL files, which run in the order of their names."""
     migrations = []

@@ -7,6 +7,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from oarlock.background import start_loop
+
 T = TypeVar("T")
 
 IDLE_SECONDS = 30.0
@@ -29,7 +31,7 @@ class DaemonThreadPool:
         future = asyncio.get_running_loop().create_future()
         with self._lock:
             if self._spare <= 0 < self._may_start:
-                threading.Thread(target=self._serve, name="oarlock-database", daemon=True).start()
+                start_loop("database", self._serve)
                 self._may_start -= 1
             else:
                 self._spare -= 1

@@ -155,15 +155,17 @@ class Claimer:
             scanner.look_again_in(CONTENDED_PAUSE)
             return []
         for claim in claims:
-            claim.task, slack = report.lanes[claim.source]
+            claim.task, slack, _ = report.lanes[claim.source]
             claim.queue, claim.claimed_at, claim.in_lane = queue, now, True
             claim.start_by = slack and asked_at + slack
         if report.group is not None:
             turn.group, turn.credit = report.group, report.credit
         if report.lanes:
-            expected = min(1.25 * len(claims) / len(report.lanes), MAX_JOBS_PER_LANE)
+            # A quarter more than this time, in case the lanes have it and their limits allow it.
+            room = sum(max(room, 0) for _, _, room in report.lanes)
+            expected = min(min(1.25 * len(claims), room) / len(report.lanes), MAX_JOBS_PER_LANE)
             turn.jobs_per_lane = max(expected, turn.jobs_per_lane / 8, 1 / MAX_LANES)
-        if any(slack for _, slack in report.lanes):
+        if any(slack for _, slack, _ in report.lanes):
             self._slack = max(MIN_START_SLACK, 0.98 * self._slack)
 
         heads = {stream: (rank, opened_at, 0) for stream, rank, opened_at in report.heads}

@@ -23,6 +23,7 @@ BATCH = 1000
 # An idle limit keeps its row this long. Under an old snapshot, looking for a row that is gone would read
 # every version that it ever had.
 LINGER = 10.0
+MAX_FORGOTTEN = 500_000
 
 
 class Release(NamedTuple):
@@ -52,11 +53,10 @@ def wake(since: float) -> Op[bool]:
     return (yield from (yield from dialect()).wake_limits(since, BATCH))
 
 
-def forget_idle(since: float) -> Op[bool]:
-    period = {"since": since - LINGER, "linger": LINGER}
-    if not (yield query("any_idle_limit", **period)):  # so that an idle SQLite worker takes no write lock
-        return False
-    return len((yield query("forget_idle_limits", **period, count=BATCH))) == BATCH
+def forget_idle() -> Op[None]:
+    """Like `audit` it reads all of `limiter`, as an index for it would cost every claim and every finish."""
+    if (yield query("any_idle_limit", linger=LINGER)):  # so that an idle SQLite worker takes no write lock
+        yield query("forget_idle_limits", linger=LINGER, count=MAX_FORGOTTEN)
 
 
 def miscounts() -> Op[dict[str, int]]:

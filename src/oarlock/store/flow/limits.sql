@@ -2,10 +2,10 @@
 running = 0 and waiting_rank is null and override is null
 
 -- name: any_idle_limit
-select 1 from {limiter} where {@limit_is_idle} and idle_at between :since and {now} - :linger order by idle_at limit 1
+select 1 from {limiter} where {@limit_is_idle} and idle_at <= {now} - :linger limit 1
 
 -- name: any_limit_in_use
-select 1 from {limiter} where running <> 0 order by changed_at limit 1
+select 1 from {limiter} where running <> 0 limit 1
 
 -- name: limit_counts
 -- One statement, so that the counters, the running jobs and the releases on their way are of one moment.

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
+from oarlock.background import start_loop
 from oarlock.model.errors import DatabaseUnavailable, JobNotFound
 from oarlock.store.database.database import Database
 from oarlock.store.database.listener import Backoff
@@ -19,7 +20,7 @@ SHORTEST_GAP = 0.005
 
 class Waiters:
     def __init__(self, database: Database) -> None:
-        self._database = weakref.proxy(database)
+        self._database = weakref.ref(database)
         self._futures: dict[Future[Ended], int] = {}
         self._lock = threading.Lock()
         self._wake = threading.Event()
@@ -29,10 +30,10 @@ class Waiters:
     def watching(self, job_id: int) -> Iterator[Future[Ended]]:
         future: Future[Ended] = Future()
         with self._lock:
-            self._futures[future] = job_id
             if not self._running:
+                start_loop("waiters", self._run)
                 self._running = True
-                threading.Thread(target=self._run, name="oarlock-waiters", daemon=True).start()
+            self._futures[future] = job_id
         self._wake.set()
         try:
             yield future
@@ -42,20 +43,22 @@ class Waiters:
 
     def _run(self) -> None:
         backoff = Backoff()
-        with self._database.listener.subscribed("ended", self._wake.set):
+        if (database := self._database()) is None:
+            return
+        with database.listener.subscribed("ended", self._wake.set):
             while True:
                 with self._lock:
                     if not (futures := dict(self._futures)):
                         self._running = False
                         return
-                self._resolve(futures)
+                self._resolve(database, futures)
                 time.sleep(SHORTEST_GAP)
                 backoff.wait(self._wake)
 
-    def _resolve(self, futures: dict[Future[Ended], int]) -> None:
+    def _resolve(self, database: Database, futures: dict[Future[Ended], int]) -> None:
         answers: dict[Future[Ended], Ended | Exception | None]
         try:
-            found = self._database.run(results.endings_of(set(futures.values())))
+            found = database.run(results.endings_of(set(futures.values())))
             answers = {future: found.get(job_id, JobNotFound(job_id)) for future, job_id in futures.items()}
         except DatabaseUnavailable:
             return  # waiters outlast an outage, up to their own timeouts

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from oarlock.background import start_thread
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.model.records import QueueInfo
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
@@ -57,7 +58,7 @@ class QueueStats:
                 self._cache.popitem(last=False)
         if cached.last and time.monotonic() < cached.usable_until:
             if time.monotonic() > cached.fresh_until and cached.counting.acquire(blocking=False):
-                threading.Thread(target=self._recount, args=(cached, tenant), daemon=True).start()
+                start_thread("recount", lambda: self._recount(cached, tenant))
             return cached.last
         with cached.counting:
             if cached.last and time.monotonic() < cached.usable_until:

@@ -37,9 +37,9 @@ class SQLite(Database):
         self.begin = self.begin_for_caller = dialect.statement("begin")
         super().__init__(dialect, f"sqlite:///{quote(str(path))}", f"sqlite:///{path}", settings)
 
-    def _start_afresh(self) -> None:
+    def _reset_process_state(self) -> None:
         self._writer = threading.Lock()
-        super()._start_afresh()
+        super()._reset_process_state()
 
     def connect(self, timeout: float) -> SQLiteConnection:
         return SQLiteConnection(self.path, self._writer, timeout)

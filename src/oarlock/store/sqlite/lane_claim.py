@@ -72,7 +72,7 @@ def claim(
     yield from _move_lanes(lanes, headless, held, moment, report, crowded=crowded)
     yield from _count_starts(held, moment, report)
     report.has_more |= crowded or request.rank_limit < LOWEST_RANK
-    report.lanes = [(lane.task, lane.slack) for lane in lanes]
+    report.lanes = [(lane.task, lane.slack, lane.room) for lane in lanes]
     return moment, claims, report
 
 
@@ -186,15 +186,17 @@ def _depths(wanted: int, lanes: list[_Lane]) -> list[int]:
     if wanted * len(with_room) <= MAX_EXACT_OFFERS:
         return [lane.room for lane in lanes]
     best = min(lane.rank for lane in with_room)
-    in_group = Counter(lane.group for lane in with_room if lane.rank == best)
-    total = sum(lane.weight / in_group[lane.group] for lane in with_room if lane.rank == best)
-    few = min(math.ceil(wanted / len(with_room)), 4)
-    return [
-        min(lane.room, math.ceil(wanted * lane.weight / in_group[lane.group] / total - 1e-6))
-        if lane.rank == best and lane.room > 0
-        else min(lane.room, few)
-        for lane in lanes
-    ]
+    in_rank = Counter(lane.rank for lane in with_room)
+    in_group = Counter((lane.rank, lane.group) for lane in with_room)
+    weights: Counter[int] = Counter()
+    for (rank, _), weight in {(lane.rank, lane.group): lane.weight for lane in with_room}.items():
+        weights[rank] += weight
+
+    def depth(lane: _Lane) -> int:
+        jobs = wanted if lane.rank == best else in_rank[lane.rank] * min(wanted / len(with_room), 4)
+        return math.ceil(jobs * lane.weight / in_group[lane.rank, lane.group] / weights[lane.rank] - 1e-6)
+
+    return [min(lane.room, depth(lane)) if lane.room > 0 else 0 for lane in lanes]
 
 
 def _deal(

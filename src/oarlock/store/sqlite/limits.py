@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 
 import msgspec
 
+from oarlock.model.claims import LOWEST_RANK
 from oarlock.model.limits import Bound, load_bound
 from oarlock.store.database import hints
 from oarlock.store.database.dialect import BETWEEN
@@ -90,7 +91,7 @@ def load(ids: Collection[str]) -> Op[dict[str, Limiter]]:
 def save(limiters: Iterable[Limiter], moment: float) -> Op[None]:
     changed = [
         (
-            *(each.id, each.bound, each.running, 0 if each.waited_for else None),
+            *(each.id, each.bound, each.running, -LOWEST_RANK if each.waited_for else None),
             _encode(each.starts).decode() if each.starts else None,
             max(moment, each.starts[-1][0] + (each.in_force.per or 0)) if each.starts else moment,
         )

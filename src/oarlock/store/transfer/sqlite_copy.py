@@ -191,6 +191,7 @@ def copy(snapshot: Snapshot, target: Database, progress: Callable[[int, int], No
         _check_target(snapshot, target, execute)
         execute(f"delete from {{{OVERWRITTEN}}}")
         moved = snapshot.scan(write, progress)
+        execute("add_key_rows")
         for table, column, sequence in execute("own_columns"):
             if sequence and table in snapshot.columns and (last := snapshot.last_id(table, column)):
                 execute("advance_sequence", name=sequence, last=last)

@@ -20,10 +20,8 @@ select cast(pg_advisory_xact_lock(hashtext('oarlock limit audit of {schema}')) a
 
 -- name: forget_idle_limits
 delete from {limiter} where ctid = any(array(
-    select ctid from {limiter} where {@limit_is_idle} and idle_at between :since and {now} - :linger
-    order by idle_at limit :count {lock_or_skip}
+    select ctid from {limiter} where {@limit_is_idle} and idle_at <= {now} - :linger limit :count {lock_or_skip}
 ))
-returning 1
 
 -- name: separator_in_id
 strpos(id, chr(31))

@@ -21,3 +21,8 @@ select setval(cast(cast(:name as text) as regclass), greatest(:last, pg_sequence
 
 -- name: record_move
 update {imported} set version = :digest, job_id = :last_job where origin = :origin and name = :name
+
+-- name: add_key_rows
+-- SQLite keeps no row for a key that a job holds, and `take_keys` needs one.
+insert into {job_key} (tenant, kind, key, job_id)
+select distinct tenant, 'key', key, 0 from {job} where key is not null on conflict do nothing

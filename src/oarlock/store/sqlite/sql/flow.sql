@@ -47,14 +47,17 @@ with recursive found (name, n) as (
 select json_group_array(name) from found where name is not null
 
 -- name: lanes_as_json
-json_group_array(json_array(found.id, rank, task, tenant, group_name, flow))
+json_group_array(json_array(id, rank, task, tenant, group_name, flow))
 
 -- name: lanes_of_groups
-select {@lanes_as_json} from json_each(:groups) given cross join {lane} found
-where found.rowid in (select rowid from {@lanes_at_rank} and group_name = given.value order by opened_at limit :depth)
+select {@lanes_as_json} from (
+    select found.* from json_each(:groups) given cross join {lane} found
+    where found.rowid in (select rowid from {@lanes_at_rank} and group_name = given.value order by opened_at limit :depth)
+    order by opened_at
+)
 
 -- name: read_lanes
-select {@lanes_as_json} from {lane} found where rowid in bigint[:rowids]
+select {@lanes_as_json} from (select * from {lane} where rowid in bigint[:rowids] order by opened_at)
 
 -- name: jobs_of_lanes
 select json_group_array(json_array(
@@ -118,15 +121,10 @@ select bound, override from {limiter} where id = :id {lock}
 -- name: lock_audit
 select 1 {lock}
 
--- name: any_limit_in_use
-select 1 from {limiter} where running <> 0 limit 1
-
 -- name: forget_idle_limits
 delete from {limiter} where id in (
-    select id from {limiter} where {@limit_is_idle} and idle_at between :since and {now} - :linger
-    order by idle_at limit :count
+    select id from {limiter} where {@limit_is_idle} and idle_at <= {now} - :linger limit :count
 )
-returning 1
 
 -- name: separator_in_id
 instr(id, char(31))

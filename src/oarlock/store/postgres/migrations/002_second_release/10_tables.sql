@@ -29,15 +29,13 @@ alter table {limiter}
     add waiting_rank bigint default -2147483648, add waiting_turn double precision default 0,
     add line_floor bigint, add line_horizon bigint,
     replica identity full, reset (fillfactor);
-alter table {limiter} alter waiting_rank drop default, alter waiting_turn drop default;
+alter table {limiter} alter waiting_rank drop default;
 create index limiter_by_id on {limiter} (id, version desc);
 update {limiter} set running = used.jobs
 from (
     select limit_id, count(*) as jobs from {job} j join {limit_lane} using (lane) where j.state = 'running' group by 1
 ) used
 where id = used.limit_id;
-create index limiter_in_use on {limiter} (changed_at) where running <> 0;
-create index limiter_idle on {limiter} (idle_at) where running = 0 and waiting_rank is null and override is null;
 drop table {limit_lane};
 
 alter table {line} add joined_in bigint;

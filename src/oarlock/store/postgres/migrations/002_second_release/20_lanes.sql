@@ -159,14 +159,17 @@ declare
     lanes {held_lane}[];
 begin
     markers := markers || array(
-        select other.ctid from (select id, min(merged_at) as since from {lane} where ctid = any(markers) group by id) own,
+        select other.ctid from (
+            -- Without `offset 0` the planner would read all of `lane_by_id`, to spare itself a sort.
+            select id, min(merged_at) as since from (select * from {lane} where ctid = any(markers) offset 0) locked group by id
+        ) own,
         lateral (select ctid from {lane} where id = own.id and opened_at >= own.since for update skip locked) other
         limit cardinality(markers) + 5000
     );
     with held as materialized (
-        select ctid, *, row_number() over (partition by id order by rank, run_at, job_id) as place,
+        select *, row_number() over (partition by id order by rank, run_at, job_id) as place,
             lead(true) over (partition by id order by rank, run_at, job_id) as merged
-        from {lane} where ctid = any(markers)
+        from (select ctid, * from {lane} where ctid = any(markers) offset 0) locked
     ), duplicates as (
         delete from {lane} where ctid = any(array(select ctid from held where place > 1))
     )
@@ -177,7 +180,7 @@ begin
             dense_rank() over (order by group_name < after_group, group_name),
             merged is not null or opened_at < stale_before
         )::{held_lane}
-        from held where place = 1
+        from held where place = 1 order by opened_at
     ) into lanes;
     return lanes;
 end $$;

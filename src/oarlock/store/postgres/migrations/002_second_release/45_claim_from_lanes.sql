@@ -16,14 +16,15 @@ create function {lock_offers}(
 ) language plpgsql as $$
 begin
     with open as (
-        select l.*, min(rank) over () as best, count(*) over () as lanes, count(*) over (partition by rank, turn) as in_group
+        select l.*, min(rank) over () as best, count(*) over () as lanes, count(*) over (partition by rank) as in_rank,
+            weight::float8 / count(*) over (partition by rank, turn) as share
         from unnest(lanes) with ordinality l where rooms[l.ordinality] > 0
     ), deep as materialized (
-        select *, least(rooms[ordinality], case
-            when r.wanted * open.lanes <= 256 then r.wanted
-            when rank > best then least(ceil(r.wanted::float8 / open.lanes), 4)
-            else ceil(r.wanted::float8 * weight / in_group / sum(weight::float8 / in_group) filter (where rank = best) over () - 1e-6)
-        end)::integer as depth
+        -- The best rank may fill the claim. A worse one offers a few jobs for each of its lanes.
+        select *, least(rooms[ordinality], case when r.wanted * open.lanes <= 256 then r.wanted else ceil(
+            case when rank = best then r.wanted else in_rank * least(r.wanted::float8 / open.lanes, 4) end
+            * share / sum(share) over (partition by rank) - 1e-6
+        ) end)::integer as depth
         from open
     ), offers as materialized (
         select l.ordinality::integer as n, l.turn, l.weight, l.group_name = r.after_group as resumes, j.*,
@@ -354,7 +355,7 @@ begin
 
     report := json_strip_nulls(json_build_object(
         'heads', picked.heads, 'group', r.after_group, 'credit', r.credit, 'has_more', has_more, 'reranked', reranked,
-        'lanes', array(select json_build_array(task, lane_slack[ordinality]) from unnest(lanes) with ordinality),
+        'lanes', array(select json_build_array(task, lane_slack[ordinality], rooms[ordinality]) from unnest(lanes) with ordinality),
         'refused', offers.refused, 'wake_at', least((select min(at) from unnest(wake_at) at), case when rests then moment + 0.25 end)
     ));
 end $$;

@@ -3,21 +3,16 @@
 -- `holds` is the job's key, or its flow.
 create type {ended_job} as (id bigint, tenant text, holds text);
 
--- Deletes the rows of keys that no job has any more. The others get a hint, which starts their successors: says
--- whether there were any.
+-- Deletes the rows of keys that these jobs were the last to take. Any other key may have a successor, and gets a
+-- hint that starts it: says whether there were any.
 create function {free_keys}(jobs {ended_job}[]) returns boolean language plpgsql as $$
-declare
-    locked tid[] := array(
-        select (select ctid from {job_key} where key = holds and kind = 'key' and tenant = ended.tenant for update skip locked)
-        from unnest(jobs) ended
-    );
 begin
-    -- A statement of its own, so that it sees a successor that the lock's last holder committed.
     with judged as materialized (
-        select ended.*, case when (select true from {job} where key = holds and tenant = ended.tenant limit 1) is null
-            then locked[ended.ordinality]
-        end as unused
-        from unnest(jobs) with ordinality ended
+        select ended.*, (
+            select ctid from {job_key}
+            where key = holds and kind = 'key' and tenant = ended.tenant and job_id + 0 = ended.id for update skip locked
+        ) as unused
+        from unnest(jobs) ended
     ), freed as (
         delete from {job_key} where ctid = any(array(select unused from judged))
     )

@@ -37,12 +37,11 @@ create table {limiter} (
     running integer not null default 0,
     changed_at real not null default 0,
     idle_at real not null default 0,
-    -- Not null if a lane may be closed on this limit.
+    -- The best of ranks if a lane may be closed on this limit, or else null.
     waiting_rank integer
 ) without rowid;
-create index {limiter_idle} on {limiter} (idle_at) where running = 0 and waiting_rank is null and override is null;
 insert into {limiter} (id, bound, override, starts, running, waiting_rank)
-select id, declared, override, starts, coalesce(jobs, 0), 0 from {old_limiter} left join (
+select id, declared, override, starts, coalesce(jobs, 0), -2147483648 from {old_limiter} left join (
     select limit_id, count(*) as jobs from {job} join {limit_lane} using (lane) where state = 'running' group by 1
 ) on limit_id = id;
 drop table {old_limiter};
