@@ -1,4 +1,4 @@
-"""An Oarlock worker for the backlogs of `benchmarks.workloads`. The option `flags` goes to its command line."""
+"""A worker for the backlogs of `benchmarks.workloads`. The option `flags` goes to its command line."""
 
 import asyncio
 import os

@@ -73,6 +73,9 @@ def _behind_blocked(bench: Bench) -> Iterator[Measure]:
     for kind in KINDS:
         delays = {label: [each[kind] for each in trials] for label, trials in found.items()}
         yield delay_measure(f"Enqueue to start of a {kind}", delays, 50, bars)
+    plain, limited = KINDS
+    idle = {kind: [each[kind] for each in found[IDLE]] for kind in KINDS}
+    yield delay_measure("Enqueue to start on an idle worker", idle, 50, [Bar(1.5, [plain], limited)])
 
 
 def _behind_a_group(bench: Bench) -> Iterator[Measure]:

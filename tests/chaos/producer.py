@@ -30,6 +30,8 @@ OTHER_BACKLOG = 600
 # Jobs are enqueued no further than this many faults ahead of their share.
 FAULTS_AHEAD = 5
 POISON_ROUND = 20
+LANES = 150
+MANY_LANES_EVERY = 8
 QUEUES = ("default", "red", "blue", "remote")
 HTTP_CONFIG = {"max_retries": 1000, "retry_delay_secs": 0}
 
@@ -78,6 +80,7 @@ class Producer:
     def _use_every_feature(self) -> None:
         self._rounds += 1
         features = [
+            self._many_lanes,
             *(self._limits, self._rates, self._lines, self._keys, self._batches, self._retries),
             *(self._transactions, self._payments, self._graph, self._saga, self._over_http, self._pause),
         ]
@@ -121,6 +124,21 @@ class Producer:
 
     def _sometimes(self, chance: float) -> int:
         return int(self._random.random() < chance)
+
+    def _many_lanes(self) -> None:
+        """More lanes than one claim looks at, each job with a key, a group, its group's limit and a shared
+        rate.
+        """
+        rate, rate_guard = self._limit("wide", rate=500, per=1, shared=True)
+        own = [self._limit(f"customer{n}", concurrency=1)[0] for n in range(LANES)]
+
+        def bind(tag: int) -> Call[Any]:
+            limit = own[tag % LANES]
+            options = {"key": f"order {tag}", "group": limit.name, "labels": [f"user {tag}"]}
+            return work.using(tenant=self._tenant, limits=[limit, rate], **options).bind(tag)
+
+        if self._rounds % MANY_LANES_EVERY == 1:
+            self._enqueue("limited", 2 * LANES, bind, [rate_guard])
 
     def _limits(self) -> None:
         pool, pool_guard = self._limit("pool", concurrency=3, shared=True)

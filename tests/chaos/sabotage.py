@@ -32,9 +32,16 @@ SABOTAGES = {
     "fence": Sabotage("store/jobs/*.py", r"job\.claim == claim\.number", "True"),
     # Only PostgreSQL has this lock. SQLite has one writer.
     "limit-lock": Sabotage(
-        "store/**/*.sql", r"(from \{limiter\} where id in text\[:ids\]) \{lock_or_skip\}", r"\1", SLOW_CLAIMS
+        "store/postgres/migrations/002_*/*.sql",
+        r"(order by version desc limit 1) for update\b(?! nowait)",
+        r"\1",
+        SLOW_CLAIMS,
     ),
-    "wake-up": Sabotage("store/jobs/finalize.py", r'\("child_ended", ', '("limit", '),
+    "wake-up": Sabotage(
+        "store/fetching/maintenance.py",
+        r'(?<="child_ended", )(graphs|suspensions)\.\w+',
+        "finalize.adopt_orphans",
+    ),
 }
 
 

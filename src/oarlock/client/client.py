@@ -146,7 +146,7 @@ class Client:
 
     def _make_call(self, task: str, stored: str, options: Options) -> Call[Any]:
         """App overrides this to apply the declaration of a task that it has."""
-        return Call(Settings().overridden(options).spec(task, {}), stored)
+        return Call(Settings().overridden(options).spec(task), stored)
 
     def _send(self, calls: Iterable[Call[R]], tx: object, *, advance: bool = False) -> list[Job[R]]:
         pieces, keyed = enqueue.in_pieces(calls)

@@ -112,7 +112,7 @@ def _convert(job: _Job) -> ImportedJob:
         "labels": job.flags,
         **(serial_queue(job.queue) if job.queue is not None else {}),
     }
-    spec = Settings().overridden(options).spec(checks.name("its task", job.task), {})
+    spec = Settings().overridden(options).spec(checks.name("its task", job.task))
     notes = {"revision": job.revision, "updated_at": job.updated_at, "wrapped": not is_object(job.payload)}
     meta = {"imported": {"from": ORIGIN, "id": job.id}, "graphile": notes}
     return ImportedJob(

@@ -168,7 +168,7 @@ def _convert(job: _Job, data: str | None, output: str | None) -> ImportedJob:
         options.setdefault("key", name_or_digest(job.key))
     if job.source_id:  # a dead-letter copy takes no key or limit from a policy
         options = job.defaults() | {"queue": job.name}
-    spec = Settings().overridden(options).spec(job.name, {})
+    spec = Settings().overridden(options).spec(job.name)
     about = {"from": ORIGIN, "id": job.id, "singleton_key": job.singleton_key, "source": job.source_name}
     ended: Any = job.state if job.state in ("failed", "cancelled") else None
     # An attempt that its worker never finished is not counted.
@@ -226,7 +226,7 @@ def _import_schedules(source: Source, importer: Importer, queues: Mapping[str, B
         with importer.leaving_behind_errors(f"schedule {name}"):
             given = schedule.options or {}
             options = _send_options(queues[schedule.name], given)
-            call: Call[Any] = Call(Settings().overridden(options).spec(schedule.name, {}), _arguments(data))
+            call: Call[Any] = Call(Settings().overridden(options).spec(schedule.name), _arguments(data))
             catch_up = "latest" if given.get("missed") == "once" else "none"
             timing = {"tz": schedule.timezone or "UTC", "catch_up": catch_up}
             definition = define(name, _rule(schedule, given.get("precision")), call, timing)

@@ -5,6 +5,7 @@ import re
 import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, Literal, TypedDict, get_args
 
 import msgspec
@@ -69,7 +70,9 @@ def _expires(option: str, value: object) -> float | datetime:
 
 
 def _items(option: str, value: object, most: int) -> list[Any]:
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+    if not isinstance(value, list) and (
+        isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable)
+    ):
         raise checks.refuse(option, "a list", value)
     items = list(value)
     if len(items) > most:
@@ -81,6 +84,11 @@ def _limits(option: str, value: object) -> tuple[Bound, ...]:
     limits = _items(option, value, MAX_LIMITS)
     if not all(isinstance(limit, Limit) for limit in limits):
         raise checks.refuse(option, "a list of Limit", value)
+    return _bounds(*limits)
+
+
+@lru_cache(maxsize=4096)
+def _bounds(*limits: Limit) -> tuple[Bound, ...]:
     if len({limit.name for limit in limits}) < len(limits):
         raise InvalidJob("two limits have the same name: give one Limit both bounds")
     if sum(limit.ordered for limit in limits) > 1:
@@ -140,6 +148,8 @@ _EXCLUSIVE = [
     ("debounce", "on_conflict"),
 ]
 _FIELD = re.compile(r"([^\W\d]\w*)(?:\.\w+|\[[^\]]+\])*")
+_OF_FLOW = {"limits": (), "group": "", "weight": 1, "labels": ()}
+_OF_META = ("executor", "secret")
 _TEMPLATED = ("key", "idempotency_key", "group", "tenant", "labels", "limits")
 
 
@@ -155,7 +165,7 @@ class Settings:
     """Checked options. Those named in `templates` are still to be filled in from the arguments."""
 
     def __init__(self, values: Mapping[str, Any] | None = None, templates: Iterable[str] = ()) -> None:
-        self.values = dict(values or {})
+        self.values = values or {}
         self.templates = frozenset(templates)
 
     def overridden(self, options: Mapping[str, object]) -> "Settings":
@@ -163,12 +173,13 @@ class Settings:
         values = self.values | given
         if given.get("delay") is not None or given.get("run_at") is not None:
             values |= {"delay": given.get("delay"), "run_at": given.get("run_at")}
-        for option, needed in _NEEDS.items():
-            if needed in given and given[needed] is None and option not in given:
-                values[option] = given[option] = None
-        values = {option: value for option, value in values.items() if value is not None}
+        if None in values.values():
+            for option, needed in _NEEDS.items():
+                if needed in given and given[needed] is None and option not in given:
+                    values[option] = given[option] = None
+            values = {option: value for option, value in values.items() if value is not None}
         _check_combination(values)
-        return Settings(values, self.templates - given.keys())
+        return Settings(values, self.templates and self.templates - given.keys())
 
     def as_templates(self, accepts: Callable[[str], bool]) -> "Settings":
         """The same settings, with braces standing for the arguments that `accepts` knows."""
@@ -180,37 +191,77 @@ class Settings:
                     templates.add(option)
         return Settings(self.values, templates)
 
-    def spec(self, task: str, arguments: Mapping[str, Any]) -> Spec:
+    def spec(self, task: str) -> Spec:
+        """The Spec as it stands, with any templates not filled in."""
         values = dict(self.values)
-        for option in self.templates:
-            values[option] = _fill(option, values[option], arguments)
-        flow = Flow(
-            limits=tuple(sorted(values.pop("limits", ()), key=lambda bound: bound.name)),
-            group=values.pop("group", ""),
-            weight=values.pop("weight", 1),
-            labels=tuple(sorted(set(values.pop("labels", ())))),
-        )
-        for bound in flow.limits:
-            if bound.ordered:
-                values["line"] = bound.identity(values.get("tenant", ""))
+        if not values.keys().isdisjoint(_OF_FLOW):
+            parts = [values.pop(option, default) for option, default in _OF_FLOW.items()]
+            values["flow"], values["line"] = _stored_flow(values.get("tenant", ""), *parts)
         if isinstance(values.get("expires"), datetime):
             values["expires_at"] = values.pop("expires").timestamp()
-        if meta := {
-            option: value for option in ("executor", "secret") if (value := values.pop(option, None))
-        }:
-            values["meta"] = codec.encode(meta)
+        if not values.keys().isdisjoint(_OF_META):
+            meta = {option: value for option in _OF_META if (value := values.pop(option, None))}
+            values["meta"] = codec.encode(meta) if meta else None
         if "debounce" in values:
             values |= {"on_conflict": "replace", "delay": values.pop("debounce")}
-        return Spec(task=task, flow=dump_flow(flow), **values)
+        return Spec(task=task, **values)
+
+
+class SpecTemplate:
+    """Makes each job's Spec from its arguments, redoing only the fields that depend on them."""
+
+    def __init__(self, settings: Settings, task: str) -> None:
+        self._values = settings.values
+        self._spec = settings.spec(task)
+        self._keys = [option for option in ("key", "idempotency_key") if option in settings.templates]
+        self._of_flow = sorted(settings.templates.difference(self._keys))
+        self._texts = [(option, text) for option in self._of_flow for text in _texts(self._values[option])]
+        self._with_flow = lru_cache(maxsize=4096)(self._spec_with_flow)
+
+    def fill(self, arguments: Mapping[str, Any]) -> Spec:
+        spec = self._spec
+        if self._texts:
+            spec = self._with_flow(*[_fill(option, text, arguments) for option, text in self._texts])
+        for option in self._keys:
+            key = checks.key(option, _fill(option, self._values[option], arguments))
+            spec = msgspec.structs.replace(spec, **{option: key})
+        return spec
+
+    def _spec_with_flow(self, *texts: str) -> Spec:
+        filled, values = iter(texts), dict(self._values)
+        for option in self._of_flow:
+            names = tuple(checks.name(option, next(filled)) for _ in _texts(values[option]))
+            if option == "limits":
+                pairs = zip(values[option], names, strict=True)
+                values[option] = tuple(msgspec.structs.replace(bound, name=name) for bound, name in pairs)
+            else:
+                values[option] = names if option == "labels" else names[0]
+        return Settings(values).spec(self._spec.task)
+
+
+@lru_cache(maxsize=4096)
+def _stored_flow(
+    tenant: str, limits: tuple[Bound, ...], group: str, weight: int, labels: tuple[str, ...]
+) -> tuple[str | None, str | None]:
+    """A Spec's `flow` and `line`."""
+    flow = Flow(
+        tuple(sorted(limits, key=lambda bound: bound.name)), group, weight, tuple(sorted(set(labels)))
+    )
+    return dump_flow(flow), next((bound.identity(tenant) for bound in limits if bound.ordered), None)
+
+
+@lru_cache(maxsize=256)
+def _check_names(*options: str) -> None:
+    for option, needed in _NEEDS.items():
+        if option in options and needed not in options:
+            raise InvalidJob(f"{option} has no meaning without {needed}")
+    for one, other in _EXCLUSIVE:
+        if one in options and other in options:
+            raise InvalidJob(f"{one} and {other} cannot be combined")
 
 
 def _check_combination(values: Mapping[str, Any]) -> None:
-    for option, needed in _NEEDS.items():
-        if option in values and needed not in values:
-            raise InvalidJob(f"{option} has no meaning without {needed}")
-    for one, other in _EXCLUSIVE:
-        if one in values and other in values:
-            raise InvalidJob(f"{one} and {other} cannot be combined")
+    _check_names(*values)
     replaces = "debounce" in values or values.get("on_conflict", "skip") != "skip"
     if "append" in values and not replaces:
         raise InvalidJob("append needs debounce, or on_conflict='replace' or 'preserve_run_at'")
@@ -252,13 +303,8 @@ def _check_template(option: str, template: str, accepts: Callable[[str], bool]) 
         _check_template(option, format_spec or "", accepts)
 
 
-def _fill(option: str, value: Any, arguments: Mapping[str, Any]) -> Any:
-    if isinstance(value, tuple):
-        return tuple(_fill(option, item, arguments) for item in value)
-    if isinstance(value, Bound):
-        return msgspec.structs.replace(value, name=_fill(option, value.name, arguments))
+def _fill(option: str, template: str, arguments: Mapping[str, Any]) -> str:
     try:
-        text = value.format_map(arguments)
+        return template.format_map(arguments)
     except (LookupError, AttributeError, TypeError, ValueError) as error:
-        raise InvalidJob(f"the {option} template {value!r} cannot be filled in: {error!r}") from None
-    return checks.key(option, text) if option.endswith("key") else checks.name(option, text)
+        raise InvalidJob(f"the {option} template {template!r} cannot be filled in: {error!r}") from None

@@ -14,7 +14,7 @@ from oarlock.client.job import Job
 from oarlock.model import checks
 from oarlock.model.call import Call
 from oarlock.model.errors import InvalidJob
-from oarlock.model.options import Options, Settings
+from oarlock.model.options import Options, Settings, SpecTemplate
 from oarlock.model.signature import Signature
 from oarlock.tasks.hooks import Hooks
 
@@ -74,7 +74,7 @@ class Task(Generic[P, R, Returned]):
     def using(self, *, tx: object = None, **options: Unpack[Options]) -> "Task[P, R, Returned]":
         """The same task with other options. With `tx`, it enqueues inside that transaction."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self))
+        other.__dict__ = vars(self).copy()
         if tx is not None:
             other._tx = tx
         if options:
@@ -101,13 +101,13 @@ class Task(Generic[P, R, Returned]):
             raise InvalidJob(f"{self.name} must be defined at the top level of a module to run in a process")
         if (field := settings.values.get("append")) and not self._signature.accepts(field):
             raise InvalidJob(f"append names {field!r}, which is no parameter of {self.name}")
-        for field in settings.values.get("secret", ()):
+        for field in (secret := settings.values.get("secret", ())):
             if not self._signature.accepts(field):
                 raise InvalidJob(f"secret names {field!r}, which is no parameter of {self.name}")
-        if not self._signature.secret <= (secret := set(settings.values.get("secret", ()))):
-            settings = settings.overridden({"secret": sorted(self._signature.secret | secret)})
+        if not self._signature.secret.issubset(secret):
+            settings = settings.overridden({"secret": sorted(self._signature.secret.union(secret))})
         self._settings = settings
-        self._fixed_spec = None if settings.templates else settings.spec(self.name, {})
+        self._spec = SpecTemplate(settings, self.name) if settings.templates else settings.spec(self.name)
 
     def _fits_in_template(self, field: str) -> bool:
         if field in self._signature.secret:
@@ -125,7 +125,8 @@ class Task(Generic[P, R, Returned]):
         )
 
     def _call_stored(self, stored: str, arguments: dict[str, Any]) -> Call[R]:
-        spec = self._fixed_spec or self._settings.spec(self.name, self._signature.defaults | arguments)
+        if isinstance(spec := self._spec, SpecTemplate):
+            spec = spec.fill(self._signature.defaults | arguments)
         if spec.append and not isinstance(arguments.get(spec.append), list | tuple):
             raise InvalidJob(f"append needs argument {spec.append!r} of {self.name} to be given, as a list")
         return Call(spec, stored, self._load_result)

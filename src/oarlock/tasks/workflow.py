@@ -15,7 +15,7 @@ from oarlock.model.call import Call
 from oarlock.model.checks import Duration
 from oarlock.model.errors import InvalidJob
 from oarlock.model.graphs import MAX_CONTEXT_BYTES, MAX_ITEMS, WORKFLOW_SPEC, FanOut, Graph, Node, OnFailure
-from oarlock.model.options import KeyWhile, OnConflict, Settings
+from oarlock.model.options import KeyWhile, OnConflict, Settings, SpecTemplate
 from oarlock.model.records import Spec
 from oarlock.tasks.task import Task
 
@@ -139,7 +139,7 @@ class Workflow:
         """A call that starts this workflow wherever it is enqueued: in bulk, by a schedule, or by `spawn`."""
         for option in options:
             checks.choice("an option of a whole workflow", option, WorkflowOptions.__annotations__)
-        spec = Settings().overridden(options).spec(WORKFLOW_SPEC.task, {})
+        spec = Settings().overridden(options).spec(WORKFLOW_SPEC.task)
         spec = msgspec.structs.replace(
             spec,
             queue=WORKFLOW_SPEC.queue,
@@ -257,7 +257,7 @@ def _partial_call(
     for name, value in [*given.items(), *((item, each) for each in items)]:
         _check_argument(task, name, value)
     known = {name: value for name, value in (signature.defaults | given).items() if name != item}
-    return Call(task._settings.spec(task.name, known), stored, task._load_result), item
+    return Call(SpecTemplate(task._settings, task.name).fill(known), stored, task._load_result), item
 
 
 def _check_argument(task: Task[..., Any, Any], name: str, value: object) -> None:

@@ -125,7 +125,7 @@ class Completer:
                 time.sleep(ERROR_PAUSE)
 
     def _linger(self) -> None:
-        """While plenty of claims wait for a slot, no job needs what a save frees, and larger saves cost less."""
+        """While many claims wait for a slot, nothing needs what a save frees, and larger saves cost less."""
         deadline = time.monotonic() + MAX_LINGER
         while (
             self.count_waiting() > PLENTY

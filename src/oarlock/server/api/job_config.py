@@ -201,7 +201,7 @@ def _spec(
         ),
         "limits": [_limit(limit) for limit in config.limits or ()],
     }
-    return Settings().overridden(given(**options)).spec(checks.name("task_name", task), {})
+    return Settings().overridden(given(**options)).spec(checks.name("task_name", task))
 
 
 def _limit(limit: LimitRequest) -> Limit:
