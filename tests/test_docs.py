@@ -100,6 +100,7 @@ def test_the_whole_page_runs(reader, page):
         "from-celery",
         "from-queueflow",
         "guarantees",
+        "integrations",
         "reference",
         "schedules",
         "testing",

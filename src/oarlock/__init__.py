@@ -3,7 +3,8 @@
 from oarlock.app import App
 from oarlock.client.job import Job
 from oarlock.model.call import Call
-from oarlock.model.control_flow import Fail, Snooze
+from oarlock.model.control_flow import Fail, RetryIn, Snooze
+from oarlock.model.dependencies import Depends
 from oarlock.model.errors import (
     ClaimLost,
     ConfigurationError,
@@ -22,6 +23,7 @@ from oarlock.model.retry import Retry
 from oarlock.store.reports.workflow_reads import StepInfo, WorkflowInfo
 from oarlock.store.schedules.schedules import ScheduleExists, ScheduleInfo, ScheduleNotFound
 from oarlock.tasks.batch import current_batch
+from oarlock.tasks.registry import Registry
 from oarlock.tasks.running_job import RunningJob, current
 from oarlock.tasks.task import Task
 from oarlock.tasks.workflow import Step, Workflow
@@ -33,6 +35,7 @@ __all__ = [
     "ClaimLost",
     "ConfigurationError",
     "DatabaseUnavailable",
+    "Depends",
     "Fail",
     "InvalidJob",
     "Job",
@@ -46,7 +49,9 @@ __all__ = [
     "LimitInfo",
     "OarlockError",
     "QueueInfo",
+    "Registry",
     "Retry",
+    "RetryIn",
     "RunningJob",
     "ScheduleExists",
     "ScheduleInfo",

@@ -18,6 +18,7 @@ from oarlock.model import checks, codec
 from oarlock.model.call import Call
 from oarlock.model.errors import ConfigurationError
 from oarlock.model.options import Options
+from oarlock.model.signature import dump_unchecked_arguments
 from oarlock.store.database.database import DatabaseSettings
 from oarlock.tasks.hooks import Hooks, Subscriber
 from oarlock.tasks.registry import Registry
@@ -57,7 +58,7 @@ class App(Client, Registry):
         )
         Client.__init__(self, database, settings, max_payload_bytes)
         Registry.__init__(self)
-        self._binding.client, self._binding.hooks = self, Hooks(self._events)
+        self._binding.join(self, Hooks(self._events))
         # By name and by alias.
         self.tasks: Mapping[str, Task[..., Any, Any]] = MappingProxyType(self._tasks)
         self.jobs = Jobs(self)
@@ -67,6 +68,15 @@ class App(Client, Registry):
         self.subscriptions = Subscriptions(self)
         self.workers = Workers(self)
         self.workflows = Workflows(self)
+
+    @property
+    def dependency_overrides(self) -> dict[Callable[..., Any], Callable[..., Any]]:
+        """For tests: maps a function that `Depends` names to the one to call instead."""
+        return self._hooks.dependency_overrides
+
+    @dependency_overrides.setter
+    def dependency_overrides(self, overrides: dict[Callable[..., Any], Callable[..., Any]]) -> None:
+        self._hooks.dependency_overrides = overrides
 
     def on_startup(self, function: F) -> F:
         """Run a function, sync or async, in each worker process before it claims a job."""
@@ -105,10 +115,12 @@ class App(Client, Registry):
 
         return Worker(self, WorkerSettings.checked(options))
 
-    def _make_call(self, task: str, stored: str, options: Options) -> Call[Any]:
-        if declared := self._tasks.get(task):
-            return declared.using(**options)._call_stored(stored, declared._signature.load(stored))
-        return super()._make_call(task, stored, options)
+    def _make_call(self, task: str, args: Mapping[str, Any], options: Options) -> Call[Any]:
+        if not (declared := self._tasks.get(task)):
+            return super()._make_call(task, args, options)
+        signature = declared._signature
+        stored = dump_unchecked_arguments(task, signature.serialize(args), self._max_payload_bytes)
+        return declared.using(**options)._call_stored(stored, signature.load(stored))
 
 
 def _workflow_call(flow: Workflow, options: WorkflowOptions) -> Call[dict[str, Any]]:

@@ -4,7 +4,6 @@ pytest loads this for every project in the environment. It stands outside the `o
 imports none of it, so that a run that uses no fixture pays nothing and its coverage is unaffected.
 """
 
-import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -25,15 +24,13 @@ def oarlock_app() -> "App":
 
 
 @pytest.fixture
-def oarlock_database() -> str | os.PathLike[str] | None:
-    """Override this with your test database's URL if you enqueue with tx=. By default, a temporary file."""
+def oarlock_database() -> object:
+    """Override this with your test's SQLAlchemy session, or its database's URL, if you enqueue with tx=."""
     return None
 
 
 @pytest.fixture
-def oarlock_sandbox(
-    oarlock_app: "App", oarlock_database: str | os.PathLike[str] | None
-) -> Iterator["Sandbox"]:
+def oarlock_sandbox(oarlock_app: "App", oarlock_database: object) -> Iterator["Sandbox"]:
     """An open oarlock.testing.Sandbox: an empty queue, whose jobs run when the test says so."""
     from oarlock.testing import Sandbox
 

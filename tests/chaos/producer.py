@@ -129,7 +129,7 @@ class Producer:
         """More lanes than one claim looks at, each job with a key, a group, its group's limit and a shared
         rate.
         """
-        rate, rate_guard = self._limit("wide", rate=500, per=1, shared=True)
+        rate, rate_guard = self._limit("wide", rate=500, shared=True)
         own = [self._limit(f"customer{n}", concurrency=1)[0] for n in range(LANES)]
 
         def bind(tag: int) -> Call[Any]:

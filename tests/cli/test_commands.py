@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from contextlib import closing
+from importlib.metadata import version
 
 import psycopg
 import pytest
@@ -132,3 +133,16 @@ def test_an_interrupted_demo_clears_up_and_ignores_the_ambient_database(project,
     assert demo.wait() != 0
     assert "Traceback" not in demo.log
     assert (list(scratch.iterdir()), (tmp_path / "jobs.db").exists()) == ([], False)
+
+
+def test_durations_may_have_units_and_the_version_is_printed(make_project, sqlite_url):
+    project = make_project(sqlite_url)
+    flags = ["--delay", "5m", "--timeout", "1.5h", "--expires", "1d2h", "--limit", "crm,rate=5,per=250ms"]
+    job = project.app.job(int(project.cli("enqueue", "job", *flags).stdout))
+    assert (round((job.run_at - job.created_at).total_seconds()), job.timeout, job.limits[0].per) == (
+        300,
+        5400,
+        0.25,
+    )
+    assert "no length of time" in project.cli("enqueue", "job", "--delay", "soon", check=False).stderr
+    assert project.cli("--version").stdout == f"oarlock {version('oarlock')}\n"

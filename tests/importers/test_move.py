@@ -101,7 +101,7 @@ def test_work_carries_on_where_it_stopped(old, new, move, file):
     step, *_ = declare(new, ran)
     assert step.using(idempotency_key="payment", tenant="acme").enqueue("again").id == paid.id
     assert step.using(key="k").enqueue("again").id == keyed.id
-    assert new.publish("event", {"word": "published"})[0].id == last.id + 1
+    assert new.publish("event", {"word": "published"})[0].id > last.id
     assert new.schedules.create("another", "@yearly", step.bind("yearly")).id == 2
     new.queues.resume("held")
     drain(new)

@@ -83,7 +83,7 @@ class Model:
         self._stopped_parents = set()
 
     def where(self, test):
-        return [job for _, job in sorted(self.jobs.items()) if test(job)]
+        return sorted(filter(test, self.jobs.values()), key=lambda job: job.id)
 
     def _add(self, job_id, request, parent=None):
         job = self.jobs[job_id] = Job(job_id, self.now, parent)
@@ -92,7 +92,9 @@ class Model:
 
     def _holders(self, tenant, key):
         """The key's job that goes first, and the one that a new enqueue would meet."""
-        holders = self.where(lambda job: key and job.live and (job.tenant, job.key) == (tenant, key))
+        if not key:
+            return None, None
+        holders = self.where(lambda job: job.live and (job.tenant, job.key) == (tenant, key))
         holders = [job for job in holders if job.state == "running" or not job.cancelling]
         holders.sort(key=lambda job: job.is_successor)
         assert len(holders) <= 2
@@ -174,18 +176,25 @@ class Model:
             return "key"
         return "time" if job.run_at > self.now else None
 
-    def obstacle(self, job, rate_margin=1.0):
+    def obstacle(self, job, rate_margin=1.0, users=None):
         """Why a job may not start now, if it may not."""
         if job.state != "waiting":
             return job.state
         if self.paused & {(job.queue, None), (job.queue, job.tenant)}:
             return "a pause"
-        full = (name for name in job.limits if not self._admits(name, job, rate_margin))
+        users = users or self._users_of_limits()
+        full = (name for name in job.limits if not self._admits(name, job, rate_margin, users[name]))
         return self.waits_for(job) or next(full, None)
 
-    def _admits(self, name, job, rate_margin):
+    def _users_of_limits(self):
+        users = defaultdict(list)
+        for job in self.where(lambda job: job.limits and job.state not in ("completed", "cancelled")):
+            for name in job.limits:
+                users[name].append(job)
+        return users
+
+    def _admits(self, name, job, rate_margin, users):
         limit = job.limits[name] | self.overrides.get(name, {})
-        users = self.where(lambda other: name in other.limits and (other.live or other.state == "failed"))
         if limit.get("ordered") and next(other for other in users if not other.replayed) is not job:
             return False
         most = 1 if limit.get("ordered") else limit.get("concurrency", float("inf"))
@@ -195,7 +204,8 @@ class Model:
         return sum(at + window > self.now for at, _ in self._starts[name]) < limit.get("rate", float("inf"))
 
     def runnable(self):
-        return self.where(lambda job: not self.obstacle(job, RATE_MARGIN))
+        users = self._users_of_limits()
+        return self.where(lambda job: not self.obstacle(job, RATE_MARGIN, users))
 
     def start(self, job, holder, lease):
         assert not self.obstacle(job), f"job {job.id} was claimed in spite of: {self.obstacle(job)}"

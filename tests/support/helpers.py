@@ -6,6 +6,7 @@ import uuid
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
+import psutil
 import psycopg
 
 from oarlock.store.database.operation import now, rows
@@ -63,3 +64,10 @@ def advance_clock(app, seconds):
     connection.run_script(database.dialect.expand(script))
     connection.run_script("commit;")
     connection.close()
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

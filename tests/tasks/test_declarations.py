@@ -75,7 +75,6 @@ def test_a_declaration_that_cannot_work_is_refused():
         (lambda: app.task(name="taken")(lambda: None), "two tasks"),
         (lambda: app.task(name="t", aliases=["taken"])(lambda: None), "two tasks"),
         (lambda: app.task("name"), "name="),
-        (lambda: app.task(name="t")(lambda *numbers: None), "take a list"),
         (lambda: app.task(name="t")(lambda: (yield)), "generator"),
         (lambda: app.task(name="t", executor="process")(lambda: None), "top level"),
         (lambda: app.task(name="t", retry_on=int)(lambda: None), "retry_on"),

@@ -4,6 +4,7 @@ import gc
 import pkgutil
 import sys
 from collections.abc import Iterable
+from typing import Annotated
 
 import typer
 
@@ -32,10 +33,26 @@ SUBCOMMANDS = {
 }
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("oarlock", version("oarlock"))
+        raise typer.Exit
+
+
+def _top_level(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def _build_cli(names: Iterable[str]) -> typer.Typer:
     cli = typer.Typer(
         help="A durable job queue on SQLite or PostgreSQL.",
-        callback=lambda: None,  # or a lone subcommand would become the command itself
+        callback=_top_level,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,

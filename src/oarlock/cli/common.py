@@ -1,9 +1,11 @@
 """The options that commands share, and how they print."""
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -12,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from oarlock.model.errors import InvalidJob
+from oarlock.model.recurrence.interval import parse_period
 from oarlock.telemetry.logs import printable
 
 
@@ -46,6 +49,22 @@ STATE_COLOURS = {
 
 def command_group(help: str) -> typer.Typer:
     return typer.Typer(help=help, no_args_is_help=True, rich_markup_mode=None)
+
+
+def parse_duration(text: str | float) -> float:
+    """Seconds, or a length of time such as `5m`, `1.5h`, `250ms` or `1d2h`."""
+    with suppress(ValueError):
+        return float(text)
+    try:
+        if scaled := re.fullmatch(r"\s*(\d*\.?\d+)\s*([a-z]+)\s*", str(text).lower()):
+            return float(scaled[1]) * (0.001 if scaled[2] == "ms" else parse_period(f"1{scaled[2]}"))
+        return parse_period(str(text))
+    except ValueError:
+        raise typer.BadParameter(f"{text!r:.40} is no length of time: write it like 90, 5m or 1d2h") from None
+
+
+def duration_option(help: str) -> Any:
+    return typer.Option(parser=parse_duration, metavar="DURATION", help=help)
 
 
 def parse_time(option: str, text: str | None, *, needs_zone: bool = True) -> datetime | None:

@@ -7,15 +7,13 @@ from rich.table import Table
 from rich.text import Text
 
 from oarlock.app import App
-from oarlock.cli.common import DatabaseOption, JsonOption, cell, console, print_json
+from oarlock.cli.common import DatabaseOption, JsonOption, cell, console, duration_option, print_json
 from oarlock.store.reports.doctor import examine_workers
 
 
 def doctor(
     database: DatabaseOption = None,
-    old_after: Annotated[
-        float, typer.Option(min=0, help="Seconds after which an open transaction is old.")
-    ] = 60,
+    old_after: Annotated[float, duration_option("The time after which an open transaction is old.")] = 60,
     as_json: JsonOption = False,
 ) -> None:
     """Check the database and the workers. Exits with 1 if anything needs attention."""

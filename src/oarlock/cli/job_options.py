@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oarlock.cli.common import comma_list, parse_time
+from oarlock.cli.common import comma_list, duration_option, parse_duration, parse_time
 from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import Limit
 from oarlock.model.retry import Retry
@@ -16,7 +16,7 @@ from oarlock.model.unset import given
 
 Command = Callable[..., None]
 
-_BOUND = re.compile(r",(?:(concurrency|rate)=(\d{1,10})|(per)=(\d+(?:\.\d+)?)|(ordered|shared))$")
+_BOUND = re.compile(r",(?:(concurrency|rate)=(\d{1,10})|(per)=(\d[\w.]*)|(ordered|shared))$")
 
 
 def with_shared_flags(flags: Callable[..., object]) -> Callable[[Command], Command]:
@@ -40,25 +40,25 @@ def with_shared_flags(flags: Callable[..., object]) -> Callable[[Command], Comma
 def job_options(
     queue: str | None = None,
     priority: Annotated[int | None, typer.Option(help="Higher runs first.")] = None,
-    delay: Annotated[float | None, typer.Option(help="Seconds.")] = None,
+    delay: Annotated[float | None, duration_option("How long until it is due.")] = None,
     run_at: Annotated[str | None, typer.Option(help="An ISO 8601 time with its offset.")] = None,
     attempts: Annotated[int | None, typer.Option(help="At most this many, the first included.")] = None,
-    timeout: Annotated[float | None, typer.Option(help="Seconds for one attempt.")] = None,
-    expires: Annotated[float | None, typer.Option(help="Seconds until it may no longer start.")] = None,
+    timeout: Annotated[float | None, duration_option("Time for one attempt.")] = None,
+    expires: Annotated[float | None, duration_option("Time until it may no longer start.")] = None,
     key: Annotated[str | None, typer.Option(help="Only one unfinished job may have it.")] = None,
     on_conflict: Annotated[str | None, typer.Option(help="skip, replace or preserve_run_at.")] = None,
     key_while: Annotated[str | None, typer.Option(help="unfinished or waiting.")] = None,
     append: Annotated[str | None, typer.Option(help="A list argument that a replacement adds to.")] = None,
     debounce: Annotated[
-        float | None, typer.Option(help="Seconds of quiet on the key before it runs.")
+        float | None, duration_option("How long the key must be quiet before it runs.")
     ] = None,
-    max_wait: Annotated[float | None, typer.Option(help="The most seconds that --debounce waits.")] = None,
-    throttle: Annotated[float | None, typer.Option(help="Seconds between accepted jobs of the key.")] = None,
+    max_wait: Annotated[float | None, duration_option("The longest that --debounce waits.")] = None,
+    throttle: Annotated[float | None, duration_option("Time between accepted jobs of the key.")] = None,
     idempotency_key: Annotated[str | None, typer.Option(help="A repeat answers with the first job.")] = None,
     limit: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME,BOUND,...", help="Bounds: concurrency=N, rate=N, per=SECONDS, ordered, shared."
+            metavar="NAME,BOUND,...", help="Bounds: concurrency=N, rate=N, per=DURATION, ordered, shared."
         ),
     ] = None,
     group: Annotated[str | None, typer.Option(help="Groups in a queue take turns.")] = None,
@@ -66,7 +66,7 @@ def job_options(
     tenant: str | None = None,
     labels: Annotated[list[str] | None, typer.Option(help="Separated by commas.")] = None,
     dead_letter: Annotated[str | None, typer.Option(help="A queue that gets a copy if it fails.")] = None,
-    retention: Annotated[float | None, typer.Option(help="Seconds to keep it once it has completed.")] = None,
+    retention: Annotated[float | None, duration_option("How long to keep it once it has completed.")] = None,
 ) -> dict[str, Any]:
     options = given(**locals())  # the flags not converted below have their options' names and types
     for flag in ("attempts", "limit", "labels"):
@@ -85,7 +85,7 @@ def _parse_limit(text: str) -> Limit:
     bounds: dict[str, Any] = {}
     while found := _BOUND.search(name):
         counted, count, per, seconds, flag = found.groups()
-        bounds[counted or per or flag] = int(count) if counted else float(seconds) if per else True
+        bounds[counted or per or flag] = int(count) if counted else parse_duration(seconds) if per else True
         name = name[: found.start()]
     if not bounds or re.search(r",\s*(concurrency|rate|per)=", name):
         raise InvalidJob(f"--limit must be a name and its bounds, such as mail,rate=5,per=60, not {text!r}")

@@ -5,7 +5,14 @@ from typing import Annotated
 import typer
 
 from oarlock.app import App
-from oarlock.cli.common import DatabaseOption, JsonOption, command_group, print_json, print_table
+from oarlock.cli.common import (
+    DatabaseOption,
+    JsonOption,
+    command_group,
+    duration_option,
+    print_json,
+    print_table,
+)
 from oarlock.model.errors import OarlockError
 from oarlock.model.records import LimitInfo
 
@@ -37,7 +44,7 @@ def set_bounds(
     name: str,
     concurrency: Annotated[int | None, typer.Option(help="Jobs at once.")] = None,
     rate: Annotated[int | None, typer.Option(help="Starts in any window of --per seconds.")] = None,
-    per: Annotated[float | None, typer.Option(help="Defaults to 1.")] = None,
+    per: Annotated[float | None, duration_option("Defaults to 1.")] = None,
     tenant: Tenant = None,
     database: DatabaseOption = None,
 ) -> None:

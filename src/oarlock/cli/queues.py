@@ -7,7 +7,14 @@ import msgspec
 import typer
 
 from oarlock.app import App
-from oarlock.cli.common import DatabaseOption, JsonOption, comma_list, print_json, print_table
+from oarlock.cli.common import (
+    DatabaseOption,
+    JsonOption,
+    comma_list,
+    duration_option,
+    print_json,
+    print_table,
+)
 from oarlock.model import checks
 from oarlock.model.records import QueueDefaults, QueueInfo
 from oarlock.model.retry import Retry
@@ -58,9 +65,9 @@ def configure(
     name: str,
     priority: int | None = None,
     attempts: Annotated[int | None, typer.Option(help="At most this many, the first included.")] = None,
-    timeout: Annotated[float | None, typer.Option(help="Seconds for one attempt.")] = None,
-    expires: Annotated[float | None, typer.Option(help="Seconds from due to the latest start.")] = None,
-    retention: Annotated[float | None, typer.Option(help="Seconds to keep a completed job.")] = None,
+    timeout: Annotated[float | None, duration_option("Time for one attempt.")] = None,
+    expires: Annotated[float | None, duration_option("Time from due to the latest start.")] = None,
+    retention: Annotated[float | None, duration_option("How long to keep a completed job.")] = None,
     dead_letter: Annotated[str | None, typer.Option(help="A queue for copies of failed jobs.")] = None,
     clear: Annotated[
         list[str] | None, typer.Option(help="Defaults to remove, such as retry,timeout.")

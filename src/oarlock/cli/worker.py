@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import sys
 from typing import Annotated, Literal
@@ -9,7 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 from oarlock.app import App
-from oarlock.cli.common import DatabaseOption, comma_list
+from oarlock.cli.common import DatabaseOption, comma_list, duration_option
 from oarlock.model.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
 from oarlock.telemetry.logs import LogFormat, configure_logging
 from oarlock.worker.loading import load_app
@@ -21,6 +22,12 @@ FIRST_CONTACT_TIMEOUT = 10.0
 
 LogFormatOption = Annotated[LogFormat, typer.Option(help="Readable lines, or one JSON object a line.")]
 LogLevelOption = Annotated[Literal["debug", "info", "warning", "error"], typer.Option(case_sensitive=False)]
+
+
+def _parse_size(text: str) -> int:
+    if not (size := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*(?:([kmg])i?b?)?", text.strip().lower())):
+        raise typer.BadParameter(f"{text!r:.40} is no size: write it like 512MB or 2GB")
+    return int(float(size[1]) * {"k": 2**10, "m": 2**20, "g": 2**30}[size[2] or "m"])
 
 
 def worker(
@@ -40,10 +47,8 @@ def worker(
     ] = None,
     concurrency: Annotated[int, typer.Option(help="Jobs at once in each process.")] = DEFAULT_CONCURRENCY,
     processes: Annotated[int, typer.Option(min=1, max=1024, help="Worker processes.")] = 1,
-    lease: Annotated[
-        float, typer.Option(help="Seconds until a dead machine's jobs pass on.")
-    ] = DEFAULT_LEASE,
-    grace: Annotated[float, typer.Option(help="Seconds that jobs get at shutdown.")] = DEFAULT_GRACE,
+    lease: Annotated[float, duration_option("Time until a dead machine's jobs pass on.")] = DEFAULT_LEASE,
+    grace: Annotated[float, duration_option("The time that jobs get at shutdown.")] = DEFAULT_GRACE,
     drain: Annotated[bool, typer.Option("--drain", help="Exit once nothing is ready or running.")] = False,
     crontab: Annotated[
         str | None, typer.Option(metavar="FILE", help="Declare the schedules in a graphile-worker crontab.")
@@ -57,8 +62,18 @@ def worker(
     ] = False,
     log_format: LogFormatOption = "text",
     log_level: LogLevelOption = "info",
+    max_jobs_per_process: Annotated[
+        int | None, typer.Option(min=1, help="Replace a process once it has taken this many jobs.")
+    ] = None,
+    max_memory: Annotated[
+        int | None,
+        typer.Option(
+            parser=_parse_size, metavar="SIZE", help="Replace a process that uses more, such as 512MB."
+        ),
+    ] = None,
 ) -> None:
     """Run jobs."""
+    from oarlock.worker import exiting
     from oarlock.worker.health import HealthServer
     from oarlock.worker.supervisor import Supervisor
 
@@ -72,6 +87,8 @@ def worker(
             "grace": grace,
             "drain": drain,
             "crontab": crontab,
+            "max_jobs_per_process": max_jobs_per_process,
+            "max_memory": max_memory,
         }
     )
     if reload:
@@ -100,6 +117,7 @@ def worker(
     log.info("Serving %s of %s, with %d tasks", served, app._database.label, len(set(app.tasks.values())))
     supervisor.run()
     log.info("Stopped")
+    exiting.bound_exit(0)
     return None
 
 

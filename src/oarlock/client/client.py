@@ -13,12 +13,13 @@ from oarlock.client import enqueue
 from oarlock.client.job import Job, read_job
 from oarlock.model import checks, codec
 from oarlock.model.call import Call
+from oarlock.model.converters import dump_plain
 from oarlock.model.errors import InvalidJob
 from oarlock.model.graphs import WORKFLOW_TASK
 from oarlock.model.json_options import from_plain
 from oarlock.model.options import Options, Settings
 from oarlock.model.records import JobInfo
-from oarlock.model.signature import dump_arguments
+from oarlock.model.signature import dump_unchecked_arguments
 from oarlock.store.database import migrations
 from oarlock.store.database.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
 from oarlock.store.database.operation import Op, query
@@ -48,7 +49,7 @@ class Client:
         name = unreserved(checks.name("a task's name", task))
         if not isinstance(args, Mapping | None) or not all(isinstance(field, str) for field in args or ()):
             raise checks.refuse("args", "a mapping from parameter names to values", args)
-        return self._make_call(name, dump_arguments(name, dict(args or {}), self._max_payload_bytes), options)
+        return self._make_call(name, dict(args or {}), options)
 
     def enqueue(
         self,
@@ -144,8 +145,9 @@ class Client:
         self._url, self._opened = url, None
         self._settings = self._settings._replace(schema=schema or self._settings.schema)
 
-    def _make_call(self, task: str, stored: str, options: Options) -> Call[Any]:
+    def _make_call(self, task: str, args: Mapping[str, Any], options: Options) -> Call[Any]:
         """App overrides this to apply the declaration of a task that it has."""
+        stored = dump_unchecked_arguments(task, args, self._max_payload_bytes)
         return Call(Settings().overridden(options).spec(task), stored)
 
     def _send(self, calls: Iterable[Call[R]], tx: object, *, advance: bool = False) -> list[Job[R]]:
@@ -188,7 +190,7 @@ class Client:
 
     def _signal(self, job_id: int, name: str, value: object) -> Op[bool]:
         job_id, name = checks.integer("a job id", job_id, 1, MAX_ID), checks.name("a signal's name", name)
-        stored = codec.dump_or_refuse(f"the value of signal {name!r}", value, self._max_payload_bytes)
+        stored = dump_plain(f"the value of signal {name!r}", value, self._max_payload_bytes)
         return suspensions.send_signal(job_id, name, stored)
 
 

@@ -27,6 +27,10 @@ class Attempt:
     _noticed = False
     # Set by a durable call that ends the attempt. It overrides whatever the task returns or raises.
     _outcome: Outcome | None = None
+    # Where the task was when it was interrupted, as a traceback.
+    _hung_at: str | None = None
+    # The `psutil.Process` of each program that it has started.
+    _subprocesses: tuple[Any, ...] = ()
     _scrubber: redaction.Scrubber | None = None
 
     @property
@@ -37,7 +41,9 @@ class Attempt:
 
     def _interrupted_outcome(self) -> Outcome:
         if self._interruption == "timeout":
-            failure = Failure("TimeoutError", f"the attempt exceeded {self._claim.timeout:g} s")
+            failure = Failure(
+                "TimeoutError", f"the attempt exceeded {self._claim.timeout:g} s", self._hung_at
+            )
             return Outcome(self._claim, "error", failure=failure)
         return Outcome(self._claim, "released")  # the store ends a released job that was being cancelled
 

@@ -165,7 +165,7 @@ class Outcome(msgspec.Struct, gc=False):
     """How an attempt ended.
 
     completed   with `result`
-    error       retry by the job's policy
+    error       retry by the job's policy, or after `delay` if it has one
     failed      for good, because of `reason`
     snoozed     come back after `delay`
     suspended   wait for what `reason` names if anything, else for `delay`; keep the key

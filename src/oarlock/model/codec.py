@@ -1,10 +1,11 @@
-"""Values to JSON and back, following type annotations."""
+"""Values to JSON, within the limits of size and depth. `converters` decodes them to their annotations."""
 
-import dataclasses
 import math
 import sys
-from collections.abc import Callable
-from datetime import datetime
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from pathlib import PurePath
 from typing import Any
 
@@ -20,29 +21,37 @@ class Unstorable(ValueError):
     """A value that JSON cannot carry. The message says why, and the caller adds which value it was."""
 
 
-def _is_pydantic_model(kind: object) -> bool:
+# How to turn an instance of a subclass, such as Django's SafeString, into one that msgspec encodes.
+_AS_BASE_TYPE: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    bytes: bytes.__bytes__,
+    bytearray: bytes,
+    Decimal: Decimal,
+    PurePath: str,
+    datetime: lambda value: datetime.combine(datetime.date(value), datetime.timetz(value)),
+    date: date.isoformat,
+    time: time.isoformat,
+    timedelta: lambda value: timedelta.__add__(timedelta(), value),
+}
+
+
+def is_pydantic_model(kind: object) -> bool:
     pydantic = sys.modules.get("pydantic")
     return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
 
 
 def _to_builtin(value: Any) -> Any:
-    if _is_pydantic_model(type(value)):
+    if is_pydantic_model(type(value)):
         return value.model_dump(mode="json", by_alias=True, round_trip=True)
-    if isinstance(value, PurePath):
-        return str(value)
+    for base, convert in _AS_BASE_TYPE.items():
+        if isinstance(value, base):
+            return convert(value)
     raise TypeError(f"JSON cannot hold an object of type {type(value).__qualname__}")
 
 
-def _from_builtin(kind: Any, value: Any) -> Any:
-    if _is_pydantic_model(kind):
-        # Through JSON, so that a strict model accepts the strings that stand for its dates and UUIDs.
-        return kind.model_validate_json(msgspec.json.encode(value))
-    if isinstance(kind, type) and issubclass(kind, PurePath):
-        return kind(value)
-    return value
-
-
-_encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
+to_json = msgspec.json.Encoder(enc_hook=_to_builtin).encode
 # Splits a JSON object into its fields, leaving each value as it was written.
 load_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -52,15 +61,10 @@ def encode(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def decoder(annotation: Any) -> Callable[[str | bytes | msgspec.Raw], Any]:
-    """A function from JSON text to a value of this type. Raises TypeError if JSON has no such type."""
-    return msgspec.json.Decoder(annotation, dec_hook=_from_builtin).decode
-
-
 def dump(value: object, max_bytes: int) -> str:
     """The value as JSON, within the limits of size and depth. NaN and infinity are refused."""
     try:
-        data = _encode(value)
+        data = to_json(value)
     except RecursionError:
         raise Unstorable(f"it contains itself or is nested more than {MAX_DEPTH} deep") from None
     except UnicodeEncodeError:
@@ -76,10 +80,11 @@ def dump(value: object, max_bytes: int) -> str:
     return text
 
 
-def dump_or_refuse(what: str, value: object, max_bytes: int) -> str:
-    """Like `dump`, but raises an InvalidJob that names `what`."""
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """Turn Unstorable into an InvalidJob that names `what`."""
     try:
-        return dump(value, max_bytes)
+        yield
     except Unstorable as error:
         raise InvalidJob(f"{what} cannot be stored: {error}") from None
 
@@ -107,23 +112,3 @@ def peek(stored: str | None) -> Any:
         return None if stored is None else msgspec.json.decode(stored)
     except (msgspec.DecodeError, RecursionError):
         return stored
-
-
-def same(given: Any, arrived: Any) -> bool:
-    """Equality, extended to values that `==` wrongly tells apart from their own copy."""
-    if given == arrived:
-        return True
-    if type(given) is not type(arrived):
-        return False
-    if isinstance(given, datetime):  # in a repeated hour, == is false between any two zones
-        return given.isoformat() == str(arrived.isoformat())
-    if isinstance(given, list | tuple):
-        return len(given) == len(arrived) and all(map(same, given, arrived))
-    if isinstance(given, dict):
-        return given.keys() == arrived.keys() and all(same(item, arrived[key]) for key, item in given.items())
-    if isinstance(given, msgspec.Struct):
-        return same(msgspec.structs.astuple(given), msgspec.structs.astuple(arrived))
-    if dataclasses.is_dataclass(given):
-        names = [field.name for field in dataclasses.fields(given)]
-        return all(same(getattr(given, name), getattr(arrived, name)) for name in names)
-    return _is_pydantic_model(type(given)) and same(dict(given), dict(arrived))

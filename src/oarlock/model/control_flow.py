@@ -17,5 +17,25 @@ class Snooze(Exception):
         self.seconds = checks.duration("Snooze", seconds)
 
 
+class RetryIn(Exception):
+    """Raise in a task to spend an attempt, as any error does, and try again after `seconds`."""
+
+    def __init__(self, seconds: float | timedelta, message: str = "") -> None:
+        super().__init__(seconds, message)
+        self.seconds = checks.duration("RetryIn", seconds)
+        self.message = message
+
+    def __str__(self) -> str:
+        cause = self.__cause__ or self.__context__
+        return self.message or (f"{type(cause).__name__}: {cause}" if cause else f"{self.seconds:g} s")
+
+
 class Suspended(BaseException):
     """Unwinds a task once a durable call has set `Attempt._outcome`. Catching it changes nothing."""
+
+
+def contents_of(error: BaseException) -> list[BaseException]:
+    """The exceptions inside a group, such as `asyncio.TaskGroup` raises, or else the error itself."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for member in error.exceptions for leaf in contents_of(member)]
+    return [error]

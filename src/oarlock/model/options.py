@@ -164,7 +164,7 @@ def check_option(option: str, value: object) -> Any:
 class Settings:
     """Checked options. Those named in `templates` are still to be filled in from the arguments."""
 
-    def __init__(self, values: Mapping[str, Any] | None = None, templates: Iterable[str] = ()) -> None:
+    def __init__(self, values: dict[str, Any] | None = None, templates: Iterable[str] = ()) -> None:
         self.values = values or {}
         self.templates = frozenset(templates)
 

@@ -4,12 +4,15 @@ import functools
 import inspect
 import operator
 import typing
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from itertools import islice
 from types import UnionType
 from typing import Any, NamedTuple, Protocol, TypeVar, overload
 
 from oarlock.model import checks
+from oarlock.model.annotations import signature_of
 from oarlock.model.attempt import running_batch
+from oarlock.model.dependencies import dependencies_of
 from oarlock.model.errors import InvalidJob
 from oarlock.model.options import Settings
 from oarlock.model.signature import Signature
@@ -61,6 +64,15 @@ class Batching(NamedTuple):
 class _ItemSignature(Signature):
     """A job holds one item of the list that the function takes, and gets one of the list it returns."""
 
+    def __init__(self, task: str, function: Callable[..., Any]) -> None:
+        super().__init__(task, function)
+        self._is_wrapped = False
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """Only the first. Any others are supplied by `Depends` or by a decorator."""
+        return dict(islice(self._declared.items(), 1))
+
     def _resolve(self, annotation: object) -> Any:
         items = typing.get_args(_without(super()._resolve(annotation), type(None)))
         return _without(items[0], BaseException) if items else Any
@@ -81,8 +93,11 @@ class BatchTask(Task[..., Any, Any]):
         options: Mapping[str, object],
         batching: Batching,
     ) -> None:
-        parameters = list(inspect.signature(function).parameters.values())
-        if len(parameters) != 1 or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        parameters = list(signature_of(function).parameters.values())
+        is_supplied = hasattr(function, "__wrapped__") or all(
+            parameter.name in dependencies_of(function) for parameter in parameters[1:]
+        )
+        if not (parameters and is_supplied) or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
             raise InvalidJob(f"{function.__qualname__} must take one parameter, a list, to be a batch task")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidJob(f"{function.__qualname__} is a generator: return a list of outcomes instead")
@@ -117,13 +132,23 @@ def result_of(outcome: Any) -> Any:
 
 
 def _for_one_item(function: Callable[..., Any]) -> Callable[..., Any]:
-    bind = inspect.signature(function).bind
+    first = next(iter(signature_of(function).parameters))
+
+    def call_with_list(*args: Any, **kwargs: Any) -> Any:
+        return function([args[0] if args else kwargs.pop(first)], *args[1:], **kwargs)
+
+    async def only_result(returned: Awaitable[Any]) -> Any:
+        return result_of(outcomes_of(await returned, 1)[0])
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return result_of(outcomes_of(function(list(bind(*args, **kwargs).args)), 1)[0])
+        returned = call_with_list(*args, **kwargs)
+        # A sync decorator on an `async def` returns its coroutine.
+        return (
+            only_result(returned) if inspect.iscoroutine(returned) else result_of(outcomes_of(returned, 1)[0])
+        )
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
-        return result_of(outcomes_of(await function(list(bind(*args, **kwargs).args)), 1)[0])
+        return await only_result(call_with_list(*args, **kwargs))
 
     return functools.wraps(function)(acall if inspect.iscoroutinefunction(function) else call)
 

@@ -17,6 +17,7 @@ class Hooks:
         self.shutdown: list[Callable[[], Any]] = []
         # Each takes the running job and returns a context manager, sync or async. The first is outermost.
         self.middleware: list[Callable[[Any], Any]] = []
+        self.dependency_overrides: dict[Callable[..., Any], Callable[..., Any]] = {}
         self.events = events
 
     def on(self, kinds: Sequence[EventKind]) -> Callable[[Subscriber], Subscriber]:

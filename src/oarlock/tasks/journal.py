@@ -16,13 +16,13 @@ import msgspec
 from oarlock.client import enqueue
 from oarlock.client.client import Client
 from oarlock.client.job import Job
-from oarlock.model import checks, codec
+from oarlock.model import annotations, checks, codec, converters
 from oarlock.model.attempt import Attempt
 from oarlock.model.call import Call
 from oarlock.model.claims import Failure, Outcome
-from oarlock.model.control_flow import Suspended
+from oarlock.model.control_flow import Suspended, contents_of
+from oarlock.model.converters import Converter
 from oarlock.model.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound
-from oarlock.model.signature import resolve_annotation
 from oarlock.store.database.operation import Op, now
 from oarlock.store.jobs import outcomes
 from oarlock.store.workflows import checkpoints, suspensions
@@ -87,7 +87,7 @@ class Journal:
 
     def would_recur(self, error: BaseException) -> bool:
         """Whether another attempt would only replay this error."""
-        return any(error is each for each in self._permanent_errors)
+        return any(leaf is each for leaf in contents_of(error) for each in self._permanent_errors)
 
     def refuse(self, message: str) -> NoReturn:
         raise self._permanent(InvalidJob(message))
@@ -101,10 +101,10 @@ class Journal:
         if retried and not (yield RunOp(lambda: checkpoints.read(self._claim.id, name), tx)):
             self._used_names.discard(name)  # its last transaction was rolled back
         saved = yield from self._replay(name, "step")
-        load = _result_decoder(function)
+        converter = _result_converter(function)
         if saved:
             try:
-                return typing.cast(T, load(saved.value))
+                return typing.cast(T, converter.load(saved.value))
             except msgspec.DecodeError as error:
                 self._incompatible(f"the saved result of step {name!r} no longer fits its function: {error}")
         try:
@@ -113,13 +113,12 @@ class Journal:
             self._used_names.discard(name)  # nothing was saved, so the task may try it again
             raise
         try:
-            stored = codec.dump(result, self.client._max_payload_bytes)
-            value: T = load(stored)
-        except (codec.Unstorable, msgspec.DecodeError) as error:
+            stored, value = converter.round_trip(result, self.client._max_payload_bytes)
+        except codec.Unstorable as error:
             self.refuse(f"the result of step {name!r} cannot be stored: {error}")
         save = functools.partial(checkpoints.save, self._claim, name, Checkpoint("step", stored))
         yield RunOp(save, tx, single=True)
-        return value
+        return typing.cast(T, value)
 
     @_one_at_a_time
     def sleep(self, name: str, duration: checks.Duration | datetime) -> Plan[None]:
@@ -228,15 +227,15 @@ class Journal:
         raise Suspended from None
 
 
-def _result_decoder(function: Callable[..., Any]) -> Callable[[str], Any]:
-    """Decodes to the function's return annotation, or to plain JSON values if it has none that is usable."""
+def _result_converter(function: Callable[..., Any]) -> Converter:
+    """For the function's return annotation, or for plain JSON values if it has none that is usable."""
     while isinstance(function, functools.partial):
         function = function.func
     function = inspect.unwrap(function)
     try:
-        return _decoder(resolve_annotation(function.__annotations__["return"], function))
+        return _converter(annotations.resolve(function.__annotations__["return"], function))
     except (AttributeError, KeyError, NameError, TypeError):
-        return _decoder(Any)
+        return converters.PLAIN
 
 
-_decoder = functools.lru_cache(maxsize=1024)(codec.decoder)
+_converter = functools.lru_cache(maxsize=1024)(Converter)

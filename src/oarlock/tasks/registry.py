@@ -1,6 +1,8 @@
 """`Registry`: the declared tasks and schedules."""
 
+import sys
 from collections.abc import Callable, Coroutine, Sequence
+from copy import copy
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from oarlock.client.client import Client, unreserved
@@ -27,7 +29,7 @@ class _Declare(Protocol):
 
 
 class Registry:
-    """Declaring needs no database. Enqueueing and running need an App to have set `_binding`."""
+    """Tasks and schedules that are declared with no App at hand. `app.include(registry)` adds them to one."""
 
     def __init__(self) -> None:
         self._binding = Binding()
@@ -35,6 +37,8 @@ class Registry:
         self._tasks: dict[str, Task[..., Any, Any]] = {}
         # By tenant and name.
         self._schedules: dict[tuple[str, str], Definition] = {}
+        self._includers: list[Registry] = []
+        self._included: list[Registry] = []
 
     @overload
     def task(
@@ -73,9 +77,26 @@ class Registry:
 
     def schedule(self, name: str, rule: RuleLike, call: Target, **options: Unpack[ScheduleOptions]) -> None:
         """Declare a schedule. It is checked now, and stored by each of this app's workers as it starts."""
-        definition = define(name, rule, call, options)
-        if self._schedules.setdefault((definition.tenant, definition.name), definition) != definition:
-            raise InvalidJob(f"two schedules are named {name!r}")
+        self._register_schedule(define(name, rule, call, options))
+
+    def include(self, registry: "Registry") -> None:
+        """Add a registry's tasks and schedules, and those that it declares later.
+
+        Its tasks enqueue through the App that included it last.
+        """
+        if not isinstance(registry, Registry) or isinstance(registry, Client) or self in registry._family():
+            raise checks.refuse("what is included", "another Registry, which is not an App", registry)
+        if registry not in self._included:
+            for task in dict.fromkeys(registry._tasks.values()):
+                self._adopt(task, [name for name, each in registry._tasks.items() if each is task][1:])
+            for definition in registry._schedules.values():
+                self._register_schedule(definition)
+            self._included.append(registry)
+            registry._includers.append(self)
+        if self._binding.joined:
+            for member in registry._family():
+                member._binding.join(self._client, self._hooks)
+                member._binding.included_by = sys._getframe(1).f_globals.get("__name__")
 
     def batch(
         self,
@@ -116,5 +137,24 @@ class Registry:
         for name in map(unreserved, names):
             if name in self._tasks:
                 raise InvalidJob(f"two tasks are named {name!r}: give one of them another name=")
+        for includer in self._includers:
+            includer._adopt(task, aliases)
         self._tasks.update(dict.fromkeys(names, task))
         return task
+
+    def _adopt(self, task: Task[..., Any, Any], aliases: Sequence[str]) -> None:
+        """Register a copy, so that this App's workers run it with this App's database and hooks."""
+        own = task.using()
+        own._binding, own._signature = self._binding, copy(task._signature)
+        own._declared_in = task._declared_in or task._binding
+        self._register(own, aliases)
+
+    def _register_schedule(self, definition: Definition) -> None:
+        if self._schedules.setdefault((definition.tenant, definition.name), definition) != definition:
+            raise InvalidJob(f"two schedules are named {definition.name!r}")
+        for includer in self._includers:
+            includer._register_schedule(definition)
+
+    def _family(self) -> list["Registry"]:
+        """This registry, and those that it includes at any depth."""
+        return [self, *(member for each in self._included for member in each._family())]

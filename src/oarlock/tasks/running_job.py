@@ -15,6 +15,7 @@ from oarlock.model.call import Call
 from oarlock.model.checks import Duration
 from oarlock.model.claims import Claim
 from oarlock.model.control_flow import Suspended
+from oarlock.model.converters import dump_plain
 from oarlock.model.errors import InvalidJob, OarlockError
 from oarlock.model.recurrence.definition import ScheduleRun, schedule_run
 from oarlock.store.database.operation import Op
@@ -22,7 +23,7 @@ from oarlock.store.jobs import outcomes, shared_context
 from oarlock.tasks.durable_calls import DurableRunner
 from oarlock.tasks.journal import Journal
 from oarlock.tasks.task import Task
-from oarlock.telemetry.logs import job_log, log_fields
+from oarlock.telemetry.logs import JobLogger, job_log, log_fields
 
 R = TypeVar("R")
 
@@ -44,9 +45,12 @@ class RunningJob(Attempt):
     # Cancels the attempt. None for a sync task, whose thread cannot be stopped.
     _stop: Callable[[], object] | None = None
     # The asyncio task that runs the attempt, or that awaits its isolated process.
-    _handle: asyncio.Task[None] | None = None
+    _handle: asyncio.Task[Any] | None = None
     _isolated = False
     _started_at = 0.0
+    # When its timeout began to count, which for an isolated attempt is once its process is ready.
+    _timed_from = 0.0
+    _thread: int | None = None
     _context: dict[str, Any] | None = None
     _runner: DurableRunner | None = None
 
@@ -91,8 +95,8 @@ class RunningJob(Attempt):
 
     @property
     def logger(self) -> logging.LoggerAdapter[logging.Logger]:
-        """A logger whose records carry `job_id`, `task` and `attempt`."""
-        return logging.LoggerAdapter(job_log, log_fields(self._claim))
+        """A logger whose records carry `job_id`, `task`, `attempt`, `queue` and `tenant`."""
+        return JobLogger(job_log, log_fields(self._claim))
 
     @property
     def context(self) -> dict[str, Any]:
@@ -214,7 +218,7 @@ class RunningJob(Attempt):
     def _progress(self, value: Any, fields: dict[str, Any]) -> Op[None]:
         if value is not None and fields:
             raise InvalidJob("progress takes one value or keyword fields, not both")
-        stored = codec.dump_or_refuse("the progress", fields or value, self._client._max_payload_bytes)
+        stored = dump_plain("the progress", fields or value, self._client._max_payload_bytes)
         yield from outcomes.save_progress(self._claim, stored)
 
     def _complete(self, result: Any) -> Op[None]:

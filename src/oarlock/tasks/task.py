@@ -3,20 +3,23 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, Unpack
+from typing import Any, Generic, ParamSpec, Unpack, cast
 
 from typing_extensions import TypeVar
 
 from oarlock.client.client import Client
 from oarlock.client.job import Job
-from oarlock.model import checks
+from oarlock.model import checks, codec
 from oarlock.model.call import Call
-from oarlock.model.errors import InvalidJob
+from oarlock.model.control_flow import contents_of
+from oarlock.model.errors import ConfigurationError, InvalidJob
 from oarlock.model.options import Options, Settings, SpecTemplate
 from oarlock.model.signature import Signature
+from oarlock.tasks import contexts
 from oarlock.tasks.hooks import Hooks
+from oarlock.telemetry.events import Events
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,13 +30,28 @@ RetryRule = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Ba
 
 
 class Binding:
-    """The client and hooks of the App that a registry belongs to. The App sets them.
+    """The client and hooks of the App that a registry belongs to.
 
     The registry, its tasks and their `using` copies share one Binding, so it may be set after they are made.
     """
 
-    client: Client
-    hooks: Hooks
+    def __init__(self) -> None:
+        self.joined: Client | None = None
+        self.hooks = Hooks(Events())
+        self.max_payload_bytes = codec.DEFAULT_MAX_BYTES
+        # The module that included the registry in an App, which an isolated process must import too.
+        self.included_by: str | None = None
+
+    @property
+    def client(self) -> Client:
+        if self.joined is None:
+            raise ConfigurationError(
+                "this task's Registry is in no App yet: call app.include(registry) first"
+            )
+        return self.joined
+
+    def join(self, client: Client, hooks: Hooks) -> None:
+        self.joined, self.hooks, self.max_payload_bytes = client, hooks, client._max_payload_bytes
 
 
 class Task(Generic[P, R, Returned]):
@@ -41,6 +59,8 @@ class Task(Generic[P, R, Returned]):
 
     _signature_type = Signature
     _is_batch = False
+    # For an App's copy of an included task, the binding of the Registry that declared it.
+    _declared_in: Binding | None = None
 
     def __init__(
         self,
@@ -69,7 +89,20 @@ class Task(Generic[P, R, Returned]):
         return f"<Task {self.name}>"
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Returned:
-        return self.function(*args, **kwargs)
+        """Call the function here, with any dependencies that are not given by keyword."""
+        signature = self._signature
+        if not signature.dependencies:
+            return self.function(*args, **kwargs)
+        call = functools.partial(signature.call_by_name, **signature.by_name(args, kwargs))
+        return cast(Returned, self._call_supplied(call, given=kwargs))
+
+    def _call_supplied(self, call: Callable[..., Any], given: Container[str] = ()) -> Any:
+        hooks = self._binding.hooks
+        wanted = {name: each for name, each in self._signature.dependencies.items() if name not in given}
+        setup = contexts.supplying(wanted, hooks.dependency_overrides)
+        if self._is_async:
+            return contexts.acall_within(setup, call)
+        return contexts.call_within(setup, call, hooks.events.loop)
 
     def using(self, *, tx: object = None, **options: Unpack[Options]) -> "Task[P, R, Returned]":
         """The same task with other options. With `tx`, it enqueues inside that transaction."""
@@ -119,10 +152,7 @@ class Task(Generic[P, R, Returned]):
         return "<" not in self.function.__qualname__
 
     def _call_with(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call[R]:
-        arguments = self._signature.by_name(args, kwargs)
-        return self._call_stored(
-            self._signature.dump(arguments, self._binding.client._max_payload_bytes), arguments
-        )
+        return self._call_stored(*self._signature.dump_call(args, kwargs, self._binding.max_payload_bytes))
 
     def _call_stored(self, stored: str, arguments: dict[str, Any]) -> Call[R]:
         if isinstance(spec := self._spec, SpecTemplate):
@@ -156,7 +186,10 @@ def _retry_predicate(rule: RetryRule | None) -> Callable[[BaseException], bool]:
     kinds = (BaseException,) if rule is None else rule if isinstance(rule, tuple) else (rule,)
     classes = tuple(kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseException))
     if len(classes) == len(kinds):
-        return lambda error: isinstance(error, classes)
+        return lambda error: (
+            isinstance(error, classes) or all(isinstance(each, classes) for each in contents_of(error))
+        )
     if isinstance(rule, type) or not callable(rule):
         raise checks.refuse("retry_on", "an exception class, a tuple of them, or a function", rule)
-    return rule
+    predicate = rule
+    return lambda error: all(map(predicate, contents_of(error)))

@@ -13,6 +13,7 @@ from msgspec import Raw
 from oarlock.model import checks, codec, conditions, graphs
 from oarlock.model.call import Call
 from oarlock.model.checks import Duration
+from oarlock.model.converters import dump_plain
 from oarlock.model.errors import InvalidJob
 from oarlock.model.graphs import MAX_CONTEXT_BYTES, MAX_ITEMS, WORKFLOW_SPEC, FanOut, Graph, Node, OnFailure
 from oarlock.model.options import KeyWhile, OnConflict, Settings, SpecTemplate
@@ -117,7 +118,9 @@ class Workflow:
         most = checks.integer("max_items", max_items, 1, MAX_ITEMS)
         items = None if isinstance(over, Step | str) else _listed(over, most)
         if isinstance(task, Task):
-            task, item = _partial_call(task, item, args, items or [])
+            signature = task._signature
+            task, item = _partial_call(task, item, args)
+            items = items and [signature.dump_one(item, each, MAX_CONTEXT_BYTES) for each in items]
         elif not isinstance(task, Call) or task._spec.task == graphs.WORKFLOW_TASK:
             raise checks.refuse("what a step maps", "a task, or made by task.bind(...)", task)
         elif args is not None:
@@ -221,13 +224,17 @@ def _names(after: object) -> list[str]:
 
 
 def _dump(what: str, value: object) -> str:
-    return codec.dump_or_refuse(what, value, MAX_CONTEXT_BYTES)
+    return dump_plain(what, value, MAX_CONTEXT_BYTES)
+
+
+def _fields(what: str, fields: Any) -> dict[str, Any]:
+    if not isinstance(fields, Mapping | None) or not all(isinstance(name, str) for name in fields or ()):
+        raise checks.refuse(what, "a mapping with strings for keys", fields)
+    return dict(fields or {})
 
 
 def _dump_fields(what: str, fields: object) -> str:
-    if not isinstance(fields, Mapping | None) or not all(isinstance(name, str) for name in fields or ()):
-        raise checks.refuse(what, "a mapping with strings for keys", fields)
-    return _dump(what, dict(fields or {}))
+    return _dump(what, _fields(what, fields))
 
 
 def _listed(over: object, most: int) -> list[Any]:
@@ -240,34 +247,25 @@ def _listed(over: object, most: int) -> list[Any]:
 
 
 def _partial_call(
-    task: Task[..., Any, Any], item: str | None, args: Mapping[str, Any] | None, items: list[Any]
+    task: Task[..., Any, Any], item: str | None, args: Mapping[str, Any] | None
 ) -> tuple[Call[Any], str]:
     """A call that lacks only the item, and the item's parameter: by default, the first not in `args`."""
     if task._tx is not None:
         raise InvalidJob("a step carries no tx: give it to app.start")
-    stored, given, signature = _dump_fields("args", args), dict(args or {}), task._signature
+    given, signature = _fields("args", args), task._signature
     unfilled = [name for name in signature.parameters if name not in given]
     item = next(iter(unfilled), "item") if item is None else item
     for name in (*given, item):
         if not signature.accepts(name):
             raise InvalidJob(f"{task.name} has no parameter {name!r}")
     for name in unfilled:
-        if name not in (item, "_index", *signature.defaults):
+        if name not in (item, "_index") and not signature.is_optional(name):
             raise InvalidJob(f"argument {name!r} of {task.name} is missing")
-    for name, value in [*given.items(), *((item, each) for each in items)]:
-        _check_argument(task, name, value)
+    stored = _dump(
+        "args", {name: signature.dump_one(name, value, MAX_CONTEXT_BYTES) for name, value in given.items()}
+    )
     known = {name: value for name, value in (signature.defaults | given).items() if name != item}
     return Call(SpecTemplate(task._settings, task.name).fill(known), stored, task._load_result), item
-
-
-def _check_argument(task: Task[..., Any, Any], name: str, value: object) -> None:
-    decode: Callable[[Any], Any] = task._signature._decoders.get(name, codec.peek)
-    try:
-        arrived = decode(_dump(f"argument {name!r} of {task.name}", value))
-    except msgspec.DecodeError as error:
-        raise InvalidJob(f"argument {name!r} of {task.name} does not fit: {error}") from None
-    if not codec.same(value, arrived):
-        raise InvalidJob(f"argument {name!r} of {task.name} would not arrive as it was given: annotate it")
 
 
 def _load_results(loaders: Mapping[str, Loader], stored: str) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """Turning an exception into a `Failure`: text of bounded length, free of secrets and control characters."""
 
+import itertools
+import sys
 import traceback
 
 from oarlock.model.attempt import scrubbed
 from oarlock.model.claims import MAX_MESSAGE, MAX_TRACEBACK, Failure
+from oarlock.model.control_flow import Fail, Snooze, contents_of
 from oarlock.telemetry.logs import printable
 
 
@@ -15,7 +18,24 @@ def describe(error: BaseException) -> Failure:
         text = "".join(traceback.format_exception(type(error), error, frames))
     except BaseException:
         text = "".join(traceback.format_tb(frames))
-    return Failure(storable(type(error).__name__, 200), message_of(error), storable(text, MAX_TRACEBACK))
+    # "unhandled errors in a TaskGroup" says nothing, so a group is named after what steers the job.
+    raised = contents_of(error)
+    named = next((each for each in raised if isinstance(each, Fail)), None) or next(
+        (each for each in raised if not isinstance(each, Snooze)), raised[0]
+    )
+    return Failure(storable(type(named).__name__, 200), message_of(named), storable(text, MAX_TRACEBACK))
+
+
+def stack_of(thread: int) -> str | None:
+    """Where a thread is in its task, as a traceback."""
+    frames = itertools.takewhile(
+        lambda each: "HIDDEN_FROM_TRACEBACKS" not in each[0].f_globals,
+        traceback.walk_stack(frame) if (frame := sys._current_frames().get(thread)) else (),
+    )
+    lines = traceback.StackSummary.extract(frames).format()[::-1]
+    return (
+        storable("".join(["Traceback (most recent call last):\n", *lines]), MAX_TRACEBACK) if lines else None
+    )
 
 
 def message_of(error: BaseException) -> str:

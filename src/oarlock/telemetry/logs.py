@@ -4,9 +4,12 @@ import json
 import logging
 import re
 import sys
+from collections.abc import MutableMapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Literal
+
+import msgspec
 
 from oarlock.model.attempt import running_job, scrubbed
 from oarlock.model.claims import Claim
@@ -14,6 +17,8 @@ from oarlock.model.claims import Claim
 LogFormat = Literal["text", "json"]
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_JOB_PREFIX = "[{task} #{job_id}, attempt {attempt}] "
+_NOT_EXTRA = {*vars(logging.makeLogRecord({})), "message", "asctime", "traceback", "_bare_message"}
 _COLOURS = {"DEBUG": 90, "INFO": 32, "WARNING": 33, "ERROR": 31, "CRITICAL": 31}
 
 # How this process logs, if Oarlock set that up. The processes it starts do the same.
@@ -34,10 +39,35 @@ def configure_logging(log_format: LogFormat, level: str) -> None:
     logging.basicConfig(handlers=[handler], level=level.upper(), force=log_format == "json")
     logging.getLogger("oarlock").setLevel(level.upper())
     logging.captureWarnings(True)
+    keep_enabled()
+
+
+class _AlwaysEnabled(logging.Logger):
+    disabled = property(lambda self: False, lambda self, value: None)
+
+
+def keep_enabled() -> None:
+    """`dictConfig` disables every logger that exists, by default, and a worker would fail jobs in silence."""
+    for logger in (_log, job_log):
+        if type(logger) is logging.Logger:
+            logger.__class__ = _AlwaysEnabled
+
+
+class JobLogger(logging.LoggerAdapter[logging.Logger]):
+    """Adds a job's fields to a call's own `extra`, which the base class would drop."""
+
+    def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[Any, MutableMapping[str, Any]]:
+        return msg, {**kwargs, "extra": {**(self.extra or {}), **(kwargs.get("extra") or {})}}
 
 
 def log_fields(claim: Claim) -> dict[str, object]:
-    return {"job_id": claim.id, "task": claim.task, "attempt": claim.attempt}
+    return {
+        "job_id": claim.id,
+        "task": claim.task,
+        "attempt": claim.attempt,
+        "queue": claim.queue,
+        "tenant": claim.tenant or None,
+    }
 
 
 def _hide_secrets(record: logging.LogRecord) -> bool:
@@ -52,15 +82,40 @@ def _hide_secrets(record: logging.LogRecord) -> bool:
     return True
 
 
+def _name_the_job(record: logging.LogRecord) -> bool:
+    """Put the job and its traceback where any formatter prints them, not only Oarlock's."""
+    if hasattr(record, "job_id") and hasattr(record, "attempt"):
+        record._bare_message = record.getMessage()
+        record.msg, record.args = printable(_JOB_PREFIX.format_map(vars(record)) + record.getMessage()), ()
+        if traceback := getattr(record, "traceback", None):
+            record.exc_text = traceback.rstrip()
+    return True
+
+
+_log = logging.getLogger("oarlock")
+_log.addFilter(_name_the_job)
 job_log = logging.getLogger("oarlock.job")
 job_log.addFilter(_hide_secrets)
 
 
 def _job_fields(record: logging.LogRecord) -> dict[str, Any]:
-    if hasattr(record, "job_id"):
-        return {name: getattr(record, name, None) for name in ("job_id", "task", "attempt")}
+    if all(hasattr(record, name) for name in ("job_id", "task", "attempt")):
+        return {name: getattr(record, name) for name in ("job_id", "task", "attempt")}
     job = running_job.get()
     return log_fields(job._claim) if job else {}
+
+
+def _message(record: logging.LogRecord) -> str:
+    return scrubbed(getattr(record, "_bare_message", None) or record.getMessage())
+
+
+def _extra_value(value: object) -> Any:
+    """As JSON where it has a form there, or else as text. Either way it is free of the job's secrets."""
+    try:
+        text = msgspec.json.encode(value, enc_hook=str).decode()
+    except (TypeError, ValueError, RecursionError):
+        return scrubbed(repr(value))
+    return json.loads(text) if (clean := scrubbed(text)) == text else clean.strip('"')
 
 
 def _traceback(formatter: logging.Formatter, record: logging.LogRecord) -> str | None:
@@ -79,8 +134,7 @@ class _Text(logging.Formatter):
         if self._colour:
             level = f"\x1b[{_COLOURS.get(record.levelname, 0)}m{level}\x1b[0m"
         fields = _job_fields(record)
-        job = "[{task} #{job_id}, attempt {attempt}] ".format_map(fields) if fields else ""
-        message = printable(job + scrubbed(record.getMessage()))
+        message = printable((_JOB_PREFIX.format_map(fields) if fields else "") + _message(record))
         lines = [f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {level} {message}"]
         if traceback := _traceback(self, record):
             lines += ["    " + printable(line) for line in traceback.rstrip().split("\n")]
@@ -94,9 +148,14 @@ class _Json(logging.Formatter):
             "level": record.levelname.lower(),
             "logger": record.name,
             "pid": record.process,
-            "message": scrubbed(record.getMessage()).encode(errors="backslashreplace").decode(),
+            "message": _message(record).encode(errors="backslashreplace").decode(),
             **_job_fields(record),
         }
+        for name, value in vars(record).items():
+            if name not in _NOT_EXTRA:
+                entry[f"extra_{name}" if name in ("time", "level", "logger", "pid") else name] = _extra_value(
+                    value
+                )
         if traceback := _traceback(self, record):
             entry["traceback"] = printable(traceback, keep="\n")
         return json.dumps(entry, default=str)

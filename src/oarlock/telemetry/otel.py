@@ -13,7 +13,7 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
 from oarlock.model.attempt import Attempt
 from oarlock.model.claims import Failure
-from oarlock.model.control_flow import Snooze, Suspended
+from oarlock.model.control_flow import Snooze, Suspended, contents_of
 from oarlock.model.records import Spec
 from oarlock.model.trace_meta import trace_of
 from oarlock.telemetry.failures import describe
@@ -176,7 +176,7 @@ class Instruments:
         return call
 
     def flush(self) -> None:
-        """A worker's processes exit without running `atexit`, which is where the SDK would do this."""
+        """The SDK does this in `atexit`, which a process with a stuck task does not run."""
         for provider in (trace.get_tracer_provider(), metrics.get_meter_provider()):
             if force_flush := getattr(provider, "force_flush", None):
                 force_flush(FLUSH_MILLISECONDS)
@@ -188,4 +188,6 @@ def _failure_of(job: Attempt, raised: BaseException | None) -> Failure | None:
         return job._outcome.failure
     if job._interruption:
         return job._interrupted_outcome().failure
-    return None if raised is None or isinstance(raised, Snooze | Suspended) else describe(raised)
+    if raised is None or all(isinstance(each, Snooze | Suspended) for each in contents_of(raised)):
+        return None
+    return describe(raised)

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import os
 from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import datetime
@@ -42,21 +41,24 @@ TaskLike = Task[..., Any, Any] | _DjangoTask | str
 
 
 class Sandbox:
-    """Inside `with`, the app's jobs go to temporary tables, and run only when the test says so."""
+    """Inside `with`, the app's jobs go to temporary tables, and run only when the test says so.
 
-    def __init__(
-        self, app: App, database: str | os.PathLike[str] | None = None, *, now: datetime | None = None
-    ) -> None:
+    `database` is a URL, a Path, or the SQLAlchemy session or connection whose transaction the test rolls
+    back.
+    """
+
+    def __init__(self, app: App, database: object = None, *, now: datetime | None = None) -> None:
         self._app = app
         self._location = database
         self._start = None if now is None else checks.timestamp("now", now)
         self._exit: ExitStack | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     def __enter__(self) -> Self:
         if self._exit:
             raise OarlockError("this Sandbox is already open")
         with ExitStack() as stack:
-            stack.enter_context(temporary_schema(self._app, self._location))
+            stack.enter_context(temporary_schema(self._app, self._location, self._loop))
             self._app._database.run(clock.make_movable(self._start))
             self._exit = stack.pop_all()
         return self
@@ -65,6 +67,13 @@ class Sandbox:
         stack, self._exit = self._exit, None
         if stack:
             stack.close()
+
+    async def __aenter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
+        return await in_thread(self.__enter__)
+
+    async def __aexit__(self, *_: object) -> None:
+        await in_thread(self.__exit__)
 
     def now(self) -> datetime:
         """The time by the queue's clock."""

@@ -45,6 +45,7 @@ class _InThisProcess(Isolation):
     """Another process would import the application afresh, without the test's patches and settings."""
 
     async def run(self, job: RunningJob) -> Outcome:
+        job._timed_from = time.monotonic()
         try:
             return await attempt.run(job)
         except asyncio.CancelledError:
@@ -119,7 +120,7 @@ class Stepper:
         def report(outcome: Outcome) -> None:
             self._loop.call_soon_threadsafe(self._outcomes.put_nowait, outcome)
 
-        isolation = _InThisProcess(None)
+        isolation = _InThisProcess(None, self._settings)
         all_slots = dict.fromkeys(tasks, Slots(tasks, 1, isolation, report))
         for name, task in tasks.items():
             if isinstance(task, BatchTask):

@@ -1,5 +1,6 @@
 """Pointing an App at a temporary schema for the length of one test."""
 
+import asyncio
 import os
 import secrets
 import warnings
@@ -12,17 +13,22 @@ from oarlock.app import App
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database.operation import column, rows
 from oarlock.store.location import configured_url
+from oarlock.testing import connections
 
 _DROP_TIMEOUT = 3.0
 
 
 @contextmanager
-def temporary_schema(app: App, database: str | os.PathLike[str] | None) -> Iterator[None]:
+def temporary_schema(app: App, database: object, loop: asyncio.AbstractEventLoop | None) -> Iterator[None]:
     """The schema gets a random name, so no real job is seen or dropped even in a real database."""
     schema = f"oarlock_sandbox_{secrets.token_hex(4)}"
     with ExitStack() as stack:
         if database is None and (in_test_database := getattr(app, "_in_test_database", None)):
             stack.enter_context(in_test_database(schema))  # a DjangoApp uses Django's test database
+        elif not isinstance(database, str | os.PathLike | None):
+            # The test's rollback removes the schema.
+            stack.enter_context(_pointed_at(app, connections.url_of(database), schema))
+            connections.borrow(app, database, loop)
         else:
             folder = stack.enter_context(TemporaryDirectory(prefix="oarlock-"))
             stack.enter_context(_pointed_at(app, configured_url(database or Path(folder, "jobs.db")), schema))

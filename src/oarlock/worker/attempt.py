@@ -2,15 +2,17 @@
 
 import asyncio
 import inspect
-from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager
-from typing import Any
+import threading
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any, cast
 
 from oarlock.model import codec
 from oarlock.model.attempt import UNCOMMITTED, running_job
 from oarlock.model.claims import MAX_MESSAGE, Failure, Outcome
-from oarlock.model.control_flow import Fail, Snooze
+from oarlock.model.control_flow import Fail, RetryIn, Snooze, contents_of
 from oarlock.model.errors import InvalidJob
+from oarlock.tasks import contexts
 from oarlock.tasks.running_job import RunningJob
 from oarlock.telemetry.failures import describe, message_of, storable
 
@@ -33,15 +35,8 @@ async def run_on_loop(job: RunningJob) -> Outcome:
     running_job.set(job)
     try:
         call, arguments = job._signature.call_by_name, _arguments(job)
-        result = None
-        if middleware := job._task._binding.hooks.middleware:
-            async with AsyncExitStack() as stack:
-                for wrap in middleware:
-                    if isinstance(manager := wrap(job), AbstractAsyncContextManager):
-                        await stack.enter_async_context(manager)
-                    else:
-                        stack.enter_context(manager)
-                result = await call(**arguments)
+        if job._task._binding.hooks.middleware or job._signature.dependencies:
+            result = await contexts.acall_within(_setup(job), partial(call, **arguments))
         else:
             result = await call(**arguments)
     except BaseException as error:
@@ -51,41 +46,47 @@ async def run_on_loop(job: RunningJob) -> Outcome:
 
 def run_on_thread(job: RunningJob, loop: asyncio.AbstractEventLoop) -> Outcome:
     running_job.set(job)
+    job._thread = threading.get_ident()
     try:
-        call, arguments = job._signature.call_by_name, _arguments(job)
-        result = None
-        if middleware := job._task._binding.hooks.middleware:
-            with ExitStack() as stack:
-                for wrap in middleware:
-                    manager = wrap(job)
-                    is_async = isinstance(manager, AbstractAsyncContextManager)
-                    stack.enter_context(_entered_on(loop, manager) if is_async else manager)
-                result = _awaited(call(**arguments), loop)
+        arguments = _arguments(job)
+        if job._task._binding.hooks.middleware or job._signature.dependencies:
+            result = contexts.call_within(
+                _setup(job), lambda **more: _call(job, arguments | more, loop), loop
+            )
         else:
-            result = _awaited(call(**arguments), loop)
+            result = _call(job, arguments, loop)
     except BaseException as error:
         return _outcome_of_error(job, error)
     return _outcome_of_result(job, result)
 
 
-def _awaited(result: Any, loop: asyncio.AbstractEventLoop) -> Any:
+def _setup(job: RunningJob) -> contexts.Setup:
+    hooks = job._task._binding.hooks
+    for wrap in hooks.middleware:
+        yield wrap(job)
+    return (yield from contexts.supplying(job._signature.dependencies, hooks.dependency_overrides))
+
+
+def _call(job: RunningJob, arguments: dict[str, Any], loop: asyncio.AbstractEventLoop) -> Any:
+    result = job._signature.call_by_name(**arguments)
     # A sync decorator on an `async def` hides that it is one, and its body has not run yet.
     if result is not None and inspect.iscoroutine(result):
-        return asyncio.run_coroutine_threadsafe(result, loop).result()
+        result, error = asyncio.run_coroutine_threadsafe(_stoppable(job, result), loop).result()
+        if error:
+            raise error
     return result
 
 
-@contextmanager
-def _entered_on(loop: asyncio.AbstractEventLoop, manager: Any) -> Iterator[None]:
-    """Use async middleware from the thread of a sync task."""
-
-    def leave(*error: Any) -> Any:
-        return asyncio.run_coroutine_threadsafe(manager.__aexit__(*error), loop).result()
-
-    asyncio.run_coroutine_threadsafe(manager.__aenter__(), loop).result()
-    with ExitStack() as stack:
-        stack.push(leave)
-        yield
+async def _stoppable(job: RunningJob, body: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:
+    job._stop = stop = cast(asyncio.Task[Any], asyncio.current_task()).cancel
+    try:
+        if job._interruption:
+            stop()
+        return await body, None
+    except BaseException as error:
+        return None, error
+    finally:
+        job._stop = None
 
 
 def _arguments(job: RunningJob) -> dict[str, Any]:
@@ -126,24 +127,27 @@ def _outcome_of_error(job: RunningJob, error: BaseException) -> Outcome:
     claim = job._claim
     if job._outcome:
         return _made_storable(job._outcome)
-    if isinstance(error, _UnfitArguments):
+    if isinstance(error, _UnfitArguments) or job._signature.lacked_an_argument(error):
         return Outcome(
             claim, "failed", failure=Failure("InvalidJob", message_of(error)), reason="invalid_arguments"
         )
-    if isinstance(error, Fail) or (job._runner and job._runner.journal.would_recur(error)):
+    raised = contents_of(error)
+    if any(isinstance(each, Fail) for each in raised) or (
+        job._runner and job._runner.journal.would_recur(error)
+    ):
         return Outcome(claim, "failed", failure=describe(error), reason="permanent")
     if job._interruption:
-        outcome = job._interrupted_outcome()
-        if outcome.failure:  # a timeout: add the traceback, which shows where the task was
-            outcome.failure = Failure(
-                outcome.failure.type, outcome.failure.message, describe(error).traceback
-            )
-        return outcome
-    if isinstance(error, Snooze):
-        return Outcome(claim, "snoozed", delay=error.seconds)
+        job._hung_at = job._hung_at or describe(error).traceback
+        return job._interrupted_outcome()
+    delay = max((each.seconds for each in raised if isinstance(each, Snooze | RetryIn)), default=None)
+    if all(isinstance(each, Snooze) for each in raised):
+        return Outcome(claim, "snoozed", delay=delay)
+    errors = error.split((Snooze, RetryIn))[1] if isinstance(error, BaseExceptionGroup) else error
     try:
-        retries = job._task._retries(error)
+        retries = errors is None or isinstance(errors, RetryIn) or job._task._retries(errors)
     except Exception:
         job.logger.exception("retry_on raised, so the job is retried")
         retries = True
-    return Outcome(claim, "error" if retries else "failed", failure=describe(error), reason="permanent")
+    return Outcome(
+        claim, "error" if retries else "failed", failure=describe(error), reason="permanent", delay=delay
+    )

@@ -44,6 +44,7 @@ class BatchSlots(Slots):
         joining_task._is_async = True
         joining_task._signature = copy(task._signature)
         joining_task._signature.call_by_name = self._collector.join
+        joining_task._signature.dependencies = {}  # they are supplied to the batch's one call
         size = task._batching.size * task._batching.concurrency
         super().__init__(dict.fromkeys(names, joining_task), size, isolation, report)
 
@@ -117,7 +118,10 @@ class _BatchCollector:
         self._timer = self._loop.call_later(seconds, self.dispatch)
 
     async def _call(self, items: list[Any]) -> Sequence[Any]:
-        count, call = len(items), partial(self._task._batch_function, items)
+        count, call = (
+            len(items),
+            partial(self._task._call_supplied, partial(self._task._batch_function, items)),
+        )
         try:
             if self._task._is_async:
                 returned = call()

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 import signal
 import sys
 import threading
@@ -17,7 +16,7 @@ from oarlock.model.claims import Outcome
 from oarlock.model.errors import SchemaError
 from oarlock.telemetry.events import JobEvent
 from oarlock.telemetry.failures import describe
-from oarlock.worker import spawning
+from oarlock.worker import exiting, spawning, subprocesses
 from oarlock.worker.heartbeat import Lease, shared_deadline
 from oarlock.worker.loading import load_app
 from oarlock.worker.run_loop import SupervisorLink
@@ -41,7 +40,9 @@ class Ready(msgspec.Struct, tag=True):
 
 
 class ReplacementRequest(msgspec.Struct, tag=True):
-    """The child has a stuck job and claims no more, so the supervisor should start another now."""
+    """The child has a stuck job or has reached a bound, and claims no more, so the supervisor should start
+    another now.
+    """
 
 
 class Exiting(msgspec.Struct, tag=True):
@@ -65,6 +66,7 @@ class _SupervisorLink:
         self.supervisor: SupervisorLink | None = self
         self._connection = connection
         self._sending = threading.Lock()
+        self.left_work_behind = False
         # Shared memory, not messages: after a long stall, unread renewals would make the lease look expired.
         self._valid_until = shared_deadline(shared_file)
 
@@ -84,6 +86,7 @@ class _SupervisorLink:
         self.send(ReplacementRequest())
 
     def announce_exit(self, unsaved: Sequence[Outcome], *, drained: bool = False) -> None:
+        self.left_work_behind = bool(unsaved)
         self.send(Exiting(list(unsaved), drained))
 
 
@@ -108,7 +111,7 @@ def main() -> None:
                     app._hooks.events.emit([message])
                 else:
                     worker.stop(message)
-        os._exit(1)  # the supervisor is dead, and nothing renews the lease
+        exiting.exit_at_once(1)  # the supervisor is dead, and nothing renews the lease
 
     async def work() -> int:
         try:
@@ -125,4 +128,9 @@ def main() -> None:
     start_thread("supervisor-messages", read_messages)
     signal.signal(signal.SIGTERM, lambda *_: start_thread("stop", worker.stop))
     gc.freeze()  # so that collections do not walk everything the application imported
-    spawning.run_and_exit(work())
+    subprocesses.track(owns_process=True)
+    loop = exiting.new_loop()
+    status = exiting.run(loop, work())
+    if supervisor.left_work_behind:  # a stuck task must not run on, and its outcome is waiting for this exit
+        exiting.exit_at_once(status)
+    exiting.exit_cleanly(loop, status)

@@ -1,102 +1,137 @@
 """Running an attempt in a process of its own, so that a crash or a kill harms no other job."""
 
 import asyncio
-import importlib
 import os
 import subprocess
-import sys
+import tempfile
 import time
-from contextlib import AsyncExitStack, suppress
-from multiprocessing.connection import Connection
-from queue import SimpleQueue
-from typing import Any, NamedTuple, Self, cast
+from contextlib import suppress
+from typing import Self
 
 import msgspec
 
-from oarlock.background import in_thread, start_thread
-from oarlock.model.claims import Claim, Outcome
-from oarlock.model.errors import ConfigurationError
-from oarlock.tasks.registry import Registry
+from oarlock.background import in_thread
+from oarlock.model.claims import MAX_TRACEBACK, Outcome
 from oarlock.tasks.running_job import RunningJob
-from oarlock.tasks.task import Binding, Task, importable_name
-from oarlock.telemetry.failures import describe
-from oarlock.worker import attempt, spawning
-from oarlock.worker.lifespan import lifespan
-from oarlock.worker.loading import load_app
-from oarlock.worker.spawning import ParentState
+from oarlock.tasks.task import importable_name
+from oarlock.telemetry.failures import describe, storable
+from oarlock.worker import exiting, isolated, spawning, subprocesses
+from oarlock.worker.allowance import Allowance
+from oarlock.worker.settings import WorkerSettings
 
 # Starting a process is slow, so one is kept for this long after its last attempt.
 IDLE_SECONDS = 30.0
-EXIT_WAIT = 2.0
+# For a job with a timeout, how long a new process may take over its imports and start-up hooks.
+START_SECONDS = 120.0
+# How long an interrupted task has for its `finally` blocks. A worker that is stopping cannot wait as long.
+UNWIND_SECONDS = {"timeout": 3.0, "cancel": 3.0, "release": 0.7}
 
 
-class _Request(msgspec.Struct):
-    parent_state: ParentState
-    # The application's `module:app`, if the worker was given one; else the task is found in its module.
-    target: str | None
-    module: str
-    claim: Claim
-
-
-class _Process(NamedTuple):
-    popen: subprocess.Popen[bytes]
-    connection: Connection
-
-    def exchange(self, request: _Request) -> Outcome | None:
+class _Process:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._stack = tempfile.TemporaryFile()  # noqa: SIM115 - `end` closes it
+        self._group = subprocesses.ProcessGroup()
         try:
-            self.connection.send_bytes(msgspec.msgpack.encode(request))
-            # A process that the task forked may keep the socket open, so EOF alone cannot show a death.
-            while not self.connection.poll(0.5):
-                if self.popen.poll() is not None:
-                    raise EOFError
-            return msgspec.msgpack.decode(self.connection.recv_bytes(), type=Outcome)
-        except (EOFError, OSError):
-            self.end()
-            return None
+            self.popen, self._connection = spawning.spawn(
+                isolated.__name__, [self._stack.fileno()], self._group.id
+            )
+        except OSError:
+            self._group.kill()
+            raise
+        self.allowance = Allowance(settings, self.popen.pid)
+
+    def exchange(self, request: isolated.Request, job: RunningJob) -> Outcome | None:
+        """None if the process died."""
+        with suppress(EOFError, OSError):
+            self._connection.send_bytes(msgspec.msgpack.encode(request))
+            start_by = time.monotonic() + START_SECONDS
+            while self.popen.poll() is None or self._connection.poll():
+                # A process that the task forked may keep the socket open, so EOF alone cannot show a death.
+                if self._connection.poll(0.5):
+                    answer: Outcome | None = msgspec.msgpack.decode(
+                        self._connection.recv_bytes(), type=Outcome | None
+                    )
+                    if answer:
+                        return answer
+                    job._timed_from = time.monotonic()
+                elif job._claim.timeout and not job._timed_from and time.monotonic() > start_by:
+                    subprocesses.kill_tree(self.popen)
+        return None
+
+    def stack_at_interrupt(self) -> str:
+        return os.pread(self._stack.fileno(), MAX_TRACEBACK, 0).decode(errors="replace")
 
     def end(self) -> None:
-        self.connection.close()
+        self._connection.close()
         with suppress(subprocess.TimeoutExpired):
-            self.popen.wait(EXIT_WAIT)
-        self.popen.kill()
+            self.popen.wait(isolated.HOOK_SECONDS + exiting.EXIT_SECONDS)
+        self._group.kill()
+        self.popen.kill()  # in case it has left the group
         self.popen.wait()
+        self._stack.close()
 
 
 class Isolation:
     """A pool of processes, each of which runs one attempt at a time."""
 
-    def __init__(self, target: str | None) -> None:
+    def __init__(self, target: str | None, settings: WorkerSettings) -> None:
         self._target = target
+        self._settings = settings
         self._idle: dict[_Process, asyncio.TimerHandle] = {}
+        self._busy: set[_Process] = set()
+        self._ending: set[asyncio.Future[None]] = set()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.gather(*(in_thread(process.end) for process in iter(self._take_idle, None)))
+        for process in self._busy:
+            subprocesses.kill_tree(process.popen)
+        for process in iter(self._take_idle, None):
+            self._end(process)
+        await asyncio.gather(*self._ending)
 
     async def run(self, job: RunningJob) -> Outcome:
-        claim = job._claim
         try:
-            process = self._take_idle() or _Process(*spawning.spawn(__name__))
+            process = self._take_idle() or _Process(self._settings)
         except OSError as error:
-            return Outcome(claim, "error", failure=describe(error))
-        module = importable_name(job._task.function.__module__)
-        request = _Request(spawning.parent_state(job._client), self._target, module, claim)
-        answer = in_thread(lambda: process.exchange(request))
+            return Outcome(job._claim, "error", failure=describe(error))
+        process.allowance.take()
+        self._busy.add(process)
+        request = isolated.Request(
+            spawning.parent_state(job._client), self._target, _modules(job), job._claim
+        )
+        answer = in_thread(lambda: process.exchange(request, job))
         try:
             outcome = await asyncio.shield(answer)
         except asyncio.CancelledError:
-            process.popen.kill()
-            await answer
-            return job._interrupted_outcome()
+            return await self._interrupt(process, job, answer)
+        finally:
+            self._busy.discard(process)
         if outcome is None:
-            return Outcome(
-                claim, "crashed", failure=spawning.exit_failure(process.popen.returncode), reason="alone"
-            )
-        self._idle[process] = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._end_idle, process)
-        outcome.claim = claim
+            await in_thread(process.end)
+            failure = spawning.exit_failure(process.popen.returncode)
+            return Outcome(job._claim, "crashed", failure=failure, reason="alone")
+        if process.popen.poll() is not None or process.allowance.check():
+            self._end(process)
+        else:
+            self._idle[process] = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._end, process)
+        outcome.claim = job._claim
         return outcome
+
+    async def _interrupt(
+        self, process: _Process, job: RunningJob, answer: asyncio.Future[Outcome | None]
+    ) -> Outcome:
+        """Raise in the task, so that its `finally` blocks run, and then kill all that it started."""
+        if job._timed_from:
+            process.popen.send_signal(isolated.INTERRUPT)
+            await asyncio.wait([answer], timeout=UNWIND_SECONDS[job._interruption or "release"])
+        subprocesses.kill_tree(process.popen)
+        unwound = await answer
+        traceback = unwound and unwound.failure and unwound.failure.traceback
+        job._hung_at = traceback or storable(process.stack_at_interrupt(), MAX_TRACEBACK) or None
+        await in_thread(process.end)
+        return job._interrupted_outcome()
 
     def _take_idle(self) -> _Process | None:
         while self._idle:
@@ -104,61 +139,17 @@ class Isolation:
             timer.cancel()
             if process.popen.poll() is None:
                 return process
-            process.connection.close()
+            self._end(process)
         return None
 
-    def _end_idle(self, process: _Process) -> None:
-        del self._idle[process]
-        start_thread("end-idle-process", process.end)
+    def _end(self, process: _Process) -> None:
+        self._idle.pop(process, None)
+        ending = in_thread(process.end)
+        self._ending.add(ending)
+        ending.add_done_callback(self._ending.discard)
 
 
-def main() -> None:
-    connection, _ = spawning.attach()
-    spawning.run_and_exit(_serve(connection))
-
-
-async def _serve(connection: Connection) -> int:
-    requests: SimpleQueue[_Request | None] = SimpleQueue()
-
-    def listen() -> None:
-        try:
-            with suppress(EOFError, OSError):
-                while True:
-                    requests.put(msgspec.msgpack.decode(connection.recv_bytes(), type=_Request))
-            requests.put(None)
-            time.sleep(EXIT_WAIT)  # the worker is gone: allow the shutdown hooks, then end any task
-        finally:
-            os._exit(1)
-
-    start_thread("requests", listen)
-    async with AsyncExitStack() as stack:
-        prepared: set[Binding] = set()
-        while request := await in_thread(requests.get):
-            try:
-                task = _find_task(request)
-                if task._binding not in prepared:
-                    request.parent_state.apply(task._binding.client)
-                    await stack.enter_async_context(lifespan(task._binding.hooks))
-                    prepared.add(task._binding)
-            except Exception as error:
-                outcome = Outcome(request.claim, "error", failure=describe(error))
-            else:
-                outcome = await asyncio.create_task(attempt.run(RunningJob(task, request.claim)))
-            sys.stdout.flush()
-            connection.send_bytes(msgspec.msgpack.encode(outcome))
-    return 0
-
-
-def _find_task(request: _Request) -> Task[..., Any, Any]:
-    """The names imported here come from the worker's own code, never from the database."""
-    sys.path[:] = request.parent_state.path
-    name = request.claim.task
-    if request.target and (task := load_app(request.target).tasks.get(name)):
-        return cast(Task[..., Any, Any], task)
-    for member in vars(importlib.import_module(request.module)).values():
-        owner = member._binding.client if isinstance(member, Task) else member
-        if isinstance(owner, Registry) and name in owner._tasks:
-            return owner._tasks[name]
-    raise ConfigurationError(
-        f"importing {request.module} does not declare {name}, so it cannot run in a process"
-    )
+def _modules(job: RunningJob) -> list[str]:
+    declared_in = job._task._declared_in
+    names = [job._task.function.__module__, declared_in and declared_in.included_by]
+    return [importable_name(name) for name in names if name]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ from oarlock.tasks.registry import Registry
 from oarlock.tasks.running_job import RunningJob
 from oarlock.telemetry.logs import log_fields
 from oarlock.telemetry.recording import Recorder
+from oarlock.worker import subprocesses
+from oarlock.worker.allowance import Allowance
 from oarlock.worker.attempt_log import AttemptLog
 from oarlock.worker.batching import BatchSlots
 from oarlock.worker.completer import Completer
@@ -90,6 +93,11 @@ class RunLoop:
         ]
         self._all_slots = [fetcher.slots for fetcher in self._fetchers]
         self._completer.count_waiting = lambda: sum(len(slots.waiting) for slots in self._all_slots)
+        self._allowance = Allowance(settings)
+        if supervisor and (settings.max_jobs_per_process or settings.max_memory):
+            for slots in self._all_slots:
+                slots.may_start = self._may_start
+        self._retiring = False
         self._check_now = threading.Event()
         self._closed = False
         self._ending = asyncio.Event()
@@ -145,6 +153,8 @@ class RunLoop:
         await _until(lambda: only_stuck_jobs_remain() or time.monotonic() > self._deadline)
         interrupt_all(self._all_slots, "release")
         await _until(only_stuck_jobs_remain, UNWIND_SECONDS)
+        for _, job in running(self._all_slots):
+            subprocesses.signal_trees(job._subprocesses, signal.SIGKILL)
         await _until(lambda: self._completer.all_saved, FLUSH_SECONDS)
 
     def _close(self) -> None:
@@ -182,10 +192,25 @@ class RunLoop:
         remedy = "its process will be replaced" if self._supervisor else "it keeps its slot until it returns"
         log.warning("The task does not stop when told to; %s", remedy, extra=log_fields(job._claim))
         if self._supervisor:
-            if not self._stuck and self._deadline == float("inf"):
-                self._supervisor.request_replacement()
             self._stuck.add(job)
-            self.stop(float("inf"))  # no deadline, so the other running jobs can finish
+            self._retire()
+
+    def _may_start(self) -> bool:
+        allowed = self._allowance.take()
+        self._check_allowance()
+        return allowed
+
+    def _check_allowance(self) -> None:
+        if self._allowance.spent and not self._retiring:
+            self._retire()
+            log.info("Worker %d is being replaced, as %s", self._lease.id, self._allowance.spent)
+
+    def _retire(self) -> None:
+        """Have another process take over, and stop with no deadline, so that running jobs can finish."""
+        is_first, self._retiring = not self._retiring, True
+        if self._supervisor and is_first and self._deadline == float("inf"):
+            self._supervisor.request_replacement()
+        self.stop(float("inf"))
 
     def _run_checks(self) -> None:
         while not self._closed:
@@ -193,6 +218,8 @@ class RunLoop:
             self._check_now.clear()
             with suppress_and_log("checking on jobs"):
                 self._check_schema()
+                if self._allowance.check():
+                    self._check_allowance()
                 self._completer.release_orphans()
                 self._stop_cancelled()
                 if self._settings.drain and not self._ending.is_set() and self._is_drained():

@@ -27,6 +27,9 @@ class WorkerOptions(TypedDict, total=False):
     grace: checks.Duration
     drain: bool
     crontab: str | os.PathLike[str] | None
+    max_jobs_per_process: int | None
+    # Resident bytes.
+    max_memory: int | None
 
 
 class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,6 +42,8 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     drain: bool = False
     # The text of the file, so that every process of a worker reads the same.
     crontab: str | None = None
+    max_jobs_per_process: int | None = None
+    max_memory: int | None = None
 
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> "WorkerSettings":
@@ -80,6 +85,10 @@ def _check(option: str, value: Any) -> Any:
             from oarlock.tasks.crontab import read_crontab
 
             return read_crontab(value)
+        case "max_jobs_per_process" if value is not None:
+            return checks.integer(option, value)
+        case "max_memory" if value is not None:
+            return checks.integer(f"{option}, in bytes,", value, 2**20, 2**50)
         case "grace":
             return checks.duration(option, value)
     return value

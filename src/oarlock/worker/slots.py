@@ -6,6 +6,7 @@ Jobs start and end on the event loop, on task threads and on the fetcher's threa
 
 import asyncio
 import contextvars
+import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -21,8 +22,8 @@ from oarlock.model.claims import CRASHES_BEFORE_ISOLATION, Claim, Outcome, unsta
 from oarlock.store.fetching.maintenance import EXPIRED
 from oarlock.tasks.running_job import RunningJob
 from oarlock.tasks.task import Task
-from oarlock.telemetry.failures import describe
-from oarlock.worker import attempt
+from oarlock.telemetry.failures import describe, stack_of
+from oarlock.worker import attempt, subprocesses
 from oarlock.worker.isolation import Isolation
 from oarlock.worker.threads import ThreadPool
 
@@ -66,6 +67,8 @@ class Slots:
         self.quick_finishes = 0
         self.last_slow: SlowJob | None = None
         self.missed_a_start = False
+        # Says whether this process may start another job, if there is a bound on that.
+        self.may_start: Callable[[], bool] | None = None
         # Set when no more than `low_water` claims are waiting and a job has ended.
         self.has_room = threading.Event()
         self.low_water = 0
@@ -109,16 +112,28 @@ class Slots:
 
     def interrupt(self, job: RunningJob, why: Interruption) -> None:
         if job._interruption is None:
+            if why == "timeout" and not job._isolated:
+                job._hung_at = self._stack_of(job)
             job._interrupted_at, job._interruption = monotonic(), why
             if stop := job._stop:
                 job._noticed = True
                 self._loop.call_soon_threadsafe(stop)
+            elif job._subprocesses:  # a thread cannot be stopped, but it may be waiting for one of these
+                job._noticed = True
+                job._subprocesses = subprocesses.signal_trees(job._subprocesses, signal.SIGTERM)
 
     def job_of(self, handle: object) -> RunningJob | None:
         return next((job for job in self.running.copy() if handle and job._handle is handle), None)
 
     def close(self) -> None:
         self._threads.close()
+
+    def _stack_of(self, job: RunningJob) -> str | None:
+        """None for a task that is awaiting, whose CancelledError will show where."""
+        if job._thread and not job._stop:
+            return stack_of(job._thread)
+        blocks_loop = job._handle and asyncio.current_task(self._loop) is job._handle
+        return stack_of(self._loop_thread) if blocks_loop else None
 
     def _fill_slots(self) -> None:
         while self.waiting:
@@ -143,8 +158,11 @@ class Slots:
                 job = RunningJob(self._tasks[claim.task], claim)
                 if claim.crashes or claim.meta or claim.task in self._process_tasks:
                     job._isolated = _needs_isolation(job)
-                self.running.add(job)
-                return job
+                self.running.add(job)  # first, as `may_start` can begin a shutdown that must wait for it
+                if self.may_start is None or job._isolated or self.may_start():
+                    return job
+                self.running.discard(job)
+                self._report(unstarted(claim))
 
     def _start(self, job: RunningJob) -> None:
         if not (job._task._is_async or job._isolated):
@@ -169,7 +187,11 @@ class Slots:
         outcome = self._begin(job)
         if outcome is None:
             timeout = job._claim.timeout
-            timer = timeout and self._loop.call_later(timeout, self.interrupt, job, "timeout")
+            timer = (
+                timeout
+                and not job._isolated
+                and self._loop.call_later(timeout, self.interrupt, job, "timeout")
+            )
             try:
                 outcome = await (self._isolation.run(job) if job._isolated else attempt.run_on_loop(job))
             except (GeneratorExit, Exception) as error:  # an awaited task can raise GeneratorExit
@@ -196,6 +218,8 @@ class Slots:
     def _begin(self, job: RunningJob) -> Outcome | None:
         """Return an outcome if the job must not start: it missed `start_by` or was interrupted."""
         job._started_at = monotonic()
+        if not job._isolated:
+            job._timed_from = job._started_at
         start_by = job._claim.start_by
         if start_by and job._started_at > start_by:
             self.missed_a_start = True
@@ -209,6 +233,8 @@ class Slots:
             self.quick_finishes += 1  # only sizes the prefetch, so a lost update is harmless
         if outcome.seconds >= SLOW_JOB_SECONDS:
             self.last_slow = SlowJob(job, monotonic())
+        if job._interruption and job._subprocesses:
+            subprocesses.signal_trees(job._subprocesses, signal.SIGKILL)
         self._report(outcome)
         self.running.discard(job)
         following = self._next_job()

@@ -3,7 +3,7 @@
 A fresh interpreter, not a fork: the parent has threads, and perhaps the application's connections.
 """
 
-import asyncio
+import atexit
 import ctypes
 import io
 import os
@@ -11,9 +11,9 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn, cast
+from typing import cast
 
 import msgspec
 
@@ -21,6 +21,7 @@ from oarlock.client.client import Client
 from oarlock.model.claims import Failure
 from oarlock.telemetry import logs
 from oarlock.telemetry.logs import LogFormat, configure_logging
+from oarlock.worker import subprocesses
 
 _PR_SET_PDEATHSIG = 1
 
@@ -49,7 +50,9 @@ def parent_state(client: Client) -> ParentState:
     )
 
 
-def spawn(module: str, more_files: Sequence[int] = ()) -> tuple[subprocess.Popen[bytes], Connection]:
+def spawn(
+    module: str, more_files: Sequence[int] = (), group: int | None = None
+) -> tuple[subprocess.Popen[bytes], Connection]:
     """Call from a long-lived thread: on Linux, the child is killed when the calling thread ends."""
     ours, theirs = socket.socketpair()
     with theirs:
@@ -63,7 +66,8 @@ def spawn(module: str, more_files: Sequence[int] = ()) -> tuple[subprocess.Popen
             str(os.getpid()),
             *map(str, files),
         ]
-        return subprocess.Popen(command, pass_fds=files, stdin=subprocess.DEVNULL), Connection(ours.detach())
+        popen = subprocess.Popen(command, pass_fds=files, stdin=subprocess.DEVNULL, process_group=group)
+        return popen, Connection(ours.detach())
 
 
 def attach() -> tuple[Connection, list[int]]:
@@ -76,6 +80,7 @@ def attach() -> tuple[Connection, list[int]]:
     for number in (signal.SIGINT, signal.SIGTERM):
         # The parent handles signals to the process group. Not SIG_IGN, which subprocesses would inherit.
         signal.signal(number, lambda *_: None)
+    atexit.register(subprocesses.terminate_descendants)  # registered first, so it runs last
     os.register_at_fork(after_in_child=_restore_default_signals)
     cast(io.TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)  # or a kill loses what tasks printed
     for file in (connection, *files):
@@ -86,27 +91,8 @@ def attach() -> tuple[Connection, list[int]]:
 def _restore_default_signals() -> None:
     """A process that a task forks must obey SIGTERM, which is how multiprocessing terminates it."""
     signal.set_wakeup_fd(-1)
+    atexit.unregister(subprocesses.terminate_descendants)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def run_and_exit(main: Coroutine[Any, Any, int]) -> NoReturn:
-    """Exits without waiting for threads, which may be stuck in a task."""
-    try:
-        from uvloop import new_event_loop
-    except ImportError:
-        from asyncio import new_event_loop  # type: ignore[assignment]
-    loop = new_event_loop()
-    asyncio.set_event_loop(loop)
-    task = loop.create_task(main)
-    while not task.done():
-        try:
-            loop.run_until_complete(asyncio.wait([task]))
-        except (SystemExit, KeyboardInterrupt):  # asyncio lets these escape from any task that a job starts
-            continue
-    status = task.result()
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
-    os._exit(status)
 
 
 def exit_failure(returncode: int) -> Failure:

@@ -21,7 +21,7 @@ from oarlock.background import start_loop
 from oarlock.model.errors import ConfigurationError
 from oarlock.tasks.registry import Registry
 from oarlock.telemetry.events import JobEvent, from_news
-from oarlock.worker import child, spawning
+from oarlock.worker import child, spawning, subprocesses
 from oarlock.worker.heartbeat import Heartbeat, Lease, shared_deadline
 from oarlock.worker.run_loop import FLUSH_SECONDS, UNWIND_SECONDS
 from oarlock.worker.settings import WorkerSettings
@@ -176,7 +176,7 @@ class Supervisor:
         if exited:
             self._handle_exit(each)
         elif time.monotonic() > each.kill_at:
-            each.process.kill()
+            subprocesses.kill_tree(each.process)
         else:
             each.check_suspended()
 

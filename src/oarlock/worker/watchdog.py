@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from oarlock.model.attempt import Interruption
 from oarlock.tasks.running_job import RunningJob
 from oarlock.telemetry.logs import log_fields
+from oarlock.worker import subprocesses
 from oarlock.worker.slots import Slots
 
 log = logging.getLogger("oarlock")
@@ -19,6 +21,7 @@ IDLE_TICK = 0.25
 STALL_SECONDS = 1.0
 # An interrupted attempt that is still running after this long will not stop by itself.
 STUCK_AFTER_SECONDS = 5.0
+KILL_SUBPROCESSES_AFTER = 2.0
 
 
 def running(all_slots: list[Slots]) -> Iterator[tuple[Slots, RunningJob]]:
@@ -75,8 +78,11 @@ class Watchdog:
         for slots, job in running(self._all_slots):
             timeout = job._claim.timeout
             if job._interruption is None:
-                if timeout and job._started_at and now - job._started_at > timeout:
+                if timeout and job._timed_from and now - job._timed_from > timeout:
                     slots.interrupt(job, "timeout")
+            elif job._subprocesses and now - job._interrupted_at > KILL_SUBPROCESSES_AFTER:
+                subprocesses.signal_trees(job._subprocesses, signal.SIGKILL)
+                job._subprocesses = ()
             elif now - job._interrupted_at > STUCK_AFTER_SECONDS and job not in self._stuck:
                 self._stuck.add(job)
                 self._on_stuck(job)

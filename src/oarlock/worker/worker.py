@@ -15,7 +15,9 @@ from oarlock.store.database.database import BACKGROUND_TIMEOUT
 from oarlock.store.jobs import leases
 from oarlock.store.reports import secret_arguments
 from oarlock.tasks.registry import Registry
+from oarlock.telemetry import logs
 from oarlock.telemetry.recording import Recorder
+from oarlock.worker import subprocesses
 from oarlock.worker.heartbeat import Heartbeat, Lease, shared_deadline
 from oarlock.worker.isolation import Isolation
 from oarlock.worker.lifespan import lifespan
@@ -90,9 +92,11 @@ class Worker:
 
     async def _work(self, renewer: LeaseRenewer) -> None:
         registry = self._registry
+        subprocesses.track()
+        logs.keep_enabled()
         async with (
             lifespan(registry._hooks),
-            Isolation(self._target) as isolation,
+            Isolation(self._target, self._settings) as isolation,
             _recording(registry) as recorder,
         ):
             while lease := await self._open_lease(renewer):

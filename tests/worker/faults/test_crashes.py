@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from oarlock import JobFailed, Retry
-from tests.support.helpers import eventually
+from tests.support.helpers import eventually, is_gone
 
 HELD = """
 @app.task(name="held")
@@ -17,13 +17,6 @@ def held(n: int = 0):
     gate("finish")
     return os.getpid()
 """
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_dead_childs_job_restarts_within_two_seconds_plus_the_time_to_import(project):
@@ -81,7 +74,7 @@ def test_children_die_with_their_supervisor(project):
     project.app.enqueue("held", executor="process")
     project.await_notes("start")
     family = [child.pid for child in psutil.Process(worker.pid).children(recursive=True)]
-    assert len(family) == 3
+    assert len(family) == 4  # two children, the isolated process and its group's guard
     worker.signal(signal.SIGKILL)
     eventually(lambda: all(map(is_gone, family)))
 

@@ -18,8 +18,8 @@ from oarlock.contrib.django.configuration import is_in_memory, read_configuratio
 from oarlock.contrib.django.connections import JobConnections
 from oarlock.model.attempt import running_job
 from oarlock.model.errors import ConfigurationError
+from oarlock.store.borrowed import BorrowedDatabase
 from oarlock.store.database.database import Database, DatabaseSettings
-from oarlock.store.django_connection import DjangoDatabase
 from oarlock.tasks.batch import BatchTask
 from oarlock.tasks.task import Task
 
@@ -54,7 +54,7 @@ class _Handles(NamedTuple):
     # The database's NAME when these were made. The test runner changes it.
     name: object
     own: Database
-    borrowed: DjangoDatabase
+    borrowed: BorrowedDatabase
     in_memory: bool
 
 
@@ -74,7 +74,7 @@ class DjangoApp(App):
         self._real_name = settings.DATABASES.get(self._alias, {}).get("NAME", "")
         self._real_settings = self._settings
         self._handles: _Handles | None = None
-        self._sandboxed: DjangoDatabase | None = None
+        self._sandboxed: BorrowedDatabase | None = None
         self._job_connections = JobConnections()
         self.on_startup(self._job_connections.start_worker)
         self._hooks.middleware.append(self._job_connections.around_job)
@@ -149,7 +149,7 @@ class DjangoApp(App):
                         wanted = wanted._replace(listen_url=None)
                     own = self._open_alias(url_of(connection), wanted)
                     in_memory = is_in_memory(connection)
-                    borrowed = DjangoDatabase(
+                    borrowed = BorrowedDatabase(
                         own, ConnectionProxy(connections, self._alias), reachable=not in_memory
                     )
                     handles = self._handles = _Handles(name, own, borrowed, in_memory)
@@ -175,7 +175,7 @@ class DjangoApp(App):
         with ExitStack() as stack:
             stack.enter_context(self._job_connections.sharing())
             stack.callback(setattr, self, "_sandboxed", before)
-            self._sandboxed = borrowed = DjangoDatabase(own, connection, reachable=False)
+            self._sandboxed = borrowed = BorrowedDatabase(own, connection, reachable=False)
             self.migrate()
             try:
                 yield

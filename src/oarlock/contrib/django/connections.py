@@ -34,17 +34,17 @@ class JobConnections:
         """For a batch function. Its thread ends with the call, so its connections must be closed."""
 
         @functools.wraps(function)
-        def call(*args: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             self._begin()
             try:
-                return self.around_hidden_coroutine(function)(*args)
+                return self.around_hidden_coroutine(function)(*args, **kwargs)
             finally:
                 self._end_thread()
 
         @functools.wraps(function)
-        async def acall(*args: Any) -> Any:
+        async def acall(*args: Any, **kwargs: Any) -> Any:
             async with self._around_async():
-                return await function(*args)
+                return await function(*args, **kwargs)
 
         return acall if inspect.iscoroutinefunction(function) else call
 

@@ -6,6 +6,7 @@ A library is recognised only if it is already imported, so none is loaded here.
 import sqlite3
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from oarlock.model.errors import InvalidJob
@@ -54,6 +55,8 @@ def adapt(tx: Any) -> Caller:
         return Caller("sqlite", "named", _sqlite_fetch(tx), *_sqlite_state(tx))
     if _is(tx, "psycopg", "Connection", "AsyncConnection"):
         return _psycopg(tx)
+    if _is(tx, "psycopg2.extensions", "connection"):
+        return _psycopg2(tx)
     if _is(tx, "asyncpg", "Connection"):
         return Caller(
             "postgresql",
@@ -70,7 +73,7 @@ def adapt(tx: Any) -> Caller:
     if is_django(tx):
         return _django(tx)
     raise InvalidJob(
-        "tx must be a psycopg, asyncpg, sqlite3 or Django connection, or a SQLAlchemy Session or "
+        "tx must be a psycopg, psycopg2, asyncpg, sqlite3 or Django connection, or a SQLAlchemy Session or "
         f"Connection, not {type(tx).__module__}.{type(tx).__qualname__}"
     )
 
@@ -116,6 +119,18 @@ def _psycopg(connection: Any) -> Caller:
     )
 
 
+def _psycopg2(connection: Any) -> Caller:
+    extensions = sys.modules["psycopg2.extensions"]
+
+    def fetch(sql: str, values: Any) -> Rows:
+        with connection.cursor(cursor_factory=extensions.cursor) as cursor:
+            cursor.execute(sql, values)
+            return list(cursor.fetchall()) if cursor.description else []
+
+    begun = connection.get_transaction_status() != extensions.TRANSACTION_STATUS_IDLE
+    return Caller("postgresql", "pyformat", fetch, begun, connection.autocommit)
+
+
 def _sqlalchemy(connection: Any) -> Caller:
     from sqlalchemy import text
 
@@ -143,3 +158,18 @@ def _django(connection: Any) -> Caller:
     autocommit = connection.get_autocommit()
     begun = connection.connection.in_transaction if connection.vendor == "sqlite" else not autocommit
     return Caller(connection.vendor, "pyformat", fetch, begun, autocommit)
+
+
+def run_script(tx: Any, script: str) -> None:
+    """Run SQL that has no parameters, so that no driver reads a colon or a percent sign in it as one."""
+    if _is(tx, "sqlalchemy.orm", "Session", "scoped_session"):
+        tx = tx.connection()
+    if _is(tx, "sqlalchemy.engine", "Connection"):
+        if tx.dialect.driver == "asyncpg":  # which takes several statements only outside SQLAlchemy's cursor
+            tx.exec_driver_sql("select 1")
+            tx.connection.dbapi_connection.run_async(lambda driver: driver.execute(script))
+        else:
+            tx.exec_driver_sql(script, execution_options={"no_parameters": True})
+    else:
+        with closing(tx.cursor()) as cursor:
+            cursor.execute(script)

@@ -67,16 +67,16 @@ class Database(ABC):
         self.serves_a_worker = False
         self._schema_checked = False
         self._recheck_at = 0.0
-        self._reset_process_state()
+        self._per_process: dict[object, Any] = {}
         _databases.add(self)
 
-    def _reset_process_state(self) -> None:
-        self.pool = Pool(self.connect, self.settings.pool_size)
-        self.listener = self.make_listener()
-        self._per_process: dict[object, Any] = {}
-        self._schema_lock = threading.Lock()
-        self._threads = DaemonThreadPool(self.settings.pool_size)
-        weakref.finalize(self, _close_in, os.getpid(), self.pool)
+    @property
+    def pool(self) -> Pool[Connection]:
+        return self.per_process(_make_pool)
+
+    @property
+    def listener(self) -> Listener:
+        return self.per_process(type(self).make_listener)
 
     @abstractmethod
     def connect(self, timeout: float) -> Connection: ...
@@ -99,8 +99,11 @@ class Database(ABC):
         """Refuse a caller's connection that leads to some other database."""
         yield from ()
 
-    def per_process(self, make: Callable[["Database"], T]) -> T:
-        """The one `make(self)` of this process. A forked child, which inherits no threads, gets a new one."""
+    def per_process(self, make: Callable[[Any], T]) -> T:
+        """The one `make(self)` of this process. A forked child, which inherits no threads, gets a new one.
+
+        It is made on first use and not at the fork, so that gevent can patch the child's locks in between.
+        """
         if make not in self._per_process:
             self._per_process.setdefault(make, make(self))
         return cast(T, self._per_process[make])
@@ -131,7 +134,7 @@ class Database(ABC):
     ) -> T:
         run = partial(self.run, op, single=single, timeout=timeout)
         if tx is None:
-            return await self._threads.submit(run)
+            return await self.per_process(_make_threads).submit(run)
         if callers.is_django(tx):
             from asgiref.sync import sync_to_async
 
@@ -170,7 +173,7 @@ class Database(ABC):
                 time.sleep(KEY_WAIT_PAUSE)
 
     async def arun_keyed(self, make_op: Callable[[], Op[T]]) -> T:
-        return await self._threads.submit(partial(self.run_keyed, make_op))
+        return await self.per_process(_make_threads).submit(partial(self.run_keyed, make_op))
 
     def run_unchecked(self, op: Op[T], *, single: bool = False, timeout: float = DEFAULT_TIMEOUT) -> T:
         """Run an operation on a pooled connection, without `ensure_schema`."""
@@ -196,7 +199,7 @@ class Database(ABC):
 
     def ensure_schema(self, timeout: float = DEFAULT_TIMEOUT, *, caller_may_block: bool = False) -> None:
         if not self._schema_checked:
-            with self._schema_lock:
+            with self.per_process(_make_schema_lock):
                 if not self._schema_checked:
                     self.check_schema(timeout, caller_may_block=caller_may_block)
                     self._schema_checked, self._recheck_at = True, time.monotonic() + SCHEMA_RECHECK_INTERVAL
@@ -238,6 +241,20 @@ class Database(ABC):
         return (yield from steps(op, self.dialect, plan))
 
 
+def _make_pool(database: Database) -> Pool[Connection]:
+    pool = Pool(database.connect, database.settings.pool_size)
+    weakref.finalize(database, _close_in, os.getpid(), pool)
+    return pool
+
+
+def _make_threads(database: Database) -> DaemonThreadPool:
+    return DaemonThreadPool(database.settings.pool_size)
+
+
+def _make_schema_lock(database: Database) -> threading.Lock:
+    return threading.Lock()
+
+
 def _close_in(pid: int, pool: Pool[Connection]) -> None:
     if os.getpid() == pid:  # in a forked child, closing would end the parent's sessions
         pool.close_idle()
@@ -245,7 +262,7 @@ def _close_in(pid: int, pool: Pool[Connection]) -> None:
 
 def _after_fork_in_child() -> None:
     for database in list(_databases):
-        database._reset_process_state()
+        database._per_process = {}
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()

@@ -41,8 +41,14 @@ def shipped(dialect: Dialect) -> list[Migration]:
     return migrations
 
 
-def script(dialect: Dialect) -> str:
-    return "\n".join(f"-- Migration {m.version}\nbegin;\n\n{m.script}\ncommit;\n" for m in shipped(dialect))
+def script(dialect: Dialect, after: int = 0, last: int | None = None, *, transaction: bool = True) -> str:
+    migrations = shipped(dialect)
+    if max(after, last or 0) > (newest := migrations[-1].version):
+        raise SchemaError(f"this Oarlock knows only the schema versions up to {newest}")
+    begin, commit = ("begin;\n", "commit;\n") if transaction else ("", "")
+    return "\n".join(
+        f"-- Migration {m.version}\n{begin}\n{m.script}\n{commit}" for m in migrations[after:last]
+    )
 
 
 def pending(migrations: Sequence[Migration]) -> Op[list[Migration]]:

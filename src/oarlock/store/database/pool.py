@@ -1,10 +1,10 @@
 """A bounded set of connections, opened on demand and shared by threads."""
 
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from queue import Empty, SimpleQueue
 from typing import Generic, Protocol, TypeVar
 
 from oarlock.model.errors import DatabaseUnavailable
@@ -26,7 +26,7 @@ class Pool(Generic[C]):
         self._idle: list[C] = []
         self._size = self._free = size
         self._lock = threading.Lock()
-        self._waiting: deque[SimpleQueue[None]] = deque()
+        self._waiting: deque[queue.SimpleQueue[None]] = deque()
 
     def take(self, timeout: float) -> C:
         self._reserve(timeout)
@@ -77,7 +77,9 @@ class Pool(Generic[C]):
             if self._free > 0:
                 self._free -= 1
                 return
-            turn: SimpleQueue[None] = SimpleQueue()
+            turn: queue.SimpleQueue[None] = (
+                queue.SimpleQueue()
+            )  # looked up now, as gevent may have patched it
             self._waiting.append(turn)
         try:
             turn.get(timeout=timeout)
@@ -88,7 +90,7 @@ class Pool(Generic[C]):
                     self._waiting.remove(turn)
             if granted:
                 self._release()
-            if isinstance(error, Empty):
+            if isinstance(error, queue.Empty):
                 raise DatabaseUnavailable(f"no connection became free within {timeout:g} s") from None
             raise
 

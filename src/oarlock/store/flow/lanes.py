@@ -10,6 +10,7 @@ Labels do not divide a lane until a worker turns a job down for its labels. See 
 import hashlib
 from collections import defaultdict
 from collections.abc import Collection
+from functools import lru_cache
 
 from oarlock.model.claims import LabelFilter, Scope
 from oarlock.model.limits import DEAD_LETTER_LABEL, SEPARATOR, load_flow
@@ -20,6 +21,7 @@ MIXED = "*"
 MAX_SET_ASIDE = 2000
 
 
+@lru_cache(maxsize=4096)
 def lane_of(queue: str, task: str, tenant: str, flow: str) -> str:
     unlabelled, labels, _ = flow.partition('"labels":[')
     # Nearly every worker excludes dead-letter copies, and none should have to look at them one by one.

@@ -134,7 +134,8 @@ class _Changes:
             case "crashed" if job.lone_crashes >= MAX_LONE_CRASHES or job.crashes >= MAX_CRASHES:
                 ending = Ending(job, "failed", "crashed", failure=failure)
             case "error":
-                return self._requeue(job, outcome, policy._delay_after(job.attempts))
+                delay = policy._delay_after(job.attempts) if outcome.delay is None else outcome.delay
+                return self._requeue(job, outcome, delay)
             case _:
                 return self._requeue(job, outcome, outcome.delay)
         self._endings.append(ending._replace(unstarted=_never_began(outcome)))

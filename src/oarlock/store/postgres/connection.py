@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import psycopg
+import psycopg.waiting
 from psycopg.conninfo import conninfo_to_dict
 
 from oarlock.model.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
@@ -19,7 +20,14 @@ T = TypeVar("T")
 
 MAX_CONNECT_SECONDS = 10
 _TICK = 0.1
-_SSL_SWITCH = {"true": "require", "false": "disable"}
+_SSL_SWITCH = {"true": "require", "1": "require", "no-verify": "require", "false": "disable", "0": "disable"}
+# What hosts and other clients add to a URL for their own pools and drivers, in lower case.
+_OF_OTHER_CLIENTS = re.compile(
+    r"pgbouncer|schema|currentschema|search_path|connection_limit|pool|pool_\w+|supa|uselibpqcompat"
+    r"|socket_?timeout|timeout|command_timeout|\w*statement_cache_size|prepare_?threshold|prepared_statements"
+    r"|charset|encoding|reconnect|serverversion|applicationname|conn_max_age|conn_health_checks|async_fallback"
+    r"|default_query_exec_mode|statement_cache_capacity|binary_parameters|x-[\w-]+"
+)
 _SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")  # weakest first
 _IDLE_TIMEOUT = "idle_in_transaction_session_timeout"
 # A standby answers this way until it is promoted, and an old primary after it is demoted.
@@ -50,7 +58,7 @@ def parse_conninfo(conninfo: str) -> dict[str, Any]:
 
 
 def _in_libpq_spelling(conninfo: str) -> str:
-    """Translate the URL parameters that only asyncpg knows."""
+    """Translate or drop the URL parameters that only other clients know."""
     url = re.fullmatch(r"(postgres(?:ql)?://(?:[^/@]*@)?[^?]*)\?(.*)", conninfo)
     if url is None:
         return conninfo
@@ -59,7 +67,9 @@ def _in_libpq_spelling(conninfo: str) -> str:
         name, _, value = parameter.partition("=")
         if name in ("ssl", "sslmode"):
             ssl_modes.append(_SSL_SWITCH.get(value.lower(), unquote(value)))
-        elif not name.endswith("statement_cache_size"):
+        elif name == "sslaccept":  # Prisma's
+            ssl_modes += ["verify-full"] if value == "strict" else []
+        elif parameter and not _OF_OTHER_CLIENTS.fullmatch(name.lower()):
             parameters.append(parameter)
     if ssl_modes:  # libpq would take the last, which may be the weakest
         parameters.append(f"sslmode={max(ssl_modes, key=_strictness)}")
@@ -78,7 +88,9 @@ class _Impatient(psycopg.Connection[Any]):
     patience = math.inf
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().wait(self._watched(gen), *args, **kwargs)
+        # psycopg picks its own way to wait at import, and that would block every greenlet if gevent came
+        # later.
+        return psycopg.waiting.wait_poll(self._watched(gen), self.pgconn.socket, _TICK)
 
     def _watched(self, gen: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
         # Silent ticks are counted instead of time, which also passes while another thread holds the GIL.

@@ -37,9 +37,9 @@ class SQLite(Database):
         self.begin = self.begin_for_caller = dialect.statement("begin")
         super().__init__(dialect, f"sqlite:///{quote(str(path))}", f"sqlite:///{path}", settings)
 
-    def _reset_process_state(self) -> None:
-        self._writer = threading.Lock()
-        super()._reset_process_state()
+    @property
+    def _writer(self) -> threading.Lock:
+        return self.per_process(_make_writer_lock)
 
     def connect(self, timeout: float) -> SQLiteConnection:
         return SQLiteConnection(self.path, self._writer, timeout)
@@ -68,6 +68,10 @@ class SQLite(Database):
         raise InvalidJob(
             f"tx is a connection to {file or 'an in-memory database'}, but the jobs are in {self.path}"
         )
+
+
+def _make_writer_lock(database: Database) -> threading.Lock:
+    return threading.Lock()
 
 
 class _Watch(Listener):

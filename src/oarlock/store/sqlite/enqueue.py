@@ -5,11 +5,13 @@ else has need none of those rules, and are inserted together.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from oarlock.model.records import Spec
 from oarlock.store.database.dialect import overgrown
@@ -30,7 +32,7 @@ class _Defaults(NamedTuple):
 
 
 class _Draft(NamedTuple):
-    """The columns of a job that its spec and its queue's defaults decide."""
+    """The columns that a spec and its queue's defaults decide, but for those that often differ in a batch."""
 
     rank: int
     run_at: float
@@ -44,10 +46,7 @@ class _Draft(NamedTuple):
     retention: float | None
     retry: str | None
     dead_letter: str | None
-    key: str | None
     append: str | None
-    lane: str | None
-    flow: str | None
     parent_id: int | None
     meta: str | None
 
@@ -61,7 +60,11 @@ def put(jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
     found = yield query("defaults_of_queues", names=list({spec.queue for spec, _ in alike}))
     defaults, no_defaults = {name: _Defaults(*values) for name, *values in found}, _Defaults()
     moment = yield from now()
-    runs = [(spec, _draft(spec, defaults.get(spec.queue, no_defaults), moment), args) for spec, args in alike]
+    draft_of = cache(lambda spec: _draft(spec, defaults.get(spec.queue, no_defaults), moment))
+    runs = [
+        (spec, draft_of(replace(spec, key=None, idempotency_key=None, flow=None, line=None)), args)
+        for spec, args in alike
+    ]
     # A refused append must take the batch back, and leave the caller's transaction as it was.
     if may_be_refused := any(spec.max_bytes for spec, _ in alike):
         yield query("before_appending")
@@ -101,24 +104,30 @@ def _draft(spec: Spec, defaults: _Defaults, moment: float) -> _Draft:
         *(spec.queue, spec.task, spec.tenant, spec.blocked_on, expires_at),
         *(spec.timeout or defaults.timeout, retention, spec.retry or defaults.retry),
         _first(spec.dead_letter, defaults.dead_letter) or None,
-        *(spec.key, spec.append, spec.flow and lanes.lane_of(spec.queue, spec.task, spec.tenant, spec.flow)),
-        *(spec.flow, spec.parent_id, spec.meta),
+        *(spec.append, spec.parent_id, spec.meta),
     )
+
+
+def _lane(spec: Spec) -> str | None:
+    return spec.flow and lanes.lane_of(spec.queue, spec.task, spec.tenant, spec.flow)
 
 
 def _contested(runs: list[_Run]) -> Op[list[bool]]:
     """Whether each run has a throttle, or a key that a stored job or an earlier one of the batch also has."""
     contested = [False] * len(runs)
-    seen: set[tuple[str, str, str | None]] = set()
+    seen: set[tuple[str, str, str]] = set()
     wanted = []
     for number, (spec, _, arguments) in enumerate(runs):
         if spec.key is not None or spec.idempotency_key is not None:
-            keys = {("key", spec.tenant, spec.key), ("idempotency", spec.tenant, spec.idempotency_key)}
-            keys = {key for key in keys if key[2] is not None}
-            contested[number] = len(runs) == 1 or len(arguments) > 1 or bool(spec.throttle or keys & seen)
-            if not contested[number]:
+            expected = len(seen)
+            for kind, key in ("key", spec.key), ("idempotency", spec.idempotency_key):
+                if key is not None:
+                    seen.add((kind, spec.tenant, key))
+                    expected += 1
+            if len(runs) == 1 or len(arguments) > 1 or spec.throttle or len(seen) < expected:
+                contested[number] = True
+            else:
                 wanted.append((number, spec.tenant, spec.key, spec.idempotency_key))
-            seen |= keys
     for number in (yield from json_rows("keys_in_use", wanted=wanted)) if wanted else ():
         contested[number] = True
     return contested
@@ -127,7 +136,7 @@ def _contested(runs: list[_Run]) -> Op[list[bool]]:
 def _put_keyed(runs: list[_Run], moment: float) -> Op[list[tuple[int, bool]]]:
     results = []
     for spec, draft, arguments in runs:
-        row = msgspec.structs.asdict(spec) | draft._asdict()
+        row = msgspec.structs.asdict(spec) | draft._asdict() | {"lane": _lane(spec)}
         for args in arguments:
             yield query("put_keyed", **row, created_at=moment, args=args)
             [(job_id, created, too_large)] = yield query("placed", max_bytes=spec.max_bytes)
@@ -140,20 +149,30 @@ def _put_keyed(runs: list[_Run], moment: float) -> Op[list[tuple[int, bool]]]:
 
 
 def _insert(runs: list[_Run], moment: float) -> Op[list[tuple[int, bool]]]:
-    if len(runs) == 1:  # where only the arguments vary, this costs a third as much
-        yield query("insert_alike", **runs[0][1]._asdict(), created_at=moment, arguments=runs[0][2])
+    # Each column that is read from JSON for every job costs about a microsecond.
+    spec, common, arguments = runs[0]
+    if len(runs) == 1:
+        own = {"key": spec.key, "lane": _lane(spec), "flow": spec.flow}
+        yield query("insert_identical", **common._asdict(), **own, created_at=moment, arguments=arguments)
+    elif all(draft is common for _, draft, _ in runs):
+        jobs = [(spec.key, _lane(spec), spec.flow, args) for spec, _, arguments in runs for args in arguments]
+        yield query("insert_alike", **common._asdict(), created_at=moment, jobs=jobs)
     else:
-        rows = [(*draft, args) for _, draft, arguments in runs for args in arguments]
+        rows = [
+            (*draft, spec.key, _lane(spec), spec.flow, args)
+            for spec, draft, arguments in runs
+            for args in arguments
+        ]
         yield query("insert_jobs", jobs=rows, created_at=moment)
     [(last,)] = yield query("last_id")
     first = job_id = last + 1 - sum(len(arguments) for _, _, arguments in runs)
     places, remembered, in_lanes = [], [], []
-    for spec, draft, arguments in runs:
+    for spec, _, arguments in runs:
         if spec.line:
             places += [(spec.line, each) for each in range(job_id, job_id + len(arguments))]
         if spec.idempotency_key is not None:
             remembered.append((spec.tenant, spec.idempotency_key, job_id))
-        if draft.lane:
+        if spec.flow:
             in_lanes.append(job_id)
         job_id += len(arguments)
     if places:

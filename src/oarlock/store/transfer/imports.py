@@ -12,7 +12,7 @@ from oarlock.model.claims import MAX_MESSAGE, MAX_TRACEBACK
 from oarlock.model.records import Spec
 from oarlock.model.recurrence.definition import Definition
 from oarlock.store.database.operation import Op, column, dialect, for_each, now, query
-from oarlock.store.flow import queues
+from oarlock.store.flow import lanes, queues
 from oarlock.store.jobs import finalize
 from oarlock.store.jobs.finalize import Ending, Locked
 from oarlock.store.schedules.schedules import Stored
@@ -173,6 +173,9 @@ def _restore(jobs: Mapping[int, ImportedJob]) -> Op[None]:
     """Give jobs that were just enqueued their times, attempts, errors and endings."""
     histories = {job_id: _history(job_id, job) for job_id, job in jobs.items()}
     yield from for_each("restore_job", list(histories.values()))
+    yield from lanes.announce(
+        [job_id for job_id, job in jobs.items() if job.spec.flow]
+    )  # their `run_at` has moved
     yield from for_each("restore_error", [history for history in histories.values() if history["error"]])
     ended = yield from finalize.lock([job_id for job_id, job in jobs.items() if job.ended])
     # The other queue has made its own dead-letter copies.

@@ -2,25 +2,30 @@
 select name, priority, expires, timeout, retention, retry, dead_letter
 from {queue} where name in text[:names] {lock}
 
--- name: insert_alike
-insert into {job} (
-    rank, run_at, created_at, state, queue, task, tenant, args, blocked_on, expires_at,
-    timeout, retention, retry, dead_letter, key, append, lane, flow, parent_id, meta
-)
-select
-    :rank, :run_at, :created_at, :state, :queue, :task, :tenant, value, :blocked_on, :expires_at,
-    :timeout, :retention, :retry, :dead_letter, :key, :append, :lane, :flow, :parent_id, :meta
-from json_each(:arguments)
-
--- name: insert_jobs
+-- name: into_job
 insert into {job} (
     created_at, rank, run_at, state, queue, task, tenant, blocked_on, expires_at, timeout, retention, retry,
-    dead_letter, key, append, lane, flow, parent_id, meta, args
+    dead_letter, append, parent_id, meta, key, lane, flow, args
 )
-select :created_at, * from rows(:jobs as
+
+-- name: draft_values
+:created_at, :rank, :run_at, :state, :queue, :task, :tenant, :blocked_on, :expires_at, :timeout, :retention, :retry,
+:dead_letter, :append, :parent_id, :meta
+
+-- name: insert_identical
+-- writes
+{@into_job} select {@draft_values}, :key, :lane, :flow, value from json_each(:arguments)
+
+-- name: insert_alike
+-- writes
+{@into_job} select {@draft_values}, * from rows(:jobs as key text, lane text, flow text, args text)
+
+-- name: insert_jobs
+-- writes
+{@into_job} select :created_at, * from rows(:jobs as
     rank bigint, run_at real, state text, queue text, task text, tenant text, blocked_on text, expires_at real,
-    timeout real, retention real, retry text, dead_letter text, key text, append text, lane text, flow text,
-    parent_id bigint, meta text, args text)
+    timeout real, retention real, retry text, dead_letter text, append text, parent_id bigint, meta text,
+    key text, lane text, flow text, args text)
 
 -- name: keys_in_use
 select json_group_array(number) from rows(:wanted as number bigint, tenant text, key text, idempotency_key text) given

@@ -1,4 +1,6 @@
-"""A `Database` that runs every operation on a Django connection, inside any transaction that has open."""
+"""A `Database` that runs every operation on Django's or a test's connection, inside any transaction that has
+open.
+"""
 
 import time
 from collections.abc import Callable
@@ -15,14 +17,14 @@ from oarlock.store.database.runner import Steps, drive
 from oarlock.store.sqlite.connection import _statements
 
 
-class DjangoDatabase(Database):
+class BorrowedDatabase(Database):
     """Wraps `own`, the `Database` with Oarlock's own pool, whose dialect and settings it uses.
 
     `reachable` is false in a test whose transaction never commits. No other connection can see its jobs, so
     calls that need one (waiting for a result, listening) are refused.
     """
 
-    # With `remote`, claims use other threads, and a Django connection is bound to its own.
+    # With `remote`, claims use other threads, and the connection may be bound to its own.
     remote = False
 
     def __init__(self, own: Database, connection: Any, *, reachable: bool) -> None:
@@ -34,7 +36,11 @@ class DjangoDatabase(Database):
         self._recheck_at = 0.0
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._own_if_reachable() if name in ("pool", "listener") else self._own, name)
+        return getattr(self._own, name)
+
+    @property
+    def listener(self) -> Listener:
+        return self._own_if_reachable().listener
 
     def connect(self, timeout: float) -> Connection:
         return self._own_if_reachable().connect(timeout)
@@ -45,7 +51,7 @@ class DjangoDatabase(Database):
     def examine(self, old_after: float) -> Op[list[Finding]]:
         return self._own.examine(old_after)
 
-    def per_process(self, make: Callable[[Database], T]) -> T:
+    def per_process(self, make: Callable[[Any], T]) -> T:
         return self._own_if_reachable().per_process(make)
 
     def close(self) -> None:
@@ -125,8 +131,7 @@ class DjangoDatabase(Database):
         return drive(self._steps_for(caller, op, False), caller.execute)
 
     def _execute(self, script: str) -> None:
-        with self._connection.cursor() as cursor:
-            cursor.execute(script)
+        callers.run_script(self._connection, script)
 
     def _own_if_reachable(self) -> Database:
         if not self._reachable:
