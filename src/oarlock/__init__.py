@@ -2,6 +2,7 @@
 
 from oarlock.app import App
 from oarlock.client.job import Job
+from oarlock.client.job_sets import JobSet
 from oarlock.model.call import Call
 from oarlock.model.control_flow import Fail, RetryIn, Snooze
 from oarlock.model.dependencies import Depends
@@ -17,7 +18,17 @@ from oarlock.model.errors import (
     SchemaError,
 )
 from oarlock.model.limits import Limit
-from oarlock.model.records import JobError, JobInfo, LimitInfo, QueueInfo, Subscription, WorkerInfo
+from oarlock.model.records import (
+    CheckpointInfo,
+    JobError,
+    JobInfo,
+    JobSetCounts,
+    LimitInfo,
+    QueueInfo,
+    StreamEntry,
+    Subscription,
+    WorkerInfo,
+)
 from oarlock.model.recurrence.definition import ScheduleRun
 from oarlock.model.retry import Retry
 from oarlock.store.reports.workflow_reads import StepInfo, WorkflowInfo
@@ -32,6 +43,7 @@ from oarlock.telemetry.events import JobEvent
 __all__ = [
     "App",
     "Call",
+    "CheckpointInfo",
     "ClaimLost",
     "ConfigurationError",
     "DatabaseUnavailable",
@@ -45,6 +57,8 @@ __all__ = [
     "JobFailed",
     "JobInfo",
     "JobNotFound",
+    "JobSet",
+    "JobSetCounts",
     "Limit",
     "LimitInfo",
     "OarlockError",
@@ -61,6 +75,7 @@ __all__ = [
     "Snooze",
     "Step",
     "StepInfo",
+    "StreamEntry",
     "Subscription",
     "Task",
     "WorkerInfo",

@@ -1,12 +1,13 @@
 """`App`: a `Client` and a `Registry` joined, with the hooks and workers that need both."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from oarlock.client.client import Client
 from oarlock.client.job import Job
+from oarlock.client.job_sets import JobSets
 from oarlock.client.jobs import Jobs
 from oarlock.client.limits import Limits
 from oarlock.client.queues import Queues
@@ -18,6 +19,7 @@ from oarlock.model import checks, codec
 from oarlock.model.call import Call
 from oarlock.model.errors import ConfigurationError
 from oarlock.model.options import Options
+from oarlock.model.secrets.encryption import Keyring
 from oarlock.model.signature import dump_unchecked_arguments
 from oarlock.store.database.database import DatabaseSettings
 from oarlock.tasks.hooks import Hooks, Subscriber
@@ -46,6 +48,9 @@ class App(Client, Registry):
         max_payload_bytes: int = codec.DEFAULT_MAX_BYTES,
         notify: bool = True,
         listen_url: str | None = None,
+        encryption_keys: Sequence[str] | None = None,
+        encrypt: bool = False,
+        share_declarations: bool = False,
     ) -> None:
         if pool_size < 1 or max_payload_bytes < 1:
             raise ConfigurationError("pool_size and max_payload_bytes must be at least 1")
@@ -56,12 +61,19 @@ class App(Client, Registry):
             notify,
             listen_url or os.environ.get("OARLOCK_LISTEN_URL"),
         )
-        Client.__init__(self, database, settings, max_payload_bytes)
+        if encryption_keys is None:
+            listed = os.environ.get("OARLOCK_ENCRYPTION_KEYS", "").split(",")
+            encryption_keys = [key.strip() for key in listed if key.strip()]
+        Client.__init__(
+            self, database, settings, max_payload_bytes, Keyring(encryption_keys, by_default=encrypt)
+        )
         Registry.__init__(self)
+        self._shares_declarations = share_declarations
         self._binding.join(self, Hooks(self._events))
         # By name and by alias.
         self.tasks: Mapping[str, Task[..., Any, Any]] = MappingProxyType(self._tasks)
         self.jobs = Jobs(self)
+        self.job_sets = JobSets(self)
         self.queues = Queues(self)
         self.schedules = Schedules(self)
         self.limits = Limits(self)

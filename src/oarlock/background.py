@@ -46,7 +46,7 @@ def start_loop(name: str, run: Callable[[], object]) -> threading.Thread:
     return start_thread(name, until_it_returns)
 
 
-def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+def start_call(call: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
 
     def run() -> None:
@@ -57,7 +57,11 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
                 future.set_exception(error)
 
     start_thread("call", run)
-    return asyncio.wrap_future(future)
+    return future
+
+
+def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+    return asyncio.wrap_future(start_call(call))
 
 
 def on_event_loop() -> bool:

@@ -5,7 +5,7 @@ imports none of it, so that a run that uses no fixture pays nothing and its cove
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -24,13 +24,13 @@ def oarlock_app() -> "App":
 
 
 @pytest.fixture
-def oarlock_database() -> object:
+def oarlock_database() -> Any:
     """Override this with your test's SQLAlchemy session, or its database's URL, if you enqueue with tx=."""
     return None
 
 
 @pytest.fixture
-def oarlock_sandbox(oarlock_app: "App", oarlock_database: object) -> Iterator["Sandbox"]:
+def oarlock_sandbox(oarlock_app: "App", oarlock_database: Any) -> Iterator["Sandbox"]:
     """An open oarlock.testing.Sandbox: an empty queue, whose jobs run when the test says so."""
     from oarlock.testing import Sandbox
 

@@ -207,11 +207,11 @@ class Machine(Pair):
         for parent in chosen(self.model.where(lambda job: job.holder and not job.cancelling), [number]):
             request, claim = self.with_args(request), parent.holder.claim
             call = self.bind(request)
-            saved = self.engine.run(enqueue.spawn(self.engine.app, claim, str(request["args"]), call))
+            saved = self.engine.run(enqueue.spawn(self.engine.app, claim, str(request["args"]), call, 1))
             child, _ = json.loads(saved.value)
             self.model.spawn(parent, request, child)
             if suspends:
-                self.engine.run(checkpoints.gather(claim, [child]))
+                self.engine.run(checkpoints.gather(claim, [child], "gather", 1))
                 self.report([(parent.holder, "gather", child)])
 
     @rule(worker=workers, claims_late=st.booleans())

@@ -10,7 +10,7 @@ import pytest
 import oarlock
 from oarlock import App, InvalidJob, Retry, Workflow
 from oarlock.model.claims import MAX_MESSAGE
-from oarlock.model.redaction import Scrubber, hide, hide_arguments
+from oarlock.model.secrets.redaction import Scrubber, hide, hide_arguments
 from oarlock.store.reports import secret_arguments
 from tests.support.helpers import drain
 

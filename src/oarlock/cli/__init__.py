@@ -17,6 +17,7 @@ SUBCOMMANDS = {
     "serve": "serve:serve",
     "enqueue": "enqueue:enqueue",
     "jobs": "jobs:cli",
+    "job-sets": "job_sets:cli",
     "queues": "queues:cli",
     "schedules": "schedules:cli",
     "limits": "limits:cli",

@@ -67,6 +67,8 @@ def job_options(
     labels: Annotated[list[str] | None, typer.Option(help="Separated by commas.")] = None,
     dead_letter: Annotated[str | None, typer.Option(help="A queue that gets a copy if it fails.")] = None,
     retention: Annotated[float | None, duration_option("How long to keep it once it has completed.")] = None,
+    job_set: Annotated[int | None, typer.Option(metavar="ID", help="The job set that it joins.")] = None,
+    encrypt: Annotated[bool | None, typer.Option(help="With the first of $OARLOCK_ENCRYPTION_KEYS.")] = None,
 ) -> dict[str, Any]:
     options = given(**locals())  # the flags not converted below have their options' names and types
     for flag in ("attempts", "limit", "labels"):

@@ -23,7 +23,7 @@ from oarlock.cli.enqueue import parse_arguments
 from oarlock.cli.job_options import with_shared_flags
 from oarlock.model.errors import InvalidJob, OarlockError
 from oarlock.model.records import JobInfo
-from oarlock.store.reports import secret_arguments
+from oarlock.store.reports import retry_obstacles, secret_arguments
 from oarlock.telemetry.logs import printable
 
 cli = command_group("Find, inspect and change jobs.")
@@ -84,11 +84,12 @@ def list_jobs(
 
 @cli.command()
 def show(job_id: int, database: DatabaseOption = None, as_json: JsonOption = False) -> None:
-    """Show one job, with every attempt's error."""
+    """Show one job, with its checkpoints and every attempt's error."""
     app = App(database)
-    [job] = app._database.run(secret_arguments.hidden([app.job(job_id)]))
+    saved = app._database.run(secret_arguments.hidden_checkpoints(found := app.job(job_id)))
+    [job] = app._database.run(secret_arguments.hidden([found]))
     if as_json:
-        print_json(job)
+        print_json(msgspec.structs.asdict(job) | {"checkpoints": saved})
         return
 
     def as_text(value: object) -> str | None:
@@ -107,11 +108,22 @@ def show(job_id: int, database: DatabaseOption = None, as_json: JsonOption = Fal
                 (name, getattr(job, name) or None)
                 for name in ("priority", "crashes", "key", "group", "parent_id", "replay_id")
             ],
+            *[
+                (name, getattr(job, name) or None)
+                for name in ("snoozes", "job_set", "undo_id", "undo_of", "encrypted", "blocked_until")
+            ],
             *[(name, getattr(job, name)) for name in ("created_at", "run_at", "expires_at", "started_at")],
             ("finished_at", job.finished_at),
             ("last_error", job.last_error),
         ]
     )
+    if saved:
+        print()
+        rows = [
+            (each.name, each.kind, each.saved_at, each.undo, (as_text(each.value) or "")[:80])
+            for each in saved
+        ]
+        print_table(["checkpoint", "kind", "saved", "undo", "value"], rows, "")
     for error in job.errors:
         print(f"\nAttempt {error.attempt}, {error.at.astimezone():%Y-%m-%d %H:%M:%S}")
         print(printable(error.traceback or f"{error.type}: {error.message}", keep="\n").rstrip())
@@ -127,7 +139,10 @@ def _apply(
     if ids and not count:
         job = app.job(ids[0])
         replay = f" with job {job.replay_id} as its replay" if job.replay_id else ""
-        raise OarlockError(f"job {job.id} is {job.state}{replay}, and was not {done}")
+        why = action == "retry" and not replay and app._database.run(retry_obstacles.of_job(job))
+        raise OarlockError(
+            f"job {job.id} is {job.state}{replay}, and was not {done}" + (f": {why}" if why else "")
+        )
     if as_json:
         print_json({"matched" if dry_run else done: count})
     else:
@@ -184,9 +199,45 @@ def _bulk_command(action: str, done: str, summary: str) -> None:
     cli.command(action.replace("_", "-"), help=summary)(filtered(change))
 
 
-_bulk_command(
-    "retry", "retried", "Run failed jobs again; by id or --state, also cancelled and scheduled ones."
-)
+@cli.command()
+@filtered
+def retry(
+    filters: Filters,
+    ids: Ids = None,
+    dry_run: DryRun = False,
+    database: DatabaseOption = None,
+    as_json: JsonOption = False,
+    from_step: Annotated[
+        str | None, typer.Option(help="For one job: run this step and the later ones again.")
+    ] = None,
+) -> None:
+    """Run failed jobs again; by id or --state, also cancelled and scheduled ones."""
+    if from_step is None:
+        return _apply("retry", "retried", database, as_json, filters, ids, dry_run=dry_run)
+    if not ids or len(ids) > 1 or dry_run:
+        raise InvalidJob("--from-step takes the id of one job, and no --dry-run")
+    if not App(database).jobs.handle(ids[0]).retry(from_step=from_step):
+        raise OarlockError(f"job {ids[0]} was not retried: see `oarlock jobs show {ids[0]}`")
+    return print_json({"retried": 1}) if as_json else print("1 job retried.")
+
+
+@cli.command()
+def stream(
+    job_id: int,
+    after: Annotated[int, typer.Option(help="Leave out this many values.")] = 0,
+    timeout: Annotated[float | None, duration_option("Give up if no value comes for this long.")] = None,
+    database: DatabaseOption = None,
+) -> None:
+    """Print each value that a job writes to its stream as a line of JSON, until the job ends."""
+    app = App(database)
+    secrets = app._database.run(secret_arguments.secrets_of(app.job(job_id)))
+    try:
+        for value in app.jobs.handle(job_id).stream(after, timeout=timeout):
+            print(printable(msgspec.json.encode(secrets.shown(value, "stream")).decode()), flush=True)
+    except TimeoutError as error:
+        raise OarlockError(str(error)) from None
+
+
 _bulk_command("cancel", "cancelled", "Cancel waiting and running jobs.")
 _bulk_command("delete", "deleted", "Delete jobs that are not running, with their records.")
 _bulk_command("fail_unknown", "failed", "Fail the waiting jobs of a --task that no longer exists.")

@@ -24,7 +24,7 @@ from oarlock.model import checks, recurrence
 from oarlock.model.errors import InvalidJob
 from oarlock.model.recurrence.definition import Overlap
 from oarlock.model.recurrence.interval import parse_period
-from oarlock.model.redaction import hide_arguments
+from oarlock.model.secrets.redaction import hide_arguments
 from oarlock.model.unset import given
 from oarlock.store.reports import secret_arguments
 from oarlock.store.schedules.schedules import ScheduleInfo

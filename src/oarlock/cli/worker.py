@@ -73,8 +73,8 @@ def worker(
     ] = None,
 ) -> None:
     """Run jobs."""
-    from oarlock.worker import exiting
     from oarlock.worker.health import HealthServer
+    from oarlock.worker.processes import exiting
     from oarlock.worker.supervisor import Supervisor
 
     settings = WorkerSettings.checked(

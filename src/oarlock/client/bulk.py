@@ -5,13 +5,16 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import DatabaseUnavailable, InvalidJob
 from oarlock.model.records import WAITING_STATES
 from oarlock.store.database.database import DEFAULT_TIMEOUT, Database
-from oarlock.store.jobs import controls
-from oarlock.store.jobs.controls import Change
-from oarlock.store.jobs.selection import MAX_ID, Selection
+from oarlock.store.database.operation import Op
+from oarlock.store.jobs import controls, finalize
+from oarlock.store.jobs.controls import Change, Changed
+from oarlock.store.jobs.selection import Selection
 from oarlock.store.reports import job_reads, job_search
+from oarlock.store.workflows import checkpoints, graphs
 
 BATCH = 500
 
@@ -36,6 +39,21 @@ def retry(database: Database, filters: Mapping[str, Any], dry_run: bool = False)
         return database.run(job_search.count(selection))
     # Not through `apply`, which locks the jobs first: a retry must lock keys first, as producers do.
     return in_batches(database, partial(controls.retry_selected, selection), selection)
+
+
+def rerun(database: Database, job_id: int, step: str) -> int:
+    """Retry one job that has ended, from a step of its task or of its graph."""
+    selection = select({"ids": [job_id], "replayed": False}, ["failed", "cancelled"])
+
+    def change(ids: Collection[int]) -> Op[Changed]:
+        changed = yield from controls.retry_selected(selection, ids)
+        if changed.done and (yield from finalize.lock([job_id]))[job_id].is_workflow:
+            yield from graphs.mark_rerun(job_id, step)
+        elif changed.done and not (yield from checkpoints.rewind(job_id, step)):
+            raise InvalidJob(f"job {job_id} has saved no step named {step!r}")
+        return changed
+
+    return in_batches(database, change, selection)
 
 
 def apply(database: Database, change: Change, selection: Selection, dry_run: bool) -> int:

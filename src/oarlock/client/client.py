@@ -13,17 +13,18 @@ from oarlock.client import enqueue
 from oarlock.client.job import Job, read_job
 from oarlock.model import checks, codec
 from oarlock.model.call import Call
-from oarlock.model.converters import dump_plain
+from oarlock.model.checks import MAX_ID
+from oarlock.model.conversion.converters import dump_plain
 from oarlock.model.errors import InvalidJob
-from oarlock.model.graphs import WORKFLOW_TASK
+from oarlock.model.graphs import JOB_SET_TASK, WORKFLOW_TASK
 from oarlock.model.json_options import from_plain
 from oarlock.model.options import Options, Settings
 from oarlock.model.records import JobInfo
+from oarlock.model.secrets.encryption import Keyring
 from oarlock.model.signature import dump_unchecked_arguments
 from oarlock.store.database import migrations
 from oarlock.store.database.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
 from oarlock.store.database.operation import Op, query
-from oarlock.store.jobs.selection import MAX_ID
 from oarlock.store.location import configured_url, open_database
 from oarlock.store.workflows import suspensions
 from oarlock.telemetry import tracing
@@ -34,8 +35,13 @@ R = TypeVar("R")
 
 class Client:
     def __init__(
-        self, url: str | os.PathLike[str] | None, settings: DatabaseSettings, max_payload_bytes: int
+        self,
+        url: str | os.PathLike[str] | None,
+        settings: DatabaseSettings,
+        max_payload_bytes: int,
+        keyring: Keyring,
     ) -> None:
+        self._keyring = keyring
         self._url = url
         self._settings = settings
         self._max_payload_bytes = max_payload_bytes
@@ -136,7 +142,8 @@ class Client:
 
     def _open(self, url: str, settings: DatabaseSettings) -> Database:
         opened = open_database(url, settings, self._directory)
-        opened.dialect.on_news = self._events.emit_committed
+        opened.dialect.keyring = self._keyring
+        opened.dialect.on_events = self._events.emit_committed
         return opened
 
     def _point_at(self, url: str, schema: str | None = None) -> None:
@@ -153,22 +160,24 @@ class Client:
     def _send(self, calls: Iterable[Call[R]], tx: object, *, advance: bool = False) -> list[Job[R]]:
         pieces, keyed = enqueue.in_pieces(calls)
         insert = partial(enqueue.insert, self, pieces, advance=advance)
+        single = len(pieces) == 1 and not advance and not enqueue.job_sets_of(pieces)
         with tracing.sending(self._events, pieces) as sent:
-            if keyed and tx is None and not advance:
+            if keyed and tx is None and single:
                 jobs = self._database.run_keyed(insert)
             else:
-                jobs = self._database.run(insert(), tx=tx, single=len(pieces) == 1 and not advance)
+                jobs = self._database.run(insert(), tx=tx, single=single)
             sent(jobs)
         return jobs
 
     async def _asend(self, calls: Iterable[Call[R]], tx: object, *, advance: bool = False) -> list[Job[R]]:
         pieces, keyed = enqueue.in_pieces(calls)
         insert = partial(enqueue.insert, self, pieces, advance=advance)
+        single = len(pieces) == 1 and not advance and not enqueue.job_sets_of(pieces)
         with tracing.sending(self._events, pieces) as sent:
-            if keyed and tx is None and not advance:
+            if keyed and tx is None and single:
                 jobs = await self._database.arun_keyed(insert)
             else:
-                jobs = await self._database.arun(insert(), tx=tx, single=len(pieces) == 1 and not advance)
+                jobs = await self._database.arun(insert(), tx=tx, single=single)
             sent(jobs)
         return jobs
 
@@ -208,4 +217,8 @@ class Manager:
 def unreserved(task: str) -> str:
     if task == WORKFLOW_TASK:
         raise InvalidJob(f"the task name {task!r} is reserved for workflows, which app.start() starts")
+    if task == JOB_SET_TASK:
+        raise InvalidJob(
+            f"the task name {task!r} is reserved for job sets, which app.job_sets.create() makes"
+        )
     return task

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import Any, Protocol, TypeVar
 
 from oarlock.client.job import HasDatabase, Job
-from oarlock.model import checks, codec
+from oarlock.model import checks, codec, job_meta
 from oarlock.model.call import Call
 from oarlock.model.claims import Claim
 from oarlock.model.graphs import as_child
 from oarlock.store.database.operation import Op, dialect
-from oarlock.store.workflows import checkpoints, graphs
+from oarlock.store.workflows import checkpoints, graphs, job_sets
 from oarlock.store.workflows.checkpoints import Checkpoint
 
 R = TypeVar("R")
@@ -31,8 +31,10 @@ def in_pieces(calls: Iterable[Call[R]]) -> tuple[list[list[Call[R]]], bool]:
     size = _PIECE_BYTES
     keyed = False
     for call in calls:
-        if not isinstance(call, Call):
-            raise checks.refuse("each of the calls", "made by task.bind(...)", call)
+        if type(call) is not Call:
+            raise checks.refuse(
+                "each of the calls", "made by task.bind(...), with no step's result in it", call
+            )
         if size >= _PIECE_BYTES:
             pieces.append([])
             size = 0
@@ -43,10 +45,17 @@ def in_pieces(calls: Iterable[Call[R]]) -> tuple[list[list[Call[R]]], bool]:
     return [[call for piece in pieces for call in piece]] if keyed else pieces, keyed
 
 
+def job_sets_of(pieces: list[list[Call[R]]]) -> set[int]:
+    specs = {call._spec for piece in pieces for call in piece if call._spec.parent_id}
+    return {spec.parent_id for spec in specs if spec.parent_id and "job_set" in job_meta.read(spec.meta)}
+
+
 def insert(client: Producer, pieces: list[list[Call[R]]], *, advance: bool = False) -> Op[list[Job[R]]]:
     """With `advance` the calls are workflows, and their first steps are enqueued in the same transaction."""
     put, max_bytes = (yield from dialect()).put, client._max_payload_bytes
     jobs: list[Job[R]] = []
+    if joined := job_sets_of(pieces):
+        yield from job_sets.admit(joined)
     for calls in pieces:
         placed = yield from put(
             [
@@ -63,7 +72,7 @@ def insert(client: Producer, pieces: list[list[Call[R]]], *, advance: bool = Fal
     return jobs
 
 
-def spawn(client: Producer, parent: Claim, name: str, call: Call[Any]) -> Op[Checkpoint]:
+def spawn(client: Producer, parent: Claim, name: str, call: Call[Any], position: int) -> Op[Checkpoint]:
     """Enqueue a child of a running job, once for each `name`. The checkpoint holds `[id, created]`."""
 
     def insert_child() -> Op[Checkpoint]:
@@ -71,4 +80,4 @@ def spawn(client: Producer, parent: Claim, name: str, call: Call[Any]) -> Op[Che
         [job] = yield from insert(client, [[child]])
         return Checkpoint("spawn", codec.encode([job.id, job.created]))
 
-    return checkpoints.save_once(parent, name, insert_child())
+    return checkpoints.save_once(parent, name, insert_child(), position)

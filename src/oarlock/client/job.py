@@ -1,20 +1,23 @@
 """The handle on a job that enqueueing returns."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 from oarlock.client import bulk
+from oarlock.client.stream_reader import StreamReader
 from oarlock.model import checks, codec
 from oarlock.model.errors import JobCancelled, JobFailed, JobNotFound
-from oarlock.model.records import JobInfo
+from oarlock.model.records import CheckpointInfo, JobInfo, StreamEntry
+from oarlock.model.secrets.encryption import MissingKey
 from oarlock.store.database.database import Database
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import results
 from oarlock.store.jobs.result_waiters import Waiters
 from oarlock.store.jobs.results import Ended
 from oarlock.store.jobs.selection import Selection
-from oarlock.store.reports import job_search
+from oarlock.store.reports import job_reads, job_search
+from oarlock.store.workflows import streams
 
 R = TypeVar("R", covariant=True)
 
@@ -76,12 +79,55 @@ class Job(Generic[R]):
     async def acancel(self) -> bool:
         return await asyncio.to_thread(self.cancel)
 
-    def retry(self) -> bool:
-        """Run a failed or cancelled job again, or a scheduled one now. False in any other state."""
-        return self._changed(bulk.retry(self._client._database, {"ids": [self.id]}))
+    def retry(self, *, from_step: str | None = None) -> bool:
+        """Run a failed or cancelled job again, or a scheduled one now. False in any other state.
 
-    async def aretry(self) -> bool:
-        return await asyncio.to_thread(self.retry)
+        With `from_step`, that step and those after it run again, even if they had been saved.
+        """
+        if from_step is None:
+            return self._changed(bulk.retry(self._client._database, {"ids": [self.id]}))
+        return self._changed(bulk.rerun(self._client._database, self.id, checks.name("from_step", from_step)))
+
+    async def aretry(self, *, from_step: str | None = None) -> bool:
+        return await asyncio.to_thread(self.retry, from_step=from_step)
+
+    def checkpoints(self) -> list[CheckpointInfo]:
+        """What a durable task has saved, in the order in which it was saved."""
+        return self._client._database.run(job_reads.checkpoints(self.id))
+
+    async def acheckpoints(self) -> list[CheckpointInfo]:
+        return await self._client._database.arun(job_reads.checkpoints(self.id))
+
+    def stream(self, after: int = 0, *, timeout: checks.Duration | None = None) -> Iterator[Any]:
+        """The values that the task writes, past the first `after`, until the job ends.
+
+        Raises TimeoutError if no value comes for `timeout`. Call `result()` to learn how the job ended.
+        """
+        return (entry.value for entry in self.stream_entries(after, timeout=timeout))
+
+    async def astream(self, after: int = 0, *, timeout: checks.Duration | None = None) -> AsyncIterator[Any]:
+        async for entry in self.astream_entries(after, timeout=timeout):
+            yield entry.value
+
+    def stream_entries(
+        self, after: int = 0, *, timeout: checks.Duration | None = None
+    ) -> Iterator[StreamEntry]:
+        """As `stream`, with each value's offset, and the run of the task that wrote it."""
+        return StreamReader(self._client._database, self.id, after, _seconds(timeout)).entries()
+
+    def astream_entries(
+        self, after: int = 0, *, timeout: checks.Duration | None = None
+    ) -> AsyncIterator[StreamEntry]:
+        return StreamReader(self._client._database, self.id, after, _seconds(timeout)).aentries()
+
+    def token(self, expires: checks.Duration = 3600) -> str:
+        """A token with which a browser can read this job's stream, progress and result from the server."""
+        return self._client._database.run(
+            streams.issue_token(self.id, checks.positive_duration("expires", expires))
+        )
+
+    async def atoken(self, expires: checks.Duration = 3600) -> str:
+        return await asyncio.to_thread(self.token, expires)
 
     def _changed(self, count: int) -> bool:
         if not count:
@@ -99,6 +145,8 @@ class Job(Generic[R]):
             raise JobFailed(self.id, ended.reason, ended.error)
         if ended.state == "cancelled":
             raise JobCancelled(self.id, ended.reason)
+        if ended.missing_key:
+            raise MissingKey(ended.missing_key)
         return cast(R, self._load_result(ended.result))
 
     def _overdue(self, seconds: float | None) -> TimeoutError:

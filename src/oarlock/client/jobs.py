@@ -11,12 +11,13 @@ from oarlock.client import bulk
 from oarlock.client.client import Manager
 from oarlock.client.job import Job
 from oarlock.model import checks
+from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import InvalidJob
 from oarlock.model.options import Settings
 from oarlock.model.records import FINAL_STATES, WAITING_STATES, JobFilter, JobInfo
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import controls, dead_letters
-from oarlock.store.jobs.selection import MAX_ID, Selection
+from oarlock.store.jobs.selection import Selection
 from oarlock.store.reports import job_reads, job_search, worker_reads
 
 MAX_LISTED = 10_000

@@ -148,7 +148,7 @@ class Schedules(Manager):
 def define(
     name: str, rule: RuleLike, call: Target, options: Mapping[str, Any], *, cron_argument: bool = False
 ) -> Definition:
-    call = _bound(call)
+    call = bound(call)
     tenant = call._spec.tenant if options.get("tenant") is None else checks.name("tenant", options["tenant"])
     policy = codec.encode(Policy(cron_argument=cron_argument))
     blank = Definition(tenant, checks.name("a schedule's name", name), "", "UTC", policy, "", "")
@@ -167,7 +167,7 @@ def _changed(
     text = old.rule if rule is None else recurrence.rule_text(rule)
     tz = options.get("tz", old.tz)
     zone = recurrence.parse(text, checks.name("tz", getattr(tz, "key", tz))).zone
-    spec, args = (old.spec, old.args) if call is None else _stored_call(_bound(call), old.tenant)
+    spec, args = (old.spec, old.args) if call is None else _stored_call(bound(call), old.tenant)
     return Definition(old.tenant, old.name, text, zone.key, _stored_policy(old, options), spec, args)
 
 
@@ -187,11 +187,11 @@ def _stored_policy(old: Definition, options: Mapping[str, Any]) -> str:
     return codec.encode(policy)
 
 
-def _bound(call: Target) -> Call[Any]:
+def bound(call: Target, what: str = "what a schedule runs") -> Call[Any]:
     if not isinstance(call, Call) and callable(getattr(call, "bind", None)):
         call = call.bind()
-    if not isinstance(call, Call):
-        raise checks.refuse("what a schedule runs", "a task, a workflow, or made by task.bind(...)", call)
+    if type(call) is not Call:
+        raise checks.refuse(what, "a task, a workflow, or made by task.bind(...)", call)
     return call
 
 
@@ -199,6 +199,8 @@ def _stored_call(call: Call[Any], tenant: str) -> tuple[str, str]:
     spec = call._spec
     if spec.run_at is not None or spec.expires_at is not None:
         raise InvalidJob("a fixed time has no meaning in a schedule: give delay or expires as a duration")
+    if spec.parent_id:
+        raise InvalidJob("job_set has no meaning in a schedule")
     if spec.tenant not in ("", tenant):
         raise InvalidJob(f"the call is for tenant {spec.tenant!r}, but the schedule is not")
     line = line_of(spec.flow, tenant)

@@ -10,10 +10,10 @@ from oarlock.client.client import Manager
 from oarlock.client.diagram import mermaid
 from oarlock.client.job import Job
 from oarlock.model import checks
+from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import JobNotFound
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import cascade
-from oarlock.store.jobs.selection import MAX_ID
 from oarlock.store.reports import job_search, workflow_reads
 from oarlock.store.reports.pagination import Window
 from oarlock.store.reports.workflow_reads import WorkflowFilter, WorkflowInfo
@@ -70,16 +70,19 @@ class Workflows(Manager):
     async def acancel(self, workflow_id: int) -> bool:
         return await asyncio.to_thread(self.cancel, workflow_id)
 
-    def retry(self, workflow_id: int) -> bool:
+    def retry(self, workflow_id: int, *, from_step: str | None = None) -> bool:
         """Run the steps that did not complete again. False unless it had failed or been cancelled."""
-        self._handle(workflow_id)
-        retried = bulk.retry(self._database, {"ids": [workflow_id], "state": ["failed", "cancelled"]}) > 0
+        job = self._handle(workflow_id)
+        if from_step is None:
+            retried = bulk.retry(self._database, {"ids": [workflow_id], "state": ["failed", "cancelled"]}) > 0
+        else:
+            retried = job.retry(from_step=from_step)
         if retried:
             self._database.run(graphs.advance([workflow_id]))
         return retried
 
-    async def aretry(self, workflow_id: int) -> bool:
-        return await asyncio.to_thread(self.retry, workflow_id)
+    async def aretry(self, workflow_id: int, *, from_step: str | None = None) -> bool:
+        return await asyncio.to_thread(self.retry, workflow_id, from_step=from_step)
 
     def diagram(self, workflow_id: int, *, states: bool = True) -> str:
         """The graph in Mermaid's notation."""

@@ -9,8 +9,8 @@ import sentry_sdk
 from sentry_sdk.scope import add_global_event_processor
 
 from oarlock.app import App
-from oarlock.model import redaction
 from oarlock.model.control_flow import Snooze, contents_of
+from oarlock.model.secrets import redaction
 from oarlock.tasks.running_job import RunningJob
 from oarlock.telemetry.events import JobEvent
 

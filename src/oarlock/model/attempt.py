@@ -1,11 +1,13 @@
 """The state of a running attempt that the worker, durable calls and telemetry all read."""
 
+import asyncio
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Literal
 
-from oarlock.model import redaction
+from oarlock.model import codec
 from oarlock.model.claims import Claim, Failure, Outcome
+from oarlock.model.secrets import redaction
 from oarlock.model.signature import Signature
 
 # The job was cancelled; it ran out of time; or the worker must give it up.
@@ -31,6 +33,10 @@ class Attempt:
     _hung_at: str | None = None
     # The `psutil.Process` of each program that it has started.
     _subprocesses: tuple[Any, ...] = ()
+    # The asyncio task that runs the attempt or awaits its isolated process, or else the thread that runs it.
+    _handle: asyncio.Task[Any] | None = None
+    _thread: int | None = None
+    _learnt_secrets: tuple[Any, ...] = ()
     _scrubber: redaction.Scrubber | None = None
 
     @property
@@ -55,7 +61,13 @@ class Attempt:
             self._scrubber = self._scrubber or redaction.Scrubber(found)
             with suppress(Exception):  # arguments that cannot be decoded never reach the task
                 found += redaction.decoded_values_of(self._signature.load(self._claim.args), names)
-        return found
+        return [*found, *self._learnt_secrets]
+
+    def _learn_secrets(self, stored: str, *place: str) -> None:
+        """For a step's result, which may hold a secret that later errors and children repeat."""
+        names = redaction.names_of(self._claim.meta, self._signature.secret)
+        if names and (found := redaction.values_in(codec.peek(stored), names, *place)):
+            self._learnt_secrets, self._scrubber = (*self._learnt_secrets, *found), None
 
 
 running_job: ContextVar[Attempt | None] = ContextVar("oarlock_job", default=None)

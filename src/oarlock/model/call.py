@@ -21,3 +21,20 @@ class Call(Generic[Result]):
 
     def __repr__(self) -> str:
         return f"<Call of {self._spec.task}>"
+
+
+class StepResult:
+    """`step.result`: stands for that step's result among the arguments of a later one."""
+
+    def __init__(self, step: str) -> None:
+        self.step = step
+
+    def __format__(self, spec: str) -> str:
+        raise ValueError("it names an argument that is a step's result, which is not known yet")
+
+
+class StepCall(Call[Result]):
+    """A call that only a workflow can complete. `_inputs` names the step that gives each missing argument."""
+
+    __slots__ = ("_inputs",)
+    _inputs: dict[str, str]

@@ -12,6 +12,7 @@ Duration = float | timedelta
 MAX_NAME_BYTES = 255
 MAX_KEY_BYTES = 1024
 MAX_INTEGER = 2**31 - 1
+MAX_ID = 2**63 - 1
 MAX_SECONDS = 100 * 365 * 86400
 LATEST_TIMESTAMP = 253_370_764_800  # the start of the year 9999
 
@@ -40,6 +41,12 @@ def integer(option: str, value: object, least: int = 1, most: int = MAX_INTEGER)
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
         raise refuse(option, f"a whole number from {least} to {most}", value)
     return int(value)
+
+
+def boolean(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise refuse(option, "True or False", value)
+    return value
 
 
 def number(option: str, value: object, least: float, most: float) -> float:

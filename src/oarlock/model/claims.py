@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from oarlock.model.limits import Bound
+
 # Larger arguments are fetched apart from the claim, so that no batch is unbounded.
 INLINE_ARGUMENT_BYTES = 16384
 # A job that has crashed this often runs alone, and is failed after so many crashes alone.
@@ -181,6 +183,12 @@ class Outcome(msgspec.Struct, gc=False):
     delay: float | None = None
     # How long the attempt ran.
     seconds: float = 0.0
+    # For a suspension: the step that is next, and the limits that it must start under.
+    step_limits: tuple[str, tuple[Bound, ...]] | None = None
+    # For a suspension: a checkpoint that was saved in the task's own transaction, which must have committed.
+    requires: str | None = None
+    # Checkpoints to delete, so that the next attempt runs their steps again.
+    forget: tuple[str, ...] = ()
 
 
 UNSTARTED = "unstarted"

@@ -5,7 +5,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from oarlock.model import annotations, checks
+from oarlock.model import checks
+from oarlock.model.conversion import annotations
 
 
 class Dependency(NamedTuple):

@@ -37,6 +37,8 @@ def to_plain(options: Mapping[str, Any]) -> dict[str, Any]:
     checked = Settings().overridden(options).values
     if "executor" in checked or "run_at" in checked or isinstance(checked.get("expires"), datetime):
         raise InvalidJob("executor, run_at and a time in expires cannot be stored for later jobs")
+    if "job_set" in checked:
+        raise InvalidJob("job_set cannot be stored for later jobs")
     if "secret" in checked:
         raise InvalidJob("secret cannot be stored for later jobs: declare it on the task")
     if "retry" in checked:

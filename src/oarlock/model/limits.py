@@ -1,6 +1,6 @@
 """What decides when a job may start besides its time and priority: limits, a group and labels."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -89,6 +89,8 @@ class Flow(msgspec.Struct, frozen=True, omit_defaults=True):
     limits: tuple[Bound, ...] = ()
     group: str = ""
     weight: int = 1
+    # Only a worker that has this key takes the job. It is before `labels`, so that it divides lanes.
+    encryption_key: str = ""
     labels: tuple[str, ...] = ()
 
 
@@ -98,6 +100,20 @@ def limit_identity(name: str, tenant: str) -> str:
 
 def dump_flow(flow: Flow) -> str | None:
     return None if flow == Flow() else msgspec.json.encode(flow).decode()
+
+
+@lru_cache(maxsize=4096)
+def with_encryption_key(stored: str | None, key_id: str) -> str | None:
+    if stored and stored.startswith('{"workflow"'):  # which no worker claims
+        return stored
+    return dump_flow(msgspec.structs.replace(load_flow(stored), encryption_key=key_id))
+
+
+def with_limits(stored: str | None, added: Iterable[Bound]) -> str | None:
+    """The flow with more limits, other than those that it has already."""
+    flow = load_flow(stored)
+    bounds = {bound.name: bound for bound in (*added, *flow.limits)}
+    return dump_flow(msgspec.structs.replace(flow, limits=tuple(bounds[name] for name in sorted(bounds))))
 
 
 @lru_cache(maxsize=4096)

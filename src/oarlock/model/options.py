@@ -54,6 +54,8 @@ class Options(TypedDict, total=False):
     dead_letter: str | None
     retention: Duration | None
     secret: Sequence[str] | None
+    encrypt: bool | None
+    job_set: int | None
 
 
 def _retry(option: str, value: object) -> str:
@@ -129,6 +131,8 @@ _CHECKS: dict[str, Callable[[str, object], Any]] = {
     "dead_letter": checks.name,
     "retention": checks.duration,
     "secret": _secret,
+    "encrypt": checks.boolean,
+    "job_set": lambda option, value: checks.integer(option, value, 1, checks.MAX_ID),
 }
 
 _NEEDS = {
@@ -149,7 +153,7 @@ _EXCLUSIVE = [
 ]
 _FIELD = re.compile(r"([^\W\d]\w*)(?:\.\w+|\[[^\]]+\])*")
 _OF_FLOW = {"limits": (), "group": "", "weight": 1, "labels": ()}
-_OF_META = ("executor", "secret")
+_OF_META = ("executor", "secret", "encrypt", "job_set")
 _TEMPLATED = ("key", "idempotency_key", "group", "tenant", "labels", "limits")
 
 
@@ -200,7 +204,8 @@ class Settings:
         if isinstance(values.get("expires"), datetime):
             values["expires_at"] = values.pop("expires").timestamp()
         if not values.keys().isdisjoint(_OF_META):
-            meta = {option: value for option in _OF_META if (value := values.pop(option, None))}
+            values["parent_id"] = values.get("job_set")
+            meta = {option: value for option in _OF_META if (value := values.pop(option, ())) != ()}
             values["meta"] = codec.encode(meta) if meta else None
         if "debounce" in values:
             values |= {"on_conflict": "replace", "delay": values.pop("debounce")}
@@ -245,7 +250,7 @@ def _stored_flow(
 ) -> tuple[str | None, str | None]:
     """A Spec's `flow` and `line`."""
     flow = Flow(
-        tuple(sorted(limits, key=lambda bound: bound.name)), group, weight, tuple(sorted(set(labels)))
+        tuple(sorted(limits, key=lambda bound: bound.name)), group, weight, labels=tuple(sorted(set(labels)))
     )
     return dump_flow(flow), next((bound.identity(tenant) for bound in limits if bound.ordered), None)
 

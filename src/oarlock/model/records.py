@@ -100,6 +100,48 @@ class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
     # The new job that was made from this failed one, and when.
     replay_id: int | None = None
     replayed_at: datetime | None = None
+    snoozes: int = 0
+    # The end of the timed pause that keeps it waiting.
+    blocked_until: datetime | None = None
+    # The job that undoes this one's steps, and the reverse.
+    undo_id: int | None = None
+    undo_of: int | None = None
+    job_set: int | None = None
+    encrypted: bool = False
+
+
+class CheckpointInfo(msgspec.Struct, frozen=True):
+    """What a durable task has saved under one name. `value` is plain JSON."""
+
+    name: str
+    # "step", "retrying" and "failed" are a step's states, and "waiting", "signalled" and "timed_out" those of
+    # a
+    # `wait_for`. The others are "spawn", "sleep", "patch" and, in the job that undoes another, "undone".
+    kind: str
+    value: Any
+    saved_at: datetime | None
+    # For a step that has an undo: "pending" until that has run, and then "done".
+    undo: str | None = None
+
+
+class StreamEntry(msgspec.Struct, frozen=True):
+    """A value of a job's stream. `run` changes where a retry or a crash began the task anew."""
+
+    offset: int
+    run: int
+    value: Any
+
+
+class JobSetCounts(msgspec.Struct, frozen=True, kw_only=True):
+    """A job set's members by state. `status` is "open", "closed", or how the set has ended."""
+
+    status: str
+    total: int
+    waiting: int = 0
+    running: int = 0
+    completed: int = 0
+    failed: int = 0
+    cancelled: int = 0
 
 
 class JobFilter(TypedDict, total=False):

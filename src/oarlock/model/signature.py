@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from oarlock.model import annotations, codec, converters, fidelity
-from oarlock.model.converters import UNDECODABLE, Converter
+from oarlock.model import codec
+from oarlock.model.conversion import annotations, converters, fidelity
+from oarlock.model.conversion.converters import UNDECODABLE, Converter
 from oarlock.model.dependencies import Dependency, dependencies_of
 from oarlock.model.errors import InvalidJob
 
@@ -193,7 +194,11 @@ class Signature:
             return self._converter(name).load(text)
         except UNDECODABLE as error:
             # A validator's message quotes the value, so a secret argument's is left out.
-            cause = " its annotation" if name in self.secret else f": {error}"
+            cause = (
+                " its annotation"
+                if name in self.secret or any("." in each for each in self.secret)
+                else f": {error}"
+            )
             raise InvalidJob(f"argument {name!r} of {self.task} does not fit{cause}") from None
 
     def _call_positionally(self, /, **arguments: Any) -> Any:

@@ -16,13 +16,33 @@ from oarlock.server import errors
 from oarlock.server.api.openapi import describe_errors, openapi_config
 from oarlock.server.api.paging import read_paging
 from oarlock.server.api.requests import ApiRequest
-from oarlock.server.api.routes import cron, dead_letters, health, jobs, leases, system, workflows
+from oarlock.server.api.routes import (
+    cron,
+    dead_letters,
+    health,
+    job_sets,
+    jobs,
+    leases,
+    streams,
+    system,
+    workflows,
+)
 from oarlock.server.api.service import Service
 from oarlock.server.dashboard.asgi import AsgiAdapter
 from oarlock.server.dashboard.standalone import StandaloneHandler
 from oarlock.server.settings import ServerOptions, ServerSettings
 
-_API = [jobs.router, leases.router, dead_letters.router, cron.router, workflows.router, system.router]
+_API = [
+    jobs.router,
+    streams.router,
+    streams.watch_router,
+    job_sets.router,
+    leases.router,
+    dead_letters.router,
+    cron.router,
+    workflows.router,
+    system.router,
+]
 # The paths that the dashboard handles: /ui and below, and the root, which redirects there.
 _IN_DASHBOARD = re.compile(r"/?|/ui(/.*)?", re.DOTALL)
 _QUEUE_IN_PATH = re.compile(r"(.*?/api/v1/queues/)(.+)(/(?:lease|pause|resume))", re.DOTALL)

@@ -12,7 +12,7 @@ from oarlock.store.database import callers, migrations
 from oarlock.store.database.callers import Caller
 from oarlock.store.database.database import DEFAULT_TIMEOUT, Connection, Database
 from oarlock.store.database.listener import Listener
-from oarlock.store.database.operation import NEWS, Op, T, rows
+from oarlock.store.database.operation import EVENTS, Op, T, rows
 from oarlock.store.database.runner import Steps, drive
 from oarlock.store.sqlite.connection import _statements
 
@@ -115,12 +115,12 @@ class BorrowedDatabase(Database):
 
     def _steps_for(self, caller: Caller, op: Op[T], single: bool) -> Steps[T]:
         """Also delivers the operation's events to subscribers, once Django's transaction commits."""
-        news: list[Any] = []
-        result = yield from super()._steps_for(caller, _collecting_events(op, news), single)
-        if news and self._reachable and self._connection.in_atomic_block:
-            self._connection.on_commit(lambda: self.dialect.on_news(news))
-        elif news and (caller.autocommit or not self._reachable):  # a test's transaction never commits
-            self.dialect.on_news(news)
+        events: list[Any] = []
+        result = yield from super()._steps_for(caller, _collecting_events(op, events), single)
+        if events and self._reachable and self._connection.in_atomic_block:
+            self._connection.on_commit(lambda: self.dialect.on_events(events))
+        elif events and (caller.autocommit or not self._reachable):  # a test's transaction never commits
+            self.dialect.on_events(events)
         return result
 
     def _pending(self) -> list[migrations.Migration]:
@@ -142,7 +142,7 @@ class BorrowedDatabase(Database):
         return self._own
 
 
-def _collecting_events(op: Op[T], news: list[Any]) -> Op[T]:
+def _collecting_events(op: Op[T], events: list[Any]) -> Op[T]:
     answer: Any = None
     while True:
         try:
@@ -150,7 +150,7 @@ def _collecting_events(op: Op[T], news: list[Any]) -> Op[T]:
         except StopIteration as done:
             result: T = done.value
             return result
-        if query.statement is NEWS:
-            news.append(query.parameters)
+        if query.statement is EVENTS:
+            events.append(query.parameters)
         else:
             answer = yield query

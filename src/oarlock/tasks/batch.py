@@ -10,8 +10,8 @@ from types import UnionType
 from typing import Any, NamedTuple, Protocol, TypeVar, overload
 
 from oarlock.model import checks
-from oarlock.model.annotations import signature_of
 from oarlock.model.attempt import running_batch
+from oarlock.model.conversion.annotations import signature_of
 from oarlock.model.dependencies import dependencies_of
 from oarlock.model.errors import InvalidJob
 from oarlock.model.options import Settings

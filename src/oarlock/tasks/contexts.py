@@ -101,7 +101,9 @@ def _suspension_as_normal_exit() -> Iterator[ExitStack]:
     held: list[BaseException] = []
 
     def hold(kind: object, error: BaseException | None, frames: object) -> bool:
-        if error and any(isinstance(each, Suspended) for each in contents_of(error)):
+        job = running_job.get()
+        has_failed = job and job._outcome and job._outcome.kind == "failed"
+        if error and not has_failed and any(isinstance(each, Suspended) for each in contents_of(error)):
             held.append(error)
         return bool(held)
 

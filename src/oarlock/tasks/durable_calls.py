@@ -1,15 +1,20 @@
-"""Executing the plans that a `Journal` yields, from a sync task's thread or on the event loop."""
+"""Executing the plans of durable calls, from a sync task's thread or on the event loop."""
 
 import asyncio
+import contextvars
 import inspect
 import time
+from collections.abc import Callable
+from concurrent import futures
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any, TypeVar
 
-from oarlock.background import on_event_loop
+from oarlock.background import on_event_loop, start_call
 from oarlock.model.control_flow import Suspended
 from oarlock.model.errors import DatabaseUnavailable
-from oarlock.tasks.journal import CallStep, Journal, Plan, RunOp
+from oarlock.store.database.runner import adrive, drive
+from oarlock.tasks.journal import CallStep, Journal, Pause, Plan, RunOp
 
 T = TypeVar("T")
 
@@ -17,6 +22,8 @@ T = TypeVar("T")
 OUTAGE_RETRY_SECONDS = 300.0
 RETRY_PAUSE = 0.5
 
+# A cancellation that came during a shielded operation. It is raised once the plan has saved all that it must.
+_held_cancellation: ContextVar[BaseException | None] = ContextVar("oarlock_cancellation", default=None)
 _in_step: ContextVar["DurableRunner | None"] = ContextVar("oarlock_step", default=None)
 
 
@@ -27,21 +34,19 @@ class DurableRunner:
         self._database = journal.client._database
         self._in_progress: set[asyncio.Future[None]] = set()
 
+    @property
+    def is_in_step(self) -> bool:
+        return _in_step.get() is self
+
     def run(self, plan: Plan[T]) -> T:
         if on_event_loop():
             self.journal.refuse("this call would block the event loop: await its twin, such as job.astep")
         self._refuse_nesting()
-        try:
-            request = next(plan)
-            while True:
-                try:
-                    answer = self._invoke(request) if isinstance(request, CallStep) else self._run_op(request)
-                except Exception as error:
-                    request = plan.throw(error)
-                else:
-                    request = plan.send(answer)
-        except StopIteration as done:
-            return cast(T, done.value)
+        return self.run_anywhere(plan)
+
+    def run_anywhere(self, plan: Plan[T]) -> T:
+        """For a plan that a step's function may run, such as one that writes to the job's stream."""
+        return drive(plan, self._execute)
 
     async def arun(self, plan: Plan[T]) -> T:
         self._refuse_nesting()
@@ -49,7 +54,7 @@ class DurableRunner:
         self._in_progress.add(finished)
         try:
             try:
-                return await self._arun_plan(plan)
+                return await self.arun_anywhere(plan)
             finally:
                 self._in_progress.remove(finished)
                 finished.set_result(None)
@@ -59,29 +64,50 @@ class DurableRunner:
                 await asyncio.wait(self._in_progress)
             raise
 
-    async def _arun_plan(self, plan: Plan[T]) -> T:
+    async def arun_anywhere(self, plan: Plan[T]) -> T:
+        token = _held_cancellation.set(None)
         try:
-            request = next(plan)
-            while True:
-                try:
-                    answer = await (
-                        self._ainvoke(request) if isinstance(request, CallStep) else self._arun_op(request)
-                    )
-                except Exception as error:
-                    request = plan.throw(error)
-                else:
-                    request = plan.send(answer)
-        except StopIteration as done:
-            return cast(T, done.value)
+            return await adrive(plan, self._aexecute)
+        finally:
+            held = _held_cancellation.get()
+            _held_cancellation.reset(token)
+            if held:
+                raise held
 
     def _refuse_nesting(self) -> None:
-        if _in_step.get() is self:
+        if self.is_in_step:
             self.journal.refuse("a step's function cannot make durable calls: a replay would skip them")
+
+    def _execute(self, request: RunOp | CallStep | Pause) -> Any:
+        if isinstance(request, Pause):
+            return time.sleep(request.seconds)
+        return self._invoke(request) if isinstance(request, CallStep) else self._run_op(request)
+
+    async def _aexecute(self, request: RunOp | CallStep | Pause) -> Any:
+        if isinstance(request, Pause):
+            return await asyncio.sleep(request.seconds)
+        if isinstance(request, CallStep):
+            return await self._ainvoke(request)
+        if not request.shielded:
+            return await self._arun_op(request)
+        running = asyncio.ensure_future(self._arun_op(request))
+        while not running.done():
+            try:
+                await asyncio.wait([running])
+            except asyncio.CancelledError as error:
+                _held_cancellation.set(error)
+        return running.result()
 
     def _invoke(self, request: CallStep) -> Any:
         token = _in_step.set(self)
         try:
-            result = request.function()
+            if request.timeout:
+                call = _on_another_thread(request.function)
+                if not futures.wait([call], request.timeout).done:
+                    raise _overdue(request.timeout)
+                result = call.result()
+            else:
+                result = request.function()
         finally:
             _in_step.reset(token)
         if inspect.iscoroutine(result):
@@ -90,10 +116,19 @@ class DurableRunner:
         return result
 
     async def _ainvoke(self, request: CallStep) -> Any:
-        token = _in_step.set(self)
+        token, deadline = _in_step.set(self), asyncio.timeout(request.timeout)
         try:
-            result = request.function()
-            return await result if inspect.isawaitable(result) else result
+            async with deadline:
+                # It may be a sync function, which no timeout could interrupt on the event loop.
+                if request.timeout and not request.is_async:
+                    result = await asyncio.wrap_future(_on_another_thread(request.function))
+                else:
+                    result = request.function()
+                return await result if inspect.isawaitable(result) else result
+        except TimeoutError:
+            if deadline.expired():
+                raise _overdue(request.timeout) from None
+            raise
         finally:
             _in_step.reset(token)
 
@@ -120,6 +155,15 @@ class DurableRunner:
     def _gives_up(self, request: RunOp, began: float) -> bool:
         return (
             request.tx is not None
+            or not request.repeatable
             or bool(self._job._interruption)
             or time.monotonic() > began + OUTAGE_RETRY_SECONDS
         )
+
+
+def _on_another_thread(function: Callable[[], T]) -> futures.Future[T]:
+    return start_call(partial(contextvars.copy_context().run, function))
+
+
+def _overdue(timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"the step exceeded {timeout:g} s")

@@ -1,40 +1,38 @@
-"""One attempt's durable calls: what is replayed from its checkpoints, what is saved, and when it suspends.
+"""One attempt's checkpoints: what is replayed, what is still to be saved, and when the attempt suspends.
 
-Each call is written once for sync and async tasks, as a `Plan`: a generator that yields `RunOp` and
-`CallStep` requests, which `DurableRunner` executes.
+Each durable call is written once for sync and async tasks, as a `Plan`: a generator of requests, which
+`DurableRunner` executes. `steps` and `waits` have the calls themselves.
 """
 
-import functools
-import inspect
-import typing
-from collections.abc import Callable, Generator, Iterable
-from datetime import datetime
-from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, TypeVar
+import asyncio
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import msgspec
 
-from oarlock.client import enqueue
+from oarlock.background import on_event_loop
 from oarlock.client.client import Client
-from oarlock.client.job import Job
-from oarlock.model import annotations, checks, codec, converters
+from oarlock.model import checks, codec, job_meta
 from oarlock.model.attempt import Attempt
-from oarlock.model.call import Call
 from oarlock.model.claims import Failure, Outcome
 from oarlock.model.control_flow import Suspended, contents_of
-from oarlock.model.converters import Converter
-from oarlock.model.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound
-from oarlock.store.database.operation import Op, now
+from oarlock.model.errors import InvalidJob
+from oarlock.model.limits import Bound
+from oarlock.store.database.operation import Op
 from oarlock.store.jobs import outcomes
-from oarlock.store.workflows import checkpoints, suspensions
+from oarlock.store.jobs.results import Ended
+from oarlock.store.workflows import checkpoints
 from oarlock.store.workflows.checkpoints import Checkpoint
-from oarlock.telemetry import tracing
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
-# Only a child wakes its parent when it ends, so `gather` polls any other job at this interval.
-GATHER_POLL_SECONDS = 2.0
-_CALL_OF_CHECKPOINT = {"waiting": "wait_for", "signalled": "wait_for", "timed_out": "wait_for"}
+_CALL_OF_KIND = {"retrying": "step"} | dict.fromkeys(("waiting", "signalled", "timed_out"), "wait_for")
 
 
 class RunOp(NamedTuple):
@@ -43,199 +41,276 @@ class RunOp(NamedTuple):
     make: Callable[[], Op[Any]]
     tx: object = None
     single: bool = False
+    # Whether it must go through even if the task is being cancelled.
+    shielded: bool = False
+    # Whether doing it twice does no harm, as a retry may.
+    repeatable: bool = True
 
 
 class CallStep(NamedTuple):
     """Call a step's function."""
 
     function: Callable[[], Any]
+    timeout: float | None = None
+    is_async: bool = False
 
 
-Plan = Generator[RunOp | CallStep, Any, T]
+class Pause(NamedTuple):
+    seconds: float
 
 
-def _one_at_a_time(
-    wait: Callable[Concatenate["Journal", P], Plan[T]],
-) -> Callable[Concatenate["Journal", P], Plan[T]]:
-    """A suspended job waits for one thing. Of two waits at once, the second's timer would be lost."""
+Plan = Generator[RunOp | CallStep | Pause, Any, T]
 
-    def guarded(journal: "Journal", /, *args: P.args, **kwargs: P.kwargs) -> Plan[T]:
-        if journal.waiting:
-            failure = Failure("InvalidJob", "a task can be in only one sleep, wait_for or gather at a time")
-            journal.attempt._outcome = Outcome(journal._claim, "failed", failure=failure, reason="permanent")
-            raise Suspended
-        journal.waiting = True
-        try:
-            return (yield from wait(journal, *args, **kwargs))
-        finally:
-            journal.waiting = False
+# The transaction that the last step of this thread or asyncio task was saved in, and that step's name.
+_last_transaction: ContextVar[tuple["Journal", object, str] | None] = ContextVar("oarlock_tx", default=None)
 
-    return guarded
+
+class _Record(msgspec.Struct, omit_defaults=True):
+    """The value of a "failed" checkpoint."""
+
+    error: Any
+    # It is not certain that the task went on because of it: only a concurrent branch made another call.
+    provisional: bool = False
+
+
+@dataclass
+class _Failure:
+    name: str
+    error: BaseException
+    saved_form: object
+    # The thread or asyncio task that it was raised in.
+    branch: object
+    is_saved: bool = False
 
 
 class Journal:
     def __init__(self, attempt: Attempt, client: Client, *, may_wait: bool) -> None:
         self.attempt = attempt
         self.client = client
-        self._claim = attempt._claim
-        self._may_wait = may_wait
-        # A job's first claim has nothing to replay.
-        self._saved: dict[str, Checkpoint] | None = {} if self._claim.number == 1 else None
-        self._used_names: set[str] = set()
-        self._permanent_errors: list[BaseException] = []
+        self.claim = attempt._claim
+        self.may_wait = may_wait
+        notes = job_meta.read(self.claim.meta)
+        # In an undo job, the job whose run this attempt replays.
+        self.undo_of: int | None = notes.get("undo_of")
+        # The step whose limits this attempt was claimed under, until that step has run.
+        self.holds_limits_of: str | None = notes.get("step_limits", {}).get("step")
+        self.is_loaded = self.claim.number == 1 and not self.undo_of
+        self.saved: dict[str, Checkpoint] = {}
+        self.endings: dict[int, Ended] = {}
+        self.used_names: set[str] = set()
         self.waiting = False
+        # For an undo job: the undo of each step that has been replayed, by the step's name.
+        self.undos: dict[str, Callable[[], Plan[Any]]] = {}
+        self._last_position = self._last_loaded = self._replayed_to = 0
+        self._unreplayed_without_position: set[str] = set()
+        self._has_done_new_work = False
+        self._failure_counts: Counter[str] = Counter()
+        self._failures: list[_Failure] = []
+        self._unsaved_patches: list[tuple[str, Checkpoint]] = []
+        self._permanent_errors: list[BaseException] = []
+
+    # Replaying
+
+    def load(self) -> Plan[None]:
+        if not self.is_loaded:
+            saved, endings = yield RunOp(lambda: checkpoints.load(self.claim, self.undo_of or self.claim.id))
+            if not self.is_loaded:  # a concurrent branch may have come first
+                self.saved, self.endings, self.is_loaded = saved, endings, True
+                self._last_position = self._last_loaded = max(
+                    (c.position or 0 for c in saved.values()), default=0
+                )
+                self._unreplayed_without_position = {name for name, c in saved.items() if c.position is None}
+
+    def enter(self) -> Plan[None]:
+        """Begin any durable call."""
+        self.check_still_running()
+        yield from self.load()
+        if not self.undo_of and (self._failures or self._unsaved_patches):
+            yield from self._save_what_was_passed()
+
+    def begin(self, name: str, call: str) -> Plan[Checkpoint | None]:
+        """Begin a durable call that has a name, and give its checkpoint if it has one."""
+        name = self.checked(checks.name, "a step's name", name)
+        if name in self.used_names:
+            self.refuse(f"two durable calls are named {name!r}: in a loop, put the index in the name")
+        self.used_names.add(name)
+        yield from self.enter()
+        saved = self.saved.get(name)
+        if saved and (earlier := _CALL_OF_KIND.get(saved.kind, saved.kind)) != call:
+            self.incompatible(f"{name!r} was saved by {earlier}(), but now names a call of {call}()")
+        return saved
+
+    def replay(self, name: str) -> Checkpoint | None:
+        if saved := self.saved.get(name):
+            self._replayed_to = max(self._replayed_to, saved.position or 0)
+            self._unreplayed_without_position.discard(name)
+        return saved
+
+    @property
+    def was_further(self) -> bool:
+        """Whether an earlier attempt got past this point of the task."""
+        awaits_limits = self.holds_limits_of is not None and self.holds_limits_of not in self.used_names
+        return (
+            self._replayed_to < self._last_loaded or bool(self._unreplayed_without_position) or awaits_limits
+        )
+
+    @property
+    def is_replaying(self) -> bool:
+        return bool(self.undo_of) or (self.was_further and not self._has_done_new_work)
+
+    def patched(self, name: str) -> Plan[bool]:
+        self.check_still_running()
+        yield from self.load()
+        name = checkpoints.patch_name(self.checked(checks.name, "a patch's name", name))
+        if name not in self.saved:
+            value = codec.encode(not self.was_further)
+            self.saved[name] = Checkpoint(
+                "patch", value, self._replayed_to if self.was_further else self._last_position
+            )
+            self._unsaved_patches.append((name, self.saved[name]))  # it matters only once the task goes on
+        return self.saved[name].value == "true"
+
+    def do_new_work(self) -> Plan[int]:
+        """Call where a replay ends. Gives the position for a new checkpoint."""
+        if self.undo_of:
+            yield Pause(0.05)  # so that concurrent branches reach the steps that are to be undone
+            raise Suspended
+        return self.next_position()
+
+    def next_position(self, *, is_new_work: bool = True) -> int:
+        self._has_done_new_work |= is_new_work
+        self._last_position += 1
+        return self._last_position
+
+    # Failures that the task goes on from
+
+    def replayed_failure(self, name: str) -> Any:
+        """What was saved of the call's next failure, if an earlier attempt went on from one."""
+        saved = self.replay(checkpoints.failure_name(name, self._failure_counts[name] + 1))
+        return saved and msgspec.json.decode(saved.value, type=_Record).error
+
+    def note_failure(self, name: str, error: BaseException, saved_form: object) -> None:
+        """It is saved by the next durable call. If there is none, it ended the attempt, and is retried."""
+        self._failure_counts[name] += 1
+        self.used_names.discard(name)  # the task may try it again
+        stored_name = checkpoints.failure_name(name, self._failure_counts[name])
+        saved = self.saved.get(stored_name)
+        if saved and not msgspec.json.decode(saved.value, type=_Record).provisional:
+            self.permanent(error)
+        else:
+            self._failures.append(_Failure(stored_name, error, saved_form, _branch(), bool(saved)))
+
+    def _save_what_was_passed(self) -> Plan[None]:
+        named, self._unsaved_patches = self._unsaved_patches, []
+        branch, handled = _branch(), sys.exception()
+        is_main = branch in (self.attempt._handle, self.attempt._thread)
+        for failure in list(self._failures):
+            is_certain = (
+                is_main or branch == failure.branch or bool(handled and failure.error in contents_of(handled))
+            )
+            if is_certain or not failure.is_saved:
+                value = codec.encode(_Record(failure.saved_form, provisional=not is_certain))
+                named.append((failure.name, Checkpoint("failed", value, self.next_position())))
+                failure.is_saved = True
+            if is_certain:
+                self._failures.remove(failure)
+                self.permanent(failure.error)
+        if named:
+            yield from self.write(lambda: checkpoints.save_all(self.claim, named))
+
+    def to_forget(self) -> tuple[str, ...]:
+        """The failures that were saved in case the task went on from them, when it has not."""
+        return tuple(failure.name for failure in self._failures if failure.is_saved)
 
     def would_recur(self, error: BaseException) -> bool:
         """Whether another attempt would only replay this error."""
-        return any(leaf is each for leaf in contents_of(error) for each in self._permanent_errors)
+        return any(leaf is each for leaf in (error, *contents_of(error)) for each in self._permanent_errors)
 
-    def refuse(self, message: str) -> NoReturn:
-        raise self._permanent(InvalidJob(message))
-
-    def step(
-        self, name: str, function: Callable[..., T], args: Any, kwargs: dict[str, Any], tx: object
-    ) -> Plan[T]:
-        if not callable(function):
-            self.refuse(f"step {name!r} needs a function, followed by its arguments")
-        retried = tx is not None and isinstance(name, str) and name in self._used_names
-        if retried and not (yield RunOp(lambda: checkpoints.read(self._claim.id, name), tx)):
-            self._used_names.discard(name)  # its last transaction was rolled back
-        saved = yield from self._replay(name, "step")
-        converter = _result_converter(function)
-        if saved:
-            try:
-                return typing.cast(T, converter.load(saved.value))
-            except msgspec.DecodeError as error:
-                self._incompatible(f"the saved result of step {name!r} no longer fits its function: {error}")
-        try:
-            result = yield CallStep(tracing.step(name, functools.partial(function, *args, **kwargs)))
-        except Exception:
-            self._used_names.discard(name)  # nothing was saved, so the task may try it again
-            raise
-        try:
-            stored, value = converter.round_trip(result, self.client._max_payload_bytes)
-        except codec.Unstorable as error:
-            self.refuse(f"the result of step {name!r} cannot be stored: {error}")
-        save = functools.partial(checkpoints.save, self._claim, name, Checkpoint("step", stored))
-        yield RunOp(save, tx, single=True)
-        return typing.cast(T, value)
-
-    @_one_at_a_time
-    def sleep(self, name: str, duration: checks.Duration | datetime) -> Plan[None]:
-        self._check_may_wait()
-        if isinstance(duration, datetime):
-            seconds, until = 0.0, self._checked(checks.timestamp, "a sleep's end", duration)
-        else:
-            seconds, until = self._checked(checks.duration, "a sleep", duration), None
-        saved = yield from self._replay(name, "sleep")
-        saved = saved or (yield RunOp(lambda: checkpoints.begin_sleep(self._claim, name, seconds, until)))
-        if (end := float(saved.value)) > self._claim.claimed_at and (left := end - (yield RunOp(now))) > 0:
-            self._suspend(None, left)
-
-    @_one_at_a_time
-    def wait_for(self, name: str, signal: str | None, timeout: checks.Duration | None) -> Plan[Any]:
-        self._check_may_wait()
-        signal = self._checked(checks.name, "a signal's name", name if signal is None else signal)
-        seconds = None if timeout is None else self._checked(checks.duration, "timeout", timeout)
-        saved = yield from self._replay(name, "wait_for")
-        if saved is None or saved.kind == "waiting":
-            saved = yield RunOp(lambda: checkpoints.take_signal(self._claim, name, signal, seconds))
-        if saved.kind == "timed_out":
-            raise self._permanent(TimeoutError(f"signal {signal!r} did not come in time"))
-        value = codec.peek(saved.value)
-        if saved.kind == "waiting":
-            left = None if value is None else max(value - (yield RunOp(now)), 0.0)
-            self._suspend(suspensions.SIGNAL + signal, left)
-        return value
-
-    def spawn(self, name: str, call: Call[T]) -> Plan[Job[T]]:
-        if not isinstance(call, Call):
-            self.refuse(f"what {name!r} spawns must be made by task.bind(...) or workflow.bind()")
-        saved = yield from self._replay(name, "spawn")
-        [call] = tracing.continuing([call], tracing.current())
-        saved = saved or (yield RunOp(lambda: enqueue.spawn(self.client, self._claim, name, call)))
-        child_id, created = codec.peek(saved.value)
-        return Job(self.client, child_id, created, call._load_result)
-
-    @_one_at_a_time
-    def gather(self, given: Iterable[Job[Any]], return_exceptions: bool) -> Plan[list[Any]]:
-        self._check_still_running()
-        self._check_may_wait()
-        jobs = list(given) if isinstance(given, Iterable) else None
-        if jobs is None or not all(isinstance(job, Job) and job.id != self._claim.id for job in jobs):
-            self.refuse("gather takes a list of other jobs, such as those that spawn gave")
-        endings, unannounced = yield RunOp(lambda: checkpoints.gather(self._claim, [job.id for job in jobs]))
-        if endings is None:
-            self._suspend(suspensions.CHILDREN, GATHER_POLL_SECONDS if unannounced else None)
-        results = []
-        for job in jobs:
-            try:
-                if job.id not in endings:
-                    raise JobNotFound(job.id)
-                results.append(job._value(endings[job.id]))
-            except (JobFailed, JobCancelled, JobNotFound) as error:
-                results.append(self._permanent(error))
-                if not return_exceptions:
-                    raise
-            except codec.Unstorable as error:
-                self._incompatible(f"the result of job {job.id} cannot be used: {error}")
-        return results
-
-    def _check_still_running(self) -> None:
-        if self.attempt._outcome:
-            raise Suspended
-        if self.attempt.cancelled:
-            raise outcomes.claim_lost(self._claim)
-
-    def _check_may_wait(self) -> None:
-        if not self._may_wait:
-            self.refuse("a batch task cannot wait: that would unwind the other jobs of its batch too")
-
-    def _replay(self, name: str, call: str) -> Plan[Checkpoint | None]:
-        self._check_still_running()
-        name = self._checked(checks.name, "a step's name", name)
-        if name in self._used_names:
-            self.refuse(f"two durable calls are named {name!r}: in a loop, put the index in the name")
-        self._used_names.add(name)
-        if self._saved is None:
-            self._saved = yield RunOp(lambda: checkpoints.load(self._claim.id))
-        saved = self._saved.get(name)
-        if saved and (earlier := _CALL_OF_CHECKPOINT.get(saved.kind, saved.kind)) != call:
-            self._incompatible(f"{name!r} was saved by {earlier}(), but now names a call of {call}()")
-        return saved
-
-    def _checked(self, check: Callable[[str, Any], T], what: str, value: object) -> T:
-        try:
-            return check(what, value)
-        except InvalidJob as error:
-            self._permanent(error)
-            raise
-
-    def _permanent(self, error: Exception) -> Exception:
+    def permanent(self, error: BaseException) -> Any:
         self._permanent_errors.append(error)
         return error
 
-    def _suspend(self, blocked_on: str | None, delay: float | None) -> NoReturn:
-        self.attempt._outcome = self.attempt._outcome or Outcome(
-            self._claim, "suspended", reason=blocked_on, delay=delay
+    # Writing
+
+    def write(self, make: Callable[[], Op[T]], tx: object = None, **how: bool) -> Plan[T]:
+        """Run an operation that locks the job. If a step's transaction still has that lock, run it there."""
+        if (last := _last_transaction.get()) and last[0] is self and last[1] is not tx:
+            if not (yield from self._is_open(*last[1:])):
+                _last_transaction.set(None)
+            elif tx is None:
+                tx = last[1]
+            else:
+                self.refuse(
+                    f"the transaction of step {last[2]!r} is still open: end it first, or pass it here too"
+                )
+        result: T = yield RunOp(make, tx, **how)
+        return result
+
+    def saved_in(self, tx: object, name: str) -> None:
+        _last_transaction.set((self, tx, name))
+
+    def _is_open(self, tx: object, name: str) -> Plan[bool]:
+        if (yield RunOp(lambda: checkpoints.read(self.claim, name))):
+            return False
+        with suppress(Exception):  # the connection has been closed
+            return bool((yield RunOp(lambda: checkpoints.read(self.claim, name), tx)))
+        return False
+
+    # Ending the attempt
+
+    def check_still_running(self) -> None:
+        if self.attempt._outcome:
+            raise Suspended
+        if self.attempt.cancelled:
+            raise outcomes.claim_lost(self.claim)
+
+    def check_may_wait(self) -> None:
+        if not self.may_wait:
+            self.refuse("a batch task cannot wait: that would unwind the other jobs of its batch too")
+
+    def checked(self, check: Callable[[str, Any], T], what: str, value: object) -> T:
+        try:
+            return check(what, value)
+        except InvalidJob as error:
+            self.permanent(error)
+            raise
+
+    def refuse(self, message: str) -> NoReturn:
+        raise self.permanent(InvalidJob(message))
+
+    def suspend(
+        self,
+        blocked_on: str | None,
+        delay: float | None,
+        *,
+        step_limits: tuple[str, tuple[Bound, ...]] | None = None,
+        failure: Failure | None = None,
+    ) -> Plan[Any]:
+        last = _last_transaction.get()
+        is_open = last and last[0] is self and (yield from self._is_open(*last[1:]))
+        outcome = Outcome(
+            self.claim, "suspended", reason=blocked_on, delay=delay, failure=failure, step_limits=step_limits
         )
+        earlier = self.attempt._outcome = self.attempt._outcome or outcome
+        if last and is_open:
+            earlier.requires = last[2]
+        # Of concurrent branches, the one that can go on first decides when the job wakes.
+        if earlier is not outcome and earlier.kind == "suspended" and not blocked_on:
+            wakes_in = earlier.delay if earlier.delay is not None else float("inf") if earlier.reason else 0.0
+            if (delay or 0.0) < wakes_in:
+                earlier.delay, earlier.step_limits = delay or 0.0, step_limits
+            earlier.failure = earlier.failure or failure
         raise Suspended
 
-    def _incompatible(self, message: str) -> NoReturn:
-        failure = Failure("Incompatible", message)
-        self.attempt._outcome = Outcome(self._claim, "failed", failure=failure, reason="incompatible")
+    def end(self, outcome: Outcome) -> NoReturn:
+        self.attempt._outcome = outcome
         raise Suspended from None
 
-
-def _result_converter(function: Callable[..., Any]) -> Converter:
-    """For the function's return annotation, or for plain JSON values if it has none that is usable."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    function = inspect.unwrap(function)
-    try:
-        return _converter(annotations.resolve(function.__annotations__["return"], function))
-    except (AttributeError, KeyError, NameError, TypeError):
-        return converters.PLAIN
+    def incompatible(self, message: str) -> NoReturn:
+        self.end(
+            Outcome(self.claim, "failed", failure=Failure("Incompatible", message), reason="incompatible")
+        )
 
 
-_converter = functools.lru_cache(maxsize=1024)(Converter)
+def _branch() -> object:
+    return asyncio.current_task() if on_event_loop() else threading.get_ident()

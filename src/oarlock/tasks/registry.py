@@ -33,6 +33,7 @@ class Registry:
 
     def __init__(self) -> None:
         self._binding = Binding()
+        self._shares_declarations = False
         # By name and by alias.
         self._tasks: dict[str, Task[..., Any, Any]] = {}
         # By tenant and name.

@@ -1,27 +1,30 @@
 """`RunningJob`, which `oarlock.current()` returns: what a task can read and do about its own job."""
 
-import asyncio
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any, Literal, TypeVar, overload
 
 from oarlock.client.client import Client
 from oarlock.client.job import Job
-from oarlock.model import codec
+from oarlock.client.job_sets import JobSet
+from oarlock.model import codec, job_meta
 from oarlock.model.attempt import Attempt, running_job
 from oarlock.model.call import Call
 from oarlock.model.checks import Duration
 from oarlock.model.claims import Claim
 from oarlock.model.control_flow import Suspended
-from oarlock.model.converters import dump_plain
+from oarlock.model.conversion.converters import dump_plain
 from oarlock.model.errors import InvalidJob, OarlockError
 from oarlock.model.recurrence.definition import ScheduleRun, schedule_run
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import outcomes, shared_context
+from oarlock.store.workflows import streams
+from oarlock.tasks import waits
 from oarlock.tasks.durable_calls import DurableRunner
-from oarlock.tasks.journal import Journal
+from oarlock.tasks.journal import Journal, Plan
+from oarlock.tasks.step_calls import StepCalls
 from oarlock.tasks.task import Task
 from oarlock.telemetry.logs import JobLogger, job_log, log_fields
 
@@ -38,19 +41,37 @@ def current() -> "RunningJob":
     return job
 
 
-class RunningJob(Attempt):
+class StreamWriter:
+    """`job.stream`. Each value is one write, and is kept whatever becomes of the attempt."""
+
+    def __init__(self, runner: DurableRunner) -> None:
+        self._runner = runner
+
+    def write(self, value: Any) -> None:
+        """Append any JSON value. Outside a step, a write that a replay passes again is not repeated."""
+        self._runner.run_anywhere(self._write(value))
+
+    async def awrite(self, value: Any) -> None:
+        await self._runner.arun_anywhere(self._write(value))
+
+    def _write(self, value: Any) -> Plan[None]:
+        journal = self._runner.journal
+        stored = dump_plain("the stream's value", value, journal.client._max_payload_bytes)
+        yield from journal.load()
+        if self._runner.is_in_step or not journal.is_replaying:
+            yield from journal.write(lambda: streams.append(journal.claim, stored), repeatable=False)
+
+
+class RunningJob(Attempt, StepCalls):
     """One attempt at a job. Its writes are refused, with ClaimLost, once the attempt has lost the job."""
 
     _completed_in_transaction = False
     # Cancels the attempt. None for a sync task, whose thread cannot be stopped.
     _stop: Callable[[], object] | None = None
-    # The asyncio task that runs the attempt, or that awaits its isolated process.
-    _handle: asyncio.Task[Any] | None = None
     _isolated = False
     _started_at = 0.0
     # When its timeout began to count, which for an isolated attempt is once its process is ready.
     _timed_from = 0.0
-    _thread: int | None = None
     _context: dict[str, Any] | None = None
     _runner: DurableRunner | None = None
 
@@ -64,7 +85,23 @@ class RunningJob(Attempt):
 
     @property
     def id(self) -> int:
-        return self._claim.id
+        """In the replay that undoes a job, this is still that job's id."""
+        meta = self._claim.meta
+        return int(job_meta.read(meta).get("undo_of", self._claim.id)) if meta else self._claim.id
+
+    @property
+    def snoozes(self) -> int:
+        return int(job_meta.read(self._claim.meta).get("snoozes", 0))
+
+    @property
+    def job_set(self) -> JobSet | None:
+        """The set that this job is a member or a callback of."""
+        set_id = job_meta.read(self._claim.meta).get("job_set")
+        return JobSet(self._client, set_id) if set_id else None
+
+    @property
+    def stream(self) -> StreamWriter:
+        return StreamWriter(self._durable)
 
     @property
     def attempt(self) -> int:
@@ -112,10 +149,10 @@ class RunningJob(Attempt):
 
     def progress(self, value: Any = None, /, **fields: Any) -> None:
         """Publish progress, as any JSON value or as keyword fields. The latest replaces the last."""
-        self._client._database.run(self._progress(value, fields))
+        self._durable.run_anywhere(self._progress(value, fields))
 
     async def aprogress(self, value: Any = None, /, **fields: Any) -> None:
-        await self._client._database.arun(self._progress(value, fields))
+        await self._durable.arun_anywhere(self._progress(value, fields))
 
     def complete(self, *, tx: object, result: Any = None) -> None:
         """Complete the job inside your transaction, so that it and your writes commit together.
@@ -127,56 +164,35 @@ class RunningJob(Attempt):
     async def acomplete(self, *, tx: object, result: Any = None) -> None:
         await self._client._database.arun(self._complete(result), tx=tx)
 
-    def step(
-        self, name: str, function: Callable[..., R], /, *args: Any, tx: object = None, **kwargs: Any
-    ) -> R:
-        """Call the function and save its result, which later attempts get without calling it.
+    def patched(self, name: str) -> bool:
+        """True, unless this run was already past this point when the call was added to the code."""
+        return self._durable.run(self._durable.journal.patched(name))
 
-        With `tx`, the result is saved in that transaction, and so commits with the function's writes.
-        """
-        return self._durable.run(self._durable.journal.step(name, function, args, kwargs, tx))
-
-    @overload
-    async def astep(
-        self,
-        name: str,
-        function: Callable[..., Awaitable[R]],
-        /,
-        *args: Any,
-        tx: object = None,
-        **kwargs: Any,
-    ) -> R: ...
-    @overload
-    async def astep(
-        self, name: str, function: Callable[..., R], /, *args: Any, tx: object = None, **kwargs: Any
-    ) -> R: ...
-    async def astep(
-        self, name: str, function: Callable[..., Any], /, *args: Any, tx: object = None, **kwargs: Any
-    ) -> Any:
-        return await self._durable.arun(self._durable.journal.step(name, function, args, kwargs, tx))
+    async def apatched(self, name: str) -> bool:
+        return await self._durable.arun(self._durable.journal.patched(name))
 
     def sleep(self, name: str, duration: Duration | datetime) -> None:
         """Give up the worker for a while, or until a time. The task then runs again from its start."""
-        self._durable.run(self._durable.journal.sleep(name, duration))
+        self._durable.run(waits.sleep(self._durable.journal, name, duration))
 
     async def asleep(self, name: str, duration: Duration | datetime) -> None:
-        await self._durable.arun(self._durable.journal.sleep(name, duration))
+        await self._durable.arun(waits.sleep(self._durable.journal, name, duration))
 
     def wait_for(self, name: str, *, signal: str | None = None, timeout: Duration | None = None) -> Any:
         """The value of the next signal called `signal`, or else `name`. Raises TimeoutError."""
-        return self._durable.run(self._durable.journal.wait_for(name, signal, timeout))
+        return self._durable.run(waits.wait_for(self._durable.journal, name, signal, timeout))
 
     async def await_for(
         self, name: str, *, signal: str | None = None, timeout: Duration | None = None
     ) -> Any:
-        return await self._durable.arun(self._durable.journal.wait_for(name, signal, timeout))
+        return await self._durable.arun(waits.wait_for(self._durable.journal, name, signal, timeout))
 
     def spawn(self, name: str, call: Call[R]) -> Job[R]:
         """Enqueue a child, once however often this line runs. Cancelling this job cancels it."""
-        return self._durable.run(self._durable.journal.spawn(name, call))
+        return self._durable.run(waits.spawn(self._durable.journal, name, call))
 
     async def aspawn(self, name: str, call: Call[R]) -> Job[R]:
-        return await self._durable.arun(self._durable.journal.spawn(name, call))
+        return await self._durable.arun(waits.spawn(self._durable.journal, name, call))
 
     @overload
     def gather(self, jobs: Iterable[Job[R]], *, return_exceptions: Literal[False] = False) -> list[R]: ...
@@ -184,7 +200,7 @@ class RunningJob(Attempt):
     def gather(self, jobs: Iterable[Job[R]], *, return_exceptions: bool) -> list[R | OarlockError]: ...
     def gather(self, jobs: Iterable[Job[Any]], *, return_exceptions: bool = False) -> list[Any]:
         """The jobs' results in order, once all have ended. Raises as the first `result()` to raise would."""
-        return self._durable.run(self._durable.journal.gather(jobs, return_exceptions))
+        return self._durable.run(waits.gather(self._durable.journal, jobs, return_exceptions))
 
     @overload
     async def agather(
@@ -193,7 +209,7 @@ class RunningJob(Attempt):
     @overload
     async def agather(self, jobs: Iterable[Job[R]], *, return_exceptions: bool) -> list[R | OarlockError]: ...
     async def agather(self, jobs: Iterable[Job[Any]], *, return_exceptions: bool = False) -> list[Any]:
-        return await self._durable.arun(self._durable.journal.gather(jobs, return_exceptions))
+        return await self._durable.arun(waits.gather(self._durable.journal, jobs, return_exceptions))
 
     @property
     def _client(self) -> Client:
@@ -215,14 +231,16 @@ class RunningJob(Attempt):
     def _shared_context(self) -> Op[dict[str, Any]]:
         return dict(codec.peek((yield from shared_context.read(self._claim.parent_id, self._claim.meta))))
 
-    def _progress(self, value: Any, fields: dict[str, Any]) -> Op[None]:
+    def _progress(self, value: Any, fields: dict[str, Any]) -> Plan[None]:
         if value is not None and fields:
             raise InvalidJob("progress takes one value or keyword fields, not both")
         stored = dump_plain("the progress", fields or value, self._client._max_payload_bytes)
-        yield from outcomes.save_progress(self._claim, stored)
+        yield from self._durable.journal.write(
+            lambda: outcomes.save_progress(self._claim, stored), repeatable=False
+        )
 
     def _complete(self, result: Any) -> Op[None]:
-        if self._outcome:
+        if self._outcome or self.id != self._claim.id:
             raise Suspended
         try:
             stored = self._signature.dump_result(result, self._client._max_payload_bytes)

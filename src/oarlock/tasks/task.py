@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, Unpack, cast
 
@@ -12,10 +12,11 @@ from typing_extensions import TypeVar
 from oarlock.client.client import Client
 from oarlock.client.job import Job
 from oarlock.model import checks, codec
-from oarlock.model.call import Call
+from oarlock.model.call import Call, StepCall, StepResult
 from oarlock.model.control_flow import contents_of
 from oarlock.model.errors import ConfigurationError, InvalidJob
 from oarlock.model.options import Options, Settings, SpecTemplate
+from oarlock.model.secrets import redaction
 from oarlock.model.signature import Signature
 from oarlock.tasks import contexts
 from oarlock.tasks.hooks import Hooks
@@ -77,7 +78,7 @@ class Task(Generic[P, R, Returned]):
         self.function = function
         self._binding = app
         self._is_async = inspect.iscoroutinefunction(function)
-        self._retries = _retry_predicate(retry_on)
+        self._retries = retry_predicate(retry_on)
         self._signature = self._signature_type(self.name, function)
         self._load_result = self._signature.load_result
         self._tx: object = None
@@ -135,8 +136,11 @@ class Task(Generic[P, R, Returned]):
         if (field := settings.values.get("append")) and not self._signature.accepts(field):
             raise InvalidJob(f"append names {field!r}, which is no parameter of {self.name}")
         for field in (secret := settings.values.get("secret", ())):
-            if not self._signature.accepts(field):
-                raise InvalidJob(f"secret names {field!r}, which is no parameter of {self.name}")
+            if (root := redaction.root_of(field)) and not self._signature.accepts(root):
+                raise InvalidJob(
+                    f"secret names {root!r}, which is no parameter of {self.name}: "
+                    f"for a field of that name at any depth, write '*.{root}'"
+                )
         if not self._signature.secret.issubset(secret):
             settings = settings.overridden({"secret": sorted(self._signature.secret.union(secret))})
         self._settings = settings
@@ -152,7 +156,41 @@ class Task(Generic[P, R, Returned]):
         return "<" not in self.function.__qualname__
 
     def _call_with(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call[R]:
-        return self._call_stored(*self._signature.dump_call(args, kwargs, self._binding.max_payload_bytes))
+        try:
+            return self._call_stored(
+                *self._signature.dump_call(args, kwargs, self._binding.max_payload_bytes)
+            )
+        except InvalidJob:
+            if not any(isinstance(value, StepResult) for value in (*args, *kwargs.values())):
+                raise
+        arguments = self._signature.by_name(args, kwargs)
+        inputs = {name: value.step for name, value in arguments.items() if isinstance(value, StepResult)}
+        return self._partial_call({n: value for n, value in arguments.items() if n not in inputs}, inputs)
+
+    def _partial_call(
+        self, given: dict[str, Any], inputs: dict[str, str], later: Sequence[str] = ()
+    ) -> StepCall[R]:
+        """A call that lacks the arguments in `inputs` and `later`, which a workflow will supply."""
+        signature, max_bytes = self._signature, self._binding.max_payload_bytes
+        for name in (*given, *inputs, *later):
+            if not signature.accepts(name) or name in signature.dependencies:
+                raise InvalidJob(f"{self.name} has no parameter {name!r}")
+        for name in sorted(signature.missing(given) - {*inputs, *later, "_index"}):
+            if not signature.is_optional(name):
+                raise InvalidJob(f"argument {name!r} of {self.name} is missing")
+        stored = codec.encode(
+            {name: signature.dump_one(name, value, max_bytes) for name, value in given.items()}
+        )
+        known = {
+            name: value
+            for name, value in (signature.defaults | given).items()
+            if name not in (*inputs, *later)
+        }
+        call: StepCall[R] = StepCall(
+            SpecTemplate(self._settings, self.name).fill(known), stored, self._load_result
+        )
+        call._inputs = inputs
+        return call
 
     def _call_stored(self, stored: str, arguments: dict[str, Any]) -> Call[R]:
         if isinstance(spec := self._spec, SpecTemplate):
@@ -182,7 +220,7 @@ def default_name(function: Callable[..., Any]) -> str:
     return f"{importable_name(function.__module__)}.{function.__name__}"
 
 
-def _retry_predicate(rule: RetryRule | None) -> Callable[[BaseException], bool]:
+def retry_predicate(rule: RetryRule | None) -> Callable[[BaseException], bool]:
     kinds = (BaseException,) if rule is None else rule if isinstance(rule, tuple) else (rule,)
     classes = tuple(kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseException))
     if len(classes) == len(kinds):

@@ -11,17 +11,27 @@ import msgspec
 from msgspec import Raw
 
 from oarlock.model import checks, codec, conditions, graphs
-from oarlock.model.call import Call
+from oarlock.model.call import Call, StepResult
 from oarlock.model.checks import Duration
-from oarlock.model.converters import dump_plain
+from oarlock.model.conversion.converters import dump_plain
 from oarlock.model.errors import InvalidJob
-from oarlock.model.graphs import MAX_CONTEXT_BYTES, MAX_ITEMS, WORKFLOW_SPEC, FanOut, Graph, Node, OnFailure
-from oarlock.model.options import KeyWhile, OnConflict, Settings, SpecTemplate
+from oarlock.model.graphs import (
+    MAX_CONTEXT_BYTES,
+    MAX_ITEMS,
+    WORKFLOW_SPEC,
+    FanOut,
+    Graph,
+    Node,
+    OnFailure,
+    Undo,
+)
+from oarlock.model.options import KeyWhile, OnConflict, Settings
 from oarlock.model.records import Spec
 from oarlock.tasks.task import Task
 
 MAX_STEPS = 10_000
 MAX_DEPTH = 8
+MIN_RETENTION_WITH_UNDO = 86400.0
 
 Loader = Callable[[str], Any]
 
@@ -31,12 +41,20 @@ class Step(NamedTuple):
 
     name: str
 
+    @property
+    def result(self) -> Any:
+        """As an argument of a later step's call: this step's result, or None if it has none."""
+        return StepResult(self.name)
+
 
 class StepOptions(TypedDict, total=False):
     after: Sequence[Step | str]
     on_failure: OnFailure
     when: conditions.Condition | None
     metadata: Mapping[str, Any] | None
+    always: bool
+    # A task that takes the step's result, or a call to make as it is.
+    undo: Task[..., Any, Any] | Call[Any] | None
 
 
 class WorkflowOptions(TypedDict, total=False):
@@ -55,6 +73,8 @@ class WorkflowOptions(TypedDict, total=False):
     expires: Duration | datetime | None
     labels: Sequence[str] | None
     retention: Duration | None
+    encrypt: bool | None
+    job_set: int | None
 
 
 class Workflow:
@@ -96,7 +116,7 @@ class Workflow:
             raise checks.refuse("a step", "a Workflow, or made by task.bind(...)", call)
         if args is not None:
             raise InvalidJob("args is for a step that is a workflow: a call has its arguments already")
-        step = self._add(name, call._spec, call._args, options)
+        step = self._add(name, call._spec, call._args, options, inputs=getattr(call, "_inputs", {}))
         self._loaders[step.name] = call._load_result
         return step
 
@@ -134,7 +154,7 @@ class Workflow:
             fan_out.path = checks.key("over", over).split(".")
         else:
             fan_out.items = msgspec.json.decode(_dump("over", items), type=list[Raw])
-        step = self._add(name, task._spec, task._args, options, fan_out)
+        step = self._add(name, task._spec, task._args, options, fan_out, getattr(task, "_inputs", {}))
         self._loaders[step.name] = partial(_load_gathered, task._load_result)
         return step
 
@@ -150,7 +170,17 @@ class Workflow:
             dead_letter=WORKFLOW_SPEC.dead_letter,
             timeout=self._timeout,
         )
-        stored = codec.encode(self._graph(0))
+        graph = self._graph(0)
+        if any(node.undo for node in graph.all_nodes()):
+            # Its record must outlast the steps that are still being cancelled, as its undo starts after them.
+            retention = (
+                spec.retention if spec.retention is None else max(spec.retention, MIN_RETENTION_WITH_UNDO)
+            )
+            spec = msgspec.structs.replace(spec, retention=retention).with_meta(has_undo=True)
+        specs = [each.spec for node in graph.all_nodes() for each in (node, node.undo) if each]
+        if any('"encrypt":true' in (each.meta or "") for each in specs):
+            spec = spec.with_meta(encrypt=True)  # as its arguments and context hold those of its steps
+        stored = codec.encode(graph)
         if len(stored) > MAX_CONTEXT_BYTES:
             raise InvalidJob(
                 f"workflow {self.name!r} takes more than the limit of {MAX_CONTEXT_BYTES:,} bytes"
@@ -158,7 +188,13 @@ class Workflow:
         return Call(spec, stored, self._loader())
 
     def _add(
-        self, name: str, spec: Spec, args: str, options: StepOptions, fan_out: FanOut | None = None
+        self,
+        name: str,
+        spec: Spec,
+        args: str,
+        options: StepOptions,
+        fan_out: FanOut | None = None,
+        inputs: Mapping[str, str] = {},
     ) -> Step:
         name = checks.name("a step's name", name)
         for option in options:
@@ -167,6 +203,8 @@ class Workflow:
             raise InvalidJob(f"workflow {self.name!r} has two steps named {name!r}")
         if len(self._nodes) == MAX_STEPS:
             raise InvalidJob(f"workflow {self.name!r} has more than the limit of {MAX_STEPS:,} steps")
+        if spec.parent_id:
+            raise InvalidJob(f"step {name!r} belongs to its workflow, and cannot also join a job set")
         if spec.key is not None or spec.idempotency_key is not None:
             raise InvalidJob(
                 f"step {name!r} has a key, but a step needs a job of its own: clear the key with "
@@ -178,7 +216,10 @@ class Workflow:
             name=name,
             spec=spec,
             args=codec.load_fields(args),
-            after=_names(options.get("after", ())),
+            after=_names([*_names(options.get("after", ())), *inputs.values()]),
+            always=checks.boolean("always", options.get("always", False)),
+            inputs=dict(inputs),
+            undo=_undo(options.get("undo")),
             on_failure=on_failure,
             when=None if when is None else conditions.checked(codec.peek(_dump_fields("when", when))),
             fan_out=fan_out,
@@ -202,6 +243,8 @@ class Workflow:
                 inner = self._inner[node.name]._graph(depth + 1)
                 inner.context = inner.context | node.args
                 spec = msgspec.structs.replace(node.spec, timeout=inner.timeout)
+                if any(each.undo for each in inner.all_nodes()):
+                    spec = spec.with_meta(has_undo=True)
                 node = msgspec.structs.replace(node, spec=spec, args={}, workflow=inner)
             nodes.append(node)
         declared = Graph(self.name, nodes, self._context, self._metadata, self._timeout)
@@ -252,20 +295,24 @@ def _partial_call(
     """A call that lacks only the item, and the item's parameter: by default, the first not in `args`."""
     if task._tx is not None:
         raise InvalidJob("a step carries no tx: give it to app.start")
-    given, signature = _fields("args", args), task._signature
-    unfilled = [name for name in signature.parameters if name not in given]
-    item = next(iter(unfilled), "item") if item is None else item
-    for name in (*given, item):
-        if not signature.accepts(name):
-            raise InvalidJob(f"{task.name} has no parameter {name!r}")
-    for name in unfilled:
-        if name not in (item, "_index") and not signature.is_optional(name):
-            raise InvalidJob(f"argument {name!r} of {task.name} is missing")
-    stored = _dump(
-        "args", {name: signature.dump_one(name, value, MAX_CONTEXT_BYTES) for name, value in given.items()}
+    given = _fields("args", args)
+    item = (
+        next((name for name in task._signature.parameters if name not in given), "item")
+        if item is None
+        else item
     )
-    known = {name: value for name, value in (signature.defaults | given).items() if name != item}
-    return Call(SpecTemplate(task._settings, task.name).fill(known), stored, task._load_result), item
+    inputs = {name: given.pop(name).step for name in list(given) if isinstance(given[name], StepResult)}
+    return task._partial_call(given, inputs, [item]), item
+
+
+def _undo(given: object) -> Undo | None:
+    if given is None:
+        return None
+    call, result_as = _partial_call(given, None, None) if isinstance(given, Task) else (given, None)
+    if not isinstance(call, Call) or getattr(call, "_inputs", None):
+        raise checks.refuse("undo", "a task that takes the step's result, or made by task.bind(...)", given)
+    spec = msgspec.structs.replace(call._spec, key=None, idempotency_key=None, throttle=None, append=None)
+    return Undo(spec, codec.load_fields(call._args), result_as)
 
 
 def _load_results(loaders: Mapping[str, Loader], stored: str) -> dict[str, Any]:

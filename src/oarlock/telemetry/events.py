@@ -19,7 +19,7 @@ from oarlock.background import start_thread
 from oarlock.model.claims import Claim
 from oarlock.model.errors import ConfigurationError
 from oarlock.model.records import JobError
-from oarlock.store.jobs.event_feed import News
+from oarlock.store.jobs.event_feed import Change
 
 log = logging.getLogger("oarlock")
 
@@ -70,10 +70,10 @@ def about_attempt(kind: EventKind, claim: Claim, **details: Any) -> JobEvent:
     return event_about(kind, claim, claim.id, claim.attempt, **details)
 
 
-def from_news(committed: Iterable[Mapping[str, Sequence[News]]]) -> list[JobEvent]:
+def from_feed(committed: Iterable[Mapping[str, Sequence[Change]]]) -> list[JobEvent]:
     """The events for the retries and endings that the store reported in a committed transaction."""
     now, events = datetime.now(UTC), []
-    for outcome, job, reason, failure, delay in (news for batch in committed for news in batch["news"]):
+    for outcome, job, reason, failure, delay in (each for batch in committed for each in batch["events"]):
         kind: Any = "retrying" if outcome == "retried" else outcome
         error = JobError(job.attempts, now, *msgspec.structs.astuple(failure)) if failure else None
         details = {"at": now, "reason": reason, "error": error, "delay": delay}
@@ -108,7 +108,7 @@ class Events:
 
     def emit_committed(self, committed: list[Any]) -> None:
         if self.subscribers:
-            self.emit(from_news(committed))
+            self.emit(from_feed(committed))
 
     def emit(self, events: Iterable[JobEvent]) -> None:
         """Never blocks, and never raises."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from oarlock.app import App
 from oarlock.background import on_event_loop
@@ -13,6 +13,12 @@ from oarlock.store.database.database import DEFAULT_TIMEOUT, Database
 from oarlock.store.database.operation import Op
 
 T = TypeVar("T")
+
+
+class SqlAlchemyConnection(Protocol):
+    """A Session or a Connection, sync or async."""
+
+    def in_transaction(self) -> bool: ...
 
 
 class _OnAsyncConnection(BorrowedDatabase):

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import datetime
@@ -18,6 +19,7 @@ from oarlock.model.signature import dump_arguments
 from oarlock.store.database import clock
 from oarlock.store.database.operation import now
 from oarlock.tasks.task import Task
+from oarlock.testing.connections import SqlAlchemyConnection
 from oarlock.testing.stepper import Stepper
 from oarlock.testing.temporary_schema import temporary_schema
 
@@ -47,7 +49,13 @@ class Sandbox:
     back.
     """
 
-    def __init__(self, app: App, database: object = None, *, now: datetime | None = None) -> None:
+    def __init__(
+        self,
+        app: App,
+        database: str | os.PathLike[str] | SqlAlchemyConnection | None = None,
+        *,
+        now: datetime | None = None,
+    ) -> None:
         self._app = app
         self._location = database
         self._start = None if now is None else checks.timestamp("now", now)

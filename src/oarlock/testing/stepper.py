@@ -28,8 +28,8 @@ from oarlock.telemetry.recording import Recorder
 from oarlock.worker import attempt
 from oarlock.worker.attempt_log import AttemptLog
 from oarlock.worker.batching import BatchSlots
-from oarlock.worker.isolation import Isolation
 from oarlock.worker.lifespan import lifespan
+from oarlock.worker.processes.isolation import Isolation
 from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import DEFAULT_LEASE, WorkerSettings
 from oarlock.worker.slots import Slots

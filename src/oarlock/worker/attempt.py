@@ -10,9 +10,9 @@ from typing import Any, cast
 from oarlock.model import codec
 from oarlock.model.attempt import UNCOMMITTED, running_job
 from oarlock.model.claims import MAX_MESSAGE, Failure, Outcome
-from oarlock.model.control_flow import Fail, RetryIn, Snooze, contents_of
+from oarlock.model.control_flow import Fail, RetryIn, Snooze, Suspended, contents_of
 from oarlock.model.errors import InvalidJob
-from oarlock.tasks import contexts
+from oarlock.tasks import contexts, steps
 from oarlock.tasks.running_job import RunningJob
 from oarlock.telemetry.failures import describe, message_of, storable
 
@@ -91,16 +91,26 @@ async def _stoppable(job: RunningJob, body: Coroutine[Any, Any, Any]) -> tuple[A
 
 def _arguments(job: RunningJob) -> dict[str, Any]:
     try:
-        return job._signature.load(job._claim.args)
+        arguments = job._signature.load(job._claim.args)
     except InvalidJob as error:
-        raise _UnfitArguments(str(error)) from None
+        raise _UnfitArguments(error) from None
+    if job._claim.meta and '"context_at"' in job._claim.meta and job._signature.accepts("_context"):
+        arguments["_context"] = job.context
+    return arguments
 
 
 def _made_storable(outcome: Outcome) -> Outcome:
     """The outcome that a durable call set, with its message made safe to store."""
     if failure := outcome.failure:
-        outcome.failure = Failure(failure.type, storable(failure.message, MAX_MESSAGE))
+        outcome.failure = Failure(failure.type, storable(failure.message, MAX_MESSAGE), failure.traceback)
     return outcome
+
+
+def _undos_not_reached(job: RunningJob) -> Outcome:
+    """An undo job's replay has ended before the last step to undo, so the task's code must have changed."""
+    names = ", ".join(map(repr, steps.unreached_undos(job._durable.journal))) or "its steps"
+    failure = Failure("Incompatible", f"nothing was undone, as the task no longer gives an undo for {names}")
+    return Outcome(job._claim, "failed", failure=failure, reason="incompatible")
 
 
 def _outcome_of_result(job: RunningJob, result: object) -> Outcome:
@@ -109,6 +119,8 @@ def _outcome_of_result(job: RunningJob, result: object) -> Outcome:
     # A task that finished without noticing a "release" did all its work, so its result is kept.
     if job._interruption and (job._noticed or job._interruption != "release"):
         return job._interrupted_outcome()
+    if job._claim.meta and job.id != job._claim.id:
+        return _undos_not_reached(job)
     if job._completed_in_transaction:
         return Outcome(job._claim, "error", failure=UNCOMMITTED)
     if result is None:
@@ -132,6 +144,8 @@ def _outcome_of_error(job: RunningJob, error: BaseException) -> Outcome:
             claim, "failed", failure=Failure("InvalidJob", message_of(error)), reason="invalid_arguments"
         )
     raised = contents_of(error)
+    if job.id != claim.id and any(isinstance(each, Suspended) for each in raised):
+        return _undos_not_reached(job)
     if any(isinstance(each, Fail) for each in raised) or (
         job._runner and job._runner.journal.would_recur(error)
     ):
@@ -140,8 +154,9 @@ def _outcome_of_error(job: RunningJob, error: BaseException) -> Outcome:
         job._hung_at = job._hung_at or describe(error).traceback
         return job._interrupted_outcome()
     delay = max((each.seconds for each in raised if isinstance(each, Snooze | RetryIn)), default=None)
+    forget = job._runner.journal.to_forget() if job._runner else ()
     if all(isinstance(each, Snooze) for each in raised):
-        return Outcome(claim, "snoozed", delay=delay)
+        return Outcome(claim, "snoozed", delay=delay, forget=forget)
     errors = error.split((Snooze, RetryIn))[1] if isinstance(error, BaseExceptionGroup) else error
     try:
         retries = errors is None or isinstance(errors, RetryIn) or job._task._retries(errors)
@@ -149,5 +164,10 @@ def _outcome_of_error(job: RunningJob, error: BaseException) -> Outcome:
         job.logger.exception("retry_on raised, so the job is retried")
         retries = True
     return Outcome(
-        claim, "error" if retries else "failed", failure=describe(error), reason="permanent", delay=delay
+        claim,
+        "error" if retries else "failed",
+        failure=describe(error),
+        reason="permanent",
+        delay=delay,
+        forget=forget,
     )

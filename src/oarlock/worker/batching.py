@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 from oarlock.background import in_thread
 from oarlock.model.attempt import Interruption, running_batch
 from oarlock.model.claims import Outcome
-from oarlock.model.redaction import Scrubber
+from oarlock.model.secrets.redaction import Scrubber
 from oarlock.tasks.batch import BatchTask, outcomes_of, result_of
 from oarlock.tasks.running_job import RunningJob, current
-from oarlock.worker.isolation import Isolation
+from oarlock.worker.processes.isolation import Isolation
 from oarlock.worker.slots import Slots
 
 

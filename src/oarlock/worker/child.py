@@ -16,12 +16,12 @@ from oarlock.model.claims import Outcome
 from oarlock.model.errors import SchemaError
 from oarlock.telemetry.events import JobEvent
 from oarlock.telemetry.failures import describe
-from oarlock.worker import exiting, spawning, subprocesses
 from oarlock.worker.heartbeat import Lease, shared_deadline
 from oarlock.worker.loading import load_app
+from oarlock.worker.processes import exiting, spawning, subprocesses
+from oarlock.worker.processes.spawning import ParentState
 from oarlock.worker.run_loop import SupervisorLink
 from oarlock.worker.settings import WorkerSettings
-from oarlock.worker.spawning import ParentState
 from oarlock.worker.worker import Worker
 
 log = logging.getLogger("oarlock")

@@ -75,5 +75,5 @@ class MaintenanceLoop:
                 with suppress_and_log("expiring and pruning jobs"):
                     more |= self._database.run(task.run(), timeout=BACKGROUND_TIMEOUT)
             with suppress_and_log("tidying the database"):
-                self._database.tidy()
+                self._database.housekeep()
             pause = (time.monotonic() - started) * (1 / DUTY_CYCLE - 1) if more else INTERVAL

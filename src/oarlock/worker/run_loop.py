@@ -21,15 +21,15 @@ from oarlock.tasks.registry import Registry
 from oarlock.tasks.running_job import RunningJob
 from oarlock.telemetry.logs import log_fields
 from oarlock.telemetry.recording import Recorder
-from oarlock.worker import subprocesses
 from oarlock.worker.allowance import Allowance
 from oarlock.worker.attempt_log import AttemptLog
 from oarlock.worker.batching import BatchSlots
 from oarlock.worker.completer import Completer
 from oarlock.worker.fetcher import Fetcher
 from oarlock.worker.heartbeat import LOST, Lease
-from oarlock.worker.isolation import Isolation
 from oarlock.worker.maintenance_loop import MaintenanceLoop
+from oarlock.worker.processes import subprocesses
+from oarlock.worker.processes.isolation import Isolation
 from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import WorkerSettings
 from oarlock.worker.slots import YIELD_EVERY, YIELD_EVERY_ON_SQLITE, Slots
@@ -243,7 +243,7 @@ class RunLoop:
                 for slots in self._all_slots:
                     slots.hand_back()
                 for slots, job in running(self._all_slots):
-                    if job.id in ids:
+                    if job._claim.id in ids:
                         slots.interrupt(job, "cancel")
 
     def _is_drained(self) -> bool:

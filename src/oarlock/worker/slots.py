@@ -23,8 +23,9 @@ from oarlock.store.fetching.maintenance import EXPIRED
 from oarlock.tasks.running_job import RunningJob
 from oarlock.tasks.task import Task
 from oarlock.telemetry.failures import describe, stack_of
-from oarlock.worker import attempt, subprocesses
-from oarlock.worker.isolation import Isolation
+from oarlock.worker import attempt
+from oarlock.worker.processes import subprocesses
+from oarlock.worker.processes.isolation import Isolation
 from oarlock.worker.threads import ThreadPool
 
 # Jobs shorter than this are claimed ahead of a free slot. Behind longer ones a claim would wait past

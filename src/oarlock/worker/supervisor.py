@@ -20,9 +20,10 @@ import msgspec
 from oarlock.background import start_loop
 from oarlock.model.errors import ConfigurationError
 from oarlock.tasks.registry import Registry
-from oarlock.telemetry.events import JobEvent, from_news
-from oarlock.worker import child, spawning, subprocesses
+from oarlock.telemetry.events import JobEvent, from_feed
+from oarlock.worker import child
 from oarlock.worker.heartbeat import Heartbeat, Lease, shared_deadline
+from oarlock.worker.processes import spawning, subprocesses
 from oarlock.worker.run_loop import FLUSH_SECONDS, UNWIND_SECONDS
 from oarlock.worker.settings import WorkerSettings
 
@@ -92,7 +93,9 @@ class Supervisor:
         # Events about a dead child's jobs. They are relayed to a live child, which calls the subscribers.
         self._events: deque[JobEvent] = deque(maxlen=MAX_EVENTS)
         if registry._hooks.events.subscribers:
-            registry._client._database.dialect.on_news = lambda news: self._events.extend(from_news(news))
+            registry._client._database.dialect.on_events = lambda committed: self._events.extend(
+                from_feed(committed)
+            )
 
     @property
     def ready(self) -> bool:

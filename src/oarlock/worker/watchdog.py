@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from oarlock.model.attempt import Interruption
 from oarlock.tasks.running_job import RunningJob
 from oarlock.telemetry.logs import log_fields
-from oarlock.worker import subprocesses
+from oarlock.worker.processes import subprocesses
 from oarlock.worker.slots import Slots
 
 log = logging.getLogger("oarlock")

@@ -17,10 +17,10 @@ from oarlock.store.reports import secret_arguments
 from oarlock.tasks.registry import Registry
 from oarlock.telemetry import logs
 from oarlock.telemetry.recording import Recorder
-from oarlock.worker import subprocesses
 from oarlock.worker.heartbeat import Heartbeat, Lease, shared_deadline
-from oarlock.worker.isolation import Isolation
 from oarlock.worker.lifespan import lifespan
+from oarlock.worker.processes import subprocesses
+from oarlock.worker.processes.isolation import Isolation
 from oarlock.worker.run_loop import FLUSH_SECONDS, RunLoop, SupervisorLink
 from oarlock.worker.scheduler import Scheduler
 from oarlock.worker.settings import WorkerSettings

@@ -140,7 +140,7 @@ def test_no_hot_operation_reads_the_crowd(app, statistics):
     add_crowd(app)
     if statistics == "fresh":
         sql(app, "analyze -- as they are now")
-    app._database.tidy()  # as a worker does every second
+    app._database.housekeep()  # as a worker does every second
     # Steps over the crowd's dead rows once.
     Claimer(app._database, Scope(tasks=frozenset())).scanner.scan()
     efforts = every_hot_operation(app)
@@ -204,7 +204,7 @@ def test_sqlites_statistics_on_the_queue_are_forgotten_by_every_connection(sqlit
     with closing(sqlite3.connect(app._database.path, isolation_level=None, cached_statements=0)) as theirs:
         by_index = plan()
         theirs.executescript("create table users (id integer); insert into users values (1); analyze")
-        app._database.tidy()
+        app._database.housekeep()
         assert theirs.execute("select tbl from sqlite_stat1").fetchall() == [("users",)]
         assert plan() == by_index
     app.close()

@@ -60,7 +60,7 @@ def test_readers_that_always_overlap_do_not_starve_checkpoints(app):
     try:
         for _ in range(30):
             write(app, 4)
-            app._database.tidy()
+            app._database.housekeep()
             sizes.append(wal_size(app._database.path))
     finally:
         done.set()

@@ -31,7 +31,7 @@ async def follow(
     """Stream snapshots until one is final. The first is read up front, so a 403 or 404 is the status."""
 
     async def events(sent: Snapshot) -> AsyncIterator[bytes]:
-        yield _event(sent)
+        yield event("status", sent.data)
         ends_at = time.monotonic() + LONGEST_STREAM
         seen: object = object()
         while not sent.final and not service.stopping and time.monotonic() < ends_at:
@@ -46,13 +46,20 @@ async def follow(
                     return
                 seen = change.result()
                 if current.version != sent.version:
-                    yield _event(sent := current)
+                    sent = current
+                    yield event("status", sent.data)
 
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return Stream(events(await read()), media_type=MEDIA_TYPE, headers=headers)
+    return response(events(await read()))
 
 
-def _event(snapshot: Snapshot) -> bytes:
+def response(events: AsyncIterator[bytes]) -> Stream:
+    return Stream(
+        events, media_type=MEDIA_TYPE, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    )
+
+
+def event(name: str, data: object, event_id: int | None = None) -> bytes:
     # JSON that came in by SQL may hold line breaks, though only between its values.
-    data = msgspec.json.encode(snapshot.data).translate(None, b"\r\n")
-    return b"event: status\ndata: " + data + b"\n\n"
+    text = msgspec.json.encode(data).translate(None, b"\r\n")
+    head = f"event: {name}\n" + ("" if event_id is None else f"id: {event_id}\n")
+    return head.encode() + b"data: " + text + b"\n\n"

@@ -4,8 +4,8 @@ import hashlib
 import hmac
 import re
 
+from oarlock.model.checks import MAX_ID
 from oarlock.server.errors import HttpError
-from oarlock.store.jobs.selection import MAX_ID
 
 _UUID = re.compile(r"00000000-([0-7][0-9a-f]{3})-8000-8000-([0-9a-f]{12})")
 _DECIMAL = re.compile(r"[0-9]{1,19}")

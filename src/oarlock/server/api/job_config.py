@@ -18,6 +18,7 @@ from oarlock.model.records import Spec
 from oarlock.model.retry import Backoff, Retry, load_retry
 from oarlock.model.signature import dump_arguments
 from oarlock.model.unset import given
+from oarlock.server.api.ids import parse_id
 from oarlock.server.api.requests import ApiRequest
 from oarlock.server.errors import HttpError
 from oarlock.store.jobs.remote_leases import QueuePolicy
@@ -71,6 +72,8 @@ class ConfigRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     group: Name | None = None
     weight: Annotated[int, Meta(ge=1, le=MAX_WEIGHT)] | None = None
     labels: Annotated[tuple[Name, ...], Meta(max_length=MAX_LABELS)] | None = None
+    job_set: Name | None = None
+    encrypt: bool | None = None
 
 
 class Config(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -95,6 +98,7 @@ _SAME_NAME = (
     "group",
     "weight",
     "labels",
+    "encrypt",
 )
 _IN_SECONDS = ("delay", "expires", "debounce", "max_wait", "throttle")
 
@@ -142,6 +146,8 @@ class Binder(NamedTuple):
         service, principal, config = self.request.service, self.request.user, config or _NO_CONFIG
         if not principal.admin and any(limit.shared for limit in config.limits or ()):
             raise HttpError(403, "only the admin token may use a limit that is shared between tenants")
+        if config.encrypt and not service.app._keyring.ids:
+            raise InvalidJob("this server has no encryption key")
         queue = config.queue or service.settings.default_queue
         policy = self.policies.get(queue, _NO_POLICY)
         spec = _spec(task, principal.tenant, queue, config, policy, service.settings.retention, run_at)
@@ -149,11 +155,10 @@ class Binder(NamedTuple):
             raise InvalidJob(f"append needs the payload's {spec.append!r} to be a list")
         if idempotency_key:
             key = checks.key("Idempotency-Key", idempotency_key)
-            meta = msgspec.json.encode({"idempotency_key": key}).decode()
             # Workflows store their keys as "workflow:KEY". A job's key that looks like one is escaped, so
             # they never collide.
             stored = f"job:{key}" if key.startswith(("workflow:", "job:")) else key
-            spec = msgspec.structs.replace(spec, idempotency_key=stored, meta=meta)
+            spec = msgspec.structs.replace(spec, idempotency_key=stored).with_meta(idempotency_key=key)
         return Call(spec, dump_arguments(task, payload or {}, service.app._max_payload_bytes))
 
     def bind_for_later(
@@ -194,6 +199,7 @@ def _spec(
         "queue": queue,
         "tenant": tenant or None,
         "run_at": run_at,
+        "job_set": config.job_set and (parse_id(config.job_set) or config.job_set),
         "retry": Retry(**dataclasses.asdict(base) | given(**retry)),
         "timeout": config.timeout or config.timeout_secs or policy.timeout or DEFAULT_TIMEOUT,
         "retention": next(

@@ -9,12 +9,12 @@ from oarlock.background import suppress_and_log
 from oarlock.model.claims import MAX_MESSAGE, MAX_TRACEBACK, Failure, Outcome
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.model.records import FINAL_STATES
-from oarlock.model.redaction import Scrubber
+from oarlock.model.secrets.redaction import Scrubber
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.operation import rows
 from oarlock.store.jobs import remote_leases
 from oarlock.store.jobs.outcomes import BUSY, COMPLETED, STALE, Verdict, save
-from oarlock.store.jobs.remote_leases import Standing
+from oarlock.store.jobs.remote_leases import JobStatus
 from oarlock.store.reports import secret_arguments
 from oarlock.store.workflows import graphs
 from oarlock.telemetry.failures import storable
@@ -37,7 +37,7 @@ class Report(NamedTuple):
 class Receipt(NamedTuple):
     applied: bool
     # None if there is no such job.
-    standing: Standing | None
+    job: JobStatus | None
     # Another transaction has the job locked.
     busy: bool = False
 
@@ -67,23 +67,21 @@ def apply_reports(database: Database, reports: list[Report], recorder: Recorder)
             recorder.saved([outcomes[n] for n in applied], [judged[n] for n in applied])
             verdicts |= judged
     receipts = {
-        n: Receipt(True, Standing("completed", outcomes[n].claim.attempt, outcomes[n].claim.parent_id))
+        n: Receipt(True, JobStatus("completed", outcomes[n].claim.attempt, outcomes[n].claim.parent_id))
         for n, verdict in verdicts.items()
         if verdict == COMPLETED
     }
     if unsure := [n for n in range(len(reports)) if n not in receipts]:
         found = database.run(
-            remote_leases.standings({reports[n].job_id for n in unsure}), timeout=BACKGROUND_TIMEOUT
+            remote_leases.statuses({reports[n].job_id for n in unsure}), timeout=BACKGROUND_TIMEOUT
         )
         for n in unsure:
-            verdict, standing = verdicts.get(n, STALE), found.get(reports[n].job_id)
+            verdict, job = verdicts.get(n, STALE), found.get(reports[n].job_id)
             if verdict in (STALE, BUSY):
-                receipts[n] = Receipt(False, standing, busy=verdict == BUSY)
+                receipts[n] = Receipt(False, job, busy=verdict == BUSY)
             else:  # a job that keeps no record is gone by now
-                receipts[n] = Receipt(True, standing or Standing(verdict.state))
-    _advance(
-        database, [receipt.standing for receipt in receipts.values() if receipt.applied and receipt.standing]
-    )
+                receipts[n] = Receipt(True, job or JobStatus(verdict.state))
+    _advance(database, [receipt.job for receipt in receipts.values() if receipt.applied and receipt.job])
     return [receipts[n] for n in range(len(reports))]
 
 
@@ -100,9 +98,9 @@ def _describe(database: Database, outcomes: list[Outcome]) -> None:
                 outcome.seconds = max(now - claim.claimed_at, SHORTEST_ATTEMPT)
 
 
-def _advance(database: Database, standings: list[Standing]) -> None:
+def _advance(database: Database, statuses: list[JobStatus]) -> None:
     """Advance workflows before answering, as clients expect. If this fails, `child_ended` hints do it."""
-    parents = {str(each.parent_id) for each in standings if each.parent_id and each.state in FINAL_STATES}
+    parents = {str(each.parent_id) for each in statuses if each.parent_id and each.state in FINAL_STATES}
     deadline = time.monotonic() + ADVANCE_PATIENCE
     with suppress_and_log("advancing a workflow"):
         while parents and time.monotonic() < deadline:

@@ -5,15 +5,16 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
 from oarlock.app import App
 from oarlock.background import start_loop
+from oarlock.client import enqueue
 from oarlock.client.job import Job
 from oarlock.model.call import Call
-from oarlock.model.errors import DatabaseUnavailable
+from oarlock.model.errors import DatabaseUnavailable, JobNotFound
 from oarlock.server.api.batching import Batcher
 from oarlock.server.api.change_poller import ChangePoller
 from oarlock.server.api.dispatch import Deadlines, Dispatcher
@@ -29,6 +30,7 @@ from oarlock.store.jobs import remote_leases
 from oarlock.store.jobs.remote_leases import QueuePolicy
 from oarlock.store.reports import job_reads, workflow_reads
 from oarlock.store.reports.queue_stats import QueueStats
+from oarlock.store.workflows import job_sets
 from oarlock.telemetry import tracing
 from oarlock.telemetry.meter import Meter
 from oarlock.telemetry.prometheus import Exporter
@@ -137,9 +139,13 @@ class Service:
         # here, as a batch is sent outside this request's trace
         calls = tracing.continuing(calls, tracing.current())
         spec = calls[0]._spec
+        for set_id in enqueue.job_sets_of([calls]):
+            with suppress(JobNotFound):  # which the enqueue reports
+                if tenant and await self.run(job_sets.tenant_of(set_id)) != tenant:
+                    raise HttpError(403, "this job set belongs to another tenant")
         async with self.reserve_quota(tenant, len(calls), spec.idempotency_key):
             # A keyed job may wait for an open transaction, so it is not batched with other requests' jobs.
-            if len(calls) == 1 and spec.key is None and spec.idempotency_key is None:
+            if len(calls) == 1 and spec.key is None and spec.idempotency_key is None and not spec.parent_id:
                 return [await self._enqueues.submit(calls[0])]
             return await self._enqueue_now(calls)
 

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from oarlock.model import checks
+from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import InvalidJob
 from oarlock.store.database.operation import T
-from oarlock.store.jobs.selection import MAX_ID
 
 
 class Fields:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, cast, get_args
 
 import msgspec
 
+from oarlock.model.checks import MAX_ID
 from oarlock.model.graphs import WORKFLOW_TASK
 from oarlock.model.records import JobInfo, State
 from oarlock.server.dashboard.form_fields import Fields
 from oarlock.server.dashboard.request_context import RequestContext
 from oarlock.server.errors import HttpError
-from oarlock.store.jobs.selection import MAX_ID
 from oarlock.store.reports import job_reads, job_search, secret_arguments, workflow_reads
 from oarlock.store.reports.job_search import Grouped, Search, SearchState
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from oarlock.model.errors import InvalidJob
 from oarlock.store.database.operation import Rows
-from oarlock.store.database.runner import calls
+from oarlock.store.database.runner import Step, calls
 from oarlock.store.database.statements import Style
 
 
@@ -25,11 +25,11 @@ class Caller(NamedTuple):
     autocommit: bool
     is_async: bool = False
 
-    def execute(self, statement: Any, parameters: Any) -> Rows:
-        return [row for call in calls(statement, parameters, self.style) for row in self.fetch(*call)]
+    def execute(self, step: Step) -> Rows:
+        return [row for call in calls(*step, self.style) for row in self.fetch(*call)]
 
-    async def aexecute(self, statement: Any, parameters: Any) -> Rows:
-        return [row for call in calls(statement, parameters, self.style) for row in await self.fetch(*call)]
+    async def aexecute(self, step: Step) -> Rows:
+        return [row for call in calls(*step, self.style) for row in await self.fetch(*call)]
 
 
 def _is(tx: object, module: str, *names: str) -> bool:

@@ -92,7 +92,7 @@ class Database(ABC):
     def examine(self, old_after: float) -> Op[list[Finding]]:
         """The checks of `oarlock doctor`. A transaction open for `old_after` seconds is reported."""
 
-    def tidy(self) -> None:  # noqa: B027 - a server does its own housekeeping
+    def housekeep(self) -> None:  # noqa: B027 - a server does its own housekeeping
         pass
 
     def check_caller(self) -> Steps[None]:
@@ -195,7 +195,10 @@ class Database(ABC):
     def run_on(self, connection: Connection, op: Op[T], *, single: bool = False, timeout: float) -> T:
         connection.timeout = timeout
         begin = None if single and self.dialect.atomic_procedures else self.begin
-        return drive(steps(op, self.dialect, TransactionPlan(begin, commit=True)), connection.execute)
+        return drive(
+            steps(op, self.dialect, TransactionPlan(begin, commit=True)),
+            lambda step: connection.execute(*step),
+        )
 
     def ensure_schema(self, timeout: float = DEFAULT_TIMEOUT, *, caller_may_block: bool = False) -> None:
         if not self._schema_checked:

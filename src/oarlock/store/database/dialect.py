@@ -12,6 +12,7 @@ import msgspec
 from oarlock.model.claims import Claim, LabelFilter, LaneReport, LaneRequest, PlainClaims, Scan, Scope, Stream
 from oarlock.model.errors import InvalidJob
 from oarlock.model.records import Spec
+from oarlock.model.secrets.encryption import Keyring
 from oarlock.store.database.query import Op, Topic
 from oarlock.store.database.statements import Statement, read_statements, writes
 
@@ -40,7 +41,8 @@ class Dialect(ABC):
         shared = [folder for folder in files("oarlock.store").iterdir() if folder.is_dir()]
         self.sources = read_statements(*shared) | read_statements(files(self.package) / "sql")
         self.statement = lru_cache(maxsize=1024)(self._compile)
-        self.on_news: Callable[[list[Any]], None] = lambda news: None
+        self.keyring = Keyring()
+        self.on_events: Callable[[list[Any]], None] = lambda events: None
 
     def _compile(self, name_or_text: str) -> Statement:
         source = name_or_text if " " in name_or_text else self.sources[name_or_text]
@@ -67,11 +69,17 @@ class Dialect(ABC):
     def table_of(self, parameter: str, columns: list[list[str]]) -> str: ...
 
     @abstractmethod
-    def ring(self, topic: Topic) -> Op[None]: ...
+    def notify(self, topic: Topic) -> Op[None]: ...
 
-    @abstractmethod
     def put(self, jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
         """Enqueue jobs, applying their keys. Gives each one's id and whether it is new, in order."""
+        if self.keyring.ids or any(spec.meta and '"encrypt":' in spec.meta for spec, _ in jobs):
+            jobs = [self.keyring.encrypt_job(*job) for job in jobs]
+        return self.insert(jobs)
+
+    @abstractmethod
+    def insert(self, jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
+        """`put`, for jobs that are as they are to be stored."""
 
     @abstractmethod
     def scan(self, since: float, scope: Scope | None, labels: LabelFilter) -> Op[Scan]:

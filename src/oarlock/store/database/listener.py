@@ -1,11 +1,12 @@
 """Wake-ups from other processes. One can be lost, so every subscriber also polls, with `Backoff`."""
 
+import asyncio
 import logging
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from oarlock.background import start_loop
 from oarlock.model.errors import OarlockError
@@ -27,13 +28,13 @@ class Listener(ABC):
         # True while `listen` is connected and wake-ups are known to arrive.
         self.hearing = False
         self._cut_off = False
-        self._subscribers: list[tuple[Topic, Callable[[], None]]] = []
+        self._subscribers: list[tuple[Topic, Callable[[], object]]] = []
         self._lock = threading.Lock()
         self._running = False
         self._last_left = 0.0
 
     @contextmanager
-    def subscribed(self, topic: Topic, callback: Callable[[], None]) -> Iterator[None]:
+    def subscribed(self, topic: Topic, callback: Callable[[], object]) -> Iterator[None]:
         """The callback runs on the listener's thread and must not block."""
         with self._lock:
             if not self._running:
@@ -95,8 +96,16 @@ class Backoff:
         self._pause = self._first_pause
 
     def wait(self, wake: threading.Event, at_most: float = POLL_INTERVAL) -> None:
-        if wake.wait(max(0.0, min(self._pause, at_most))):
-            wake.clear()
+        self._waited(wake if wake.wait(max(0.0, min(self._pause, at_most))) else None)
+
+    async def await_wake(self, wake: asyncio.Event, at_most: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(wake.wait(), max(0.0, min(self._pause, at_most)))
+        self._waited(wake if wake.is_set() else None)
+
+    def _waited(self, woken_by: threading.Event | asyncio.Event | None) -> None:
+        if woken_by:
+            woken_by.clear()
             self.reset()
         else:
             self._pause = min(4 * self._pause, POLL_INTERVAL)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
+from oarlock.model.secrets.encryption import Cipher
 from oarlock.store.database.dialect import Dialect
 from oarlock.store.database.query import Op as Op
 from oarlock.store.database.query import Query as Query
@@ -11,9 +12,9 @@ from oarlock.store.database.query import T as T
 from oarlock.store.database.query import Topic as Topic
 
 DIALECT = Query("dialect", {})
-# Not a statement: the runner collects its parameters, and passes them to `Dialect.on_news` after Oarlock
+# Not a statement: the runner collects its parameters, and passes them to `Dialect.on_events` after Oarlock
 # commits.
-NEWS = "news"
+EVENTS = "events"
 
 
 def query(statement: str, /, **parameters: Any) -> Query:
@@ -42,6 +43,10 @@ def dialect() -> Op[Dialect]:
     return cast(Dialect, (yield DIALECT))
 
 
-def ring(topic: Topic) -> Op[None]:
+def cipher_of(meta: str | None, *, for_display: bool = False) -> Op[Cipher]:
+    return (yield from dialect()).keyring.cipher(meta, for_display=for_display)
+
+
+def notify(topic: Topic) -> Op[None]:
     """Wake the processes that wait on this topic, once the transaction commits."""
-    yield from (yield from dialect()).ring(topic)
+    yield from (yield from dialect()).notify(topic)

@@ -2,11 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from oarlock.store.database.dialect import Dialect
-from oarlock.store.database.operation import DIALECT, NEWS, Op, Rows, T
+from oarlock.store.database.operation import DIALECT, EVENTS, Op, Rows, T
 from oarlock.store.database.statements import Statement, Style
+
+R = TypeVar("R")
 
 BEGIN = Statement("begin", writes=False)
 COMMIT = Statement("commit", writes=False)
@@ -32,7 +34,7 @@ def steps(op: Op[T], dialect: Dialect, plan: TransactionPlan) -> Steps[T]:
     """The operation's queries as statements, with the transaction's own around them."""
     begun = False
     answer: Any = None
-    news: list[Any] = []
+    events: list[Any] = []
     try:
         while True:
             try:
@@ -43,8 +45,8 @@ def steps(op: Op[T], dialect: Dialect, plan: TransactionPlan) -> Steps[T]:
             if query is DIALECT:
                 answer = dialect
                 continue
-            if query.statement is NEWS:
-                news.append(query.parameters)
+            if query.statement is EVENTS:
+                events.append(query.parameters)
                 continue
             statement = dialect.statement(query.statement)
             if statement.writes and plan.begin and not begun:
@@ -60,17 +62,18 @@ def steps(op: Op[T], dialect: Dialect, plan: TransactionPlan) -> Steps[T]:
             with suppress(Exception):  # the first error is the one to report
                 yield Step(ROLLBACK, {})
         raise
-    if news and plan.commit:
-        dialect.on_news(news)
+    if events and plan.commit:
+        dialect.on_events(events)
     return result
 
 
-def drive(work: Steps[T], execute: Callable[[Statement, Any], Rows]) -> T:
+def drive(work: Generator[R, Any, T], execute: Callable[[R], Any]) -> T:
+    """Answer each request that `work` yields, and raise in it whatever answering raises."""
     try:
         step = next(work)
         while True:
             try:
-                rows = execute(*step)
+                rows = execute(step)
             except BaseException as error:
                 step = work.throw(error)
             else:
@@ -79,12 +82,12 @@ def drive(work: Steps[T], execute: Callable[[Statement, Any], Rows]) -> T:
         return cast(T, done.value)
 
 
-async def adrive(work: Steps[T], execute: Callable[[Statement, Any], Awaitable[Rows]]) -> T:
+async def adrive(work: Generator[R, Any, T], execute: Callable[[R], Awaitable[Any]]) -> T:
     try:
         step = next(work)
         while True:
             try:
-                rows = await execute(*step)
+                rows = await execute(step)
             except BaseException as error:
                 step = work.throw(error)
             else:

@@ -23,5 +23,5 @@ union all
 -- A parent's wake-up that met a lock has been put off for a moment, and may yet make a job ready.
 select '', '', '', null, '', 'hint' from (
     select 1 from {hint}
-    where at <= {now} + 0.06 and (at <= {now} or kind in ('child_ended', 'suspended', 'signalled')) limit 1
+    where at <= {now} + 0.06 and (at <= {now} or kind in ('child_ended', 'suspended', 'signalled', 'undo')) limit 1
 ) due

@@ -9,11 +9,11 @@ from typing import Any
 from oarlock.model.claims import Failure
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, column, query, ring, rows
+from oarlock.store.database.operation import Op, column, notify, query, rows
 from oarlock.store.flow import lanes
 from oarlock.store.jobs import cascade, controls, finalize, keys, leases
 from oarlock.store.jobs.finalize import Ending, Locked
-from oarlock.store.workflows import graphs, suspensions
+from oarlock.store.workflows import graph_undos, graphs, job_sets, suspensions
 
 log = logging.getLogger("oarlock")
 
@@ -40,6 +40,8 @@ HANDLERS: list[tuple[str, Callable[[set[str]], Op[set[str]]]]] = [
     ("cancel", controls.cancel_marked),
     ("cancel_children", cascade.cancel_children),
     ("child_ended", graphs.follow_endings),
+    ("child_ended", job_sets.follow_endings),
+    ("undo", graph_undos.start),
     ("deadline", graphs.enforce_deadlines),
     ("child_ended", suspensions.wake_gathering),
     ("suspended", suspensions.wake_gathering),
@@ -87,14 +89,14 @@ def _act_on(taken: list[hints.Hint]) -> Op[None]:
     unknown = subjects.keys() - {kind for kind, _ in HANDLERS}
     yield from hints.leave(*((kind, each) for kind in unknown for each in subjects[kind]), delay=1.0)
     if taken:
-        yield from ring("work")
+        yield from notify("work")
 
 
 def promote(since: float) -> Op[bool]:
     promoted = yield query("promote_due", since=since, count=BATCH)
     if promoted:
         yield from lanes.announce([job_id for job_id, lane in promoted if lane])
-        yield from ring("work")
+        yield from notify("work")
     return len(promoted) == BATCH
 
 

@@ -15,7 +15,7 @@ from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import SEPARATOR, Bound, Override, bounds_by_identity, load_bound
 from oarlock.model.records import LimitInfo
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, dialect, query, ring
+from oarlock.store.database.operation import Op, dialect, notify, query
 
 log = logging.getLogger("oarlock")
 
@@ -38,12 +38,18 @@ class Release(NamedTuple):
 decode_releases = msgspec.json.Decoder(list[Release]).decode
 
 
-def release_hints(stopped: Iterable[tuple[str, str | None, float | None]]) -> list[hints.Hint]:
-    """For jobs that stop running, as (tenant, flow, when it was claimed if it never started)."""
+def release_hints(
+    stopped: Iterable[tuple[str, str | None, float | None]], keeping: str | None = None
+) -> list[hints.Hint]:
+    """For jobs that stop running, as (tenant, flow, when it was claimed if it never started).
+
+    The limits of the flow `keeping` are not released.
+    """
     counts = Counter(
         (limit_id, claimed_at)
         for tenant, flow, claimed_at in stopped
         for limit_id in bounds_by_identity(flow, tenant)
+        if limit_id not in bounds_by_identity(keeping, tenant)
     )
     return _as_hints([Release(i, at or 0, jobs, jobs if at else 0) for (i, at), jobs in counts.items()])
 
@@ -81,7 +87,7 @@ def audit() -> Op[None]:
     if excess := (yield from miscounts()):
         log.info("Correcting the count of running jobs of %d limits", len(excess))
         yield from hints.leave(*_as_hints([Release(i, 0, count, 0) for i, count in excess.items()]))
-        yield from ring("work")
+        yield from notify("work")
 
 
 def override(limit_id: str, bounds: Override) -> Op[None]:
@@ -129,4 +135,4 @@ def _store(limit_id: str, override: str | None) -> Op[None]:
     if not (yield query("override_limit", id=limit_id, override=override)):
         yield query("add_overridden_limit", id=limit_id, override=override)
     yield from hints.leave(("limit", limit_id))
-    yield from ring("work")
+    yield from notify("work")

@@ -6,7 +6,7 @@ from typing import Any, cast
 from oarlock.model.errors import InvalidJob
 from oarlock.model.records import QueueDefaults
 from oarlock.model.retry import load_retry
-from oarlock.store.database.operation import Op, query, ring
+from oarlock.store.database.operation import Op, notify, query
 
 # In the order of the table's columns.
 DEFAULTS = ("priority", "expires", "timeout", "retention", "retry", "dead_letter")
@@ -18,7 +18,7 @@ def pause(queue: str, tenant: str) -> Op[bool]:
 
 def resume(queue: str, tenant: str) -> Op[bool]:
     lifted = yield query("resume", queue=queue, tenant=tenant)
-    yield from ring("work")
+    yield from notify("work")
     return bool(lifted)
 
 

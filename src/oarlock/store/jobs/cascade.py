@@ -10,13 +10,24 @@ REASON = "parent_cancelled"
 
 
 def cancel_descendants(parents: Collection[int]) -> Op[bool]:
-    """Gives whether every child was reached. Each cancelled child leaves a hint about its own."""
-    children = yield from column("children_left_behind", ids=list(parents), count=BATCH)
+    """Gives whether every descendant was reached. Each cancelled child leaves a hint about its own."""
+    if not (yield from _cancel_children(list(parents))):
+        return False
+    # A child that has ended may have left its own running. After a mere failure they are left to run.
+    ended = yield from column("cancelled_among", ids=list(parents))
+    while ended := ended and (yield from column("ended_children_with_children", ids=ended)):
+        if not (yield from _cancel_children(ended)):
+            return False
+    return True
+
+
+def _cancel_children(parents: list[int]) -> Op[bool]:
+    children = yield from column("children_left_behind", ids=parents, count=BATCH)
     if not children:
         return True
     done, busy = yield from controls.cancel(children, REASON)
     if done:
-        yield from cancel_descendants(done)
+        yield from _cancel_children(done)
     return not busy and len(children) < BATCH
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, column, now, query, ring
+from oarlock.store.database.operation import Op, column, notify, now, query
 from oarlock.store.flow import lanes
-from oarlock.store.jobs import finalize, keys
+from oarlock.store.jobs import finalize, keys, undos
 from oarlock.store.jobs.finalize import Ending
 from oarlock.store.jobs.selection import Selection
 
@@ -37,7 +37,7 @@ def update(
     rank = None if priority is None else -priority
     yield query("update_waiting", ids=list(ids), args=args, rank=rank, run_at=run_at)
     yield from lanes.announce(ids)
-    yield from ring("work")
+    yield from notify("work")
     return Changed(list(ids), [])
 
 
@@ -52,7 +52,7 @@ def cancel(ids: Collection[int], reason: str = "requested") -> Op[Changed]:
     )
     if running:
         yield query("mark_cancelling", ids=list(running))
-        yield from ring("cancel")
+        yield from notify("cancel")
     return Changed(list(locked), (yield from _live_among(set(ids) - locked.keys())))
 
 
@@ -71,19 +71,22 @@ def retry_selected(selection: Selection, ids: Collection[int]) -> Op[Changed]:
 def retry(ids: Collection[int]) -> Op[Changed]:
     """Run failed and cancelled jobs again with fresh attempts, and scheduled ones now.
 
-    A job whose key has a waiting job stays as it is, and so does one whose key a newer job of `ids` takes.
+    A job whose key has a waiting job stays as it is, and so does one whose key a newer job of `ids` takes,
+    or whose steps are still to be undone.
     """
     found = [row for row in (yield query("finished_among", ids=list(ids))) if row[1] != "completed"]
     keyed = [(key, tenant, job_id) for job_id, _, tenant, key in found if key]
     kept = yield from _take_keys(keyed)
     # Only those whose keys were just taken, and none that was replayed in the meantime.
     locked = yield query("lock_history", ids=[row[0] for row in found])
-    kept |= set((yield from column("replayed_among", ids=[row[0] for row in found])))
+    kept |= set((yield from column("never_retried_among", ids=[row[0] for row in found])))
+    kept |= yield from undos.unfinished([row[0] for row in found])
     finished = [row for row in locked if row[1] != "completed" and row[0] not in kept]
     revived = [row[0] for row in finished]
     if revived:
         for statement in ("revive", "delete_history", "delete_progress"):
             yield query(statement, ids=revived)
+        yield from undos.forget_undone(revived)
         if places := finalize.places_in_lines((row[0], row[2], row[4]) for row in finished):
             yield query("join_lines", places=places)
 
@@ -94,7 +97,7 @@ def retry(ids: Collection[int]) -> Op[Changed]:
     about_keys = [hints.about_key(tenant, key) for key, tenant, _ in keyed]
     yield from hints.leave(*about_keys)
     yield from keys.put_in_order({subject for _, subject in about_keys})
-    yield from ring("work")
+    yield from notify("work")
     return Changed(revived + scheduled, list({row[0] for row in found} - kept.union(revived)))
 
 

@@ -10,18 +10,19 @@ coalesce(meta like '{"dead_letter_of":%', false)
 not coalesce(flow like '{"workflow":%', false)
 and not exists (select 1 from {job} live where live.id = listed.id and live.suspended)
 
+-- name: can_be_replayed
+-- A job set is no work of its own, and an undo job is nothing without its checkpoints.
+state = 'failed' and not {@is_replayed} and task <> 'oarlock.job_set' and not coalesce(meta like '%"undo_of":%', false)
+
 -- name: lock_dead_letters
 select id, task, queue, tenant, rank, timeout, retention, retry, dead_letter, flow, meta, args
-from {history} where id in bigint[:ids] and state = 'failed' and not {@is_replayed} {lock_or_skip}
+from {history} where id in bigint[:ids] and {@can_be_replayed} {lock_or_skip}
 
 -- name: dead_letters_among
-select id from {history} where id in bigint[:ids] and state = 'failed' and not {@is_replayed}
+select id from {history} where id in bigint[:ids] and {@can_be_replayed}
 
--- name: replayed_among
-select id from {history} where id in bigint[:ids] and {@is_replayed}
-
--- name: mark_replayed
-update {history} set meta = :meta where id = :id
+-- name: never_retried_among
+select id from {history} where id in bigint[:ids] and ({@is_replayed} or task = 'oarlock.job_set')
 
 -- name: update_waiting
 update {job} set

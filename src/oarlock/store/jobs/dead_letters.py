@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from typing import Any
 
-import msgspec
-
+from oarlock.model import codec, job_meta
 from oarlock.model.claims import Failure
-from oarlock.model.limits import DEAD_LETTER_LABEL, load_flow
+from oarlock.model.limits import DEAD_LETTER_LABEL, load_flow, with_encryption_key
 from oarlock.model.records import Spec
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, column, dialect, for_each, now, query, ring
+from oarlock.store.database.operation import Op, column, dialect, for_each, notify, now, query
+from oarlock.store.flow import step_limits
 from oarlock.store.jobs import finalize, remote_leases, shared_context
 from oarlock.store.jobs.controls import Changed
 from oarlock.store.jobs.finalize import Ending, Locked
@@ -17,7 +17,19 @@ from oarlock.store.jobs.selection import Selection
 
 _UNKNOWN_TASK = Failure("UnknownTask", "no worker declares this task")
 # What a job's meta says about its own past, which a new job does not share.
-_LINEAGE = ("dead_letter_of", "source_queue", "replay_of", "shared_context", "workflow_id")
+_LINEAGE = (
+    "dead_letter_of",
+    "source_queue",
+    "replay_of",
+    "shared_context",
+    "context_at",
+    "workflow_id",
+    "job_set",
+    "step_limits",
+    "snoozes",
+    "unfit_since",
+    "undo_job",
+)
 
 
 def replay(ids: Collection[int], to: str | None) -> Op[Changed]:
@@ -55,17 +67,13 @@ def fail_unknown(ids: Collection[int]) -> Op[Changed]:
     return Changed([job.id for job in waiting], [])
 
 
-def _fields(meta: str | None) -> dict[str, Any]:
-    return msgspec.json.decode(meta, type=dict[str, Any]) if meta else {}
-
-
-def _text(fields: dict[str, Any]) -> str:
-    return msgspec.json.encode(fields).decode()
+def _flow_of_key(meta: str | None) -> str | None:
+    return with_encryption_key(None, job_meta.read(meta).get("encrypted", ""))
 
 
 def _by_source(metas: dict[int, str | None]) -> Op[dict[int, int]]:
     """Copies by the failed jobs they stand for. One that was retried or replayed must not run twice."""
-    copies = {_fields(meta)["dead_letter_of"]: copy for copy, meta in metas.items()}
+    copies = {job_meta.read(meta)["dead_letter_of"]: copy for copy, meta in metas.items()}
     existing = set((yield from column("existing_jobs", ids=list(copies))))
     dealt_with = existing - set((yield from column("dead_letters_among", ids=list(copies))))
     return {source: copy for source, copy in copies.items() if source not in dealt_with}
@@ -75,17 +83,20 @@ def _replay(letters: list[Any], to: str | None) -> Op[None]:
     if not letters:
         return
     jobs, places = [], []
-    standings, contexts = (
-        (yield from remote_leases.standings([letter[0] for letter in letters])),
+    statuses, contexts = (
+        (yield from remote_leases.statuses([letter[0] for letter in letters])),
         shared_context.SharedContexts(),
     )
     for job_id, task, queue, tenant, rank, timeout, retention, retry, dead_letter, *rest in letters:
         flow, meta, args = rest
-        args = yield from contexts.add_to(args, standings[job_id].parent_id, meta)  # it will have no parent
+        args = yield from contexts.add_to_stored(
+            args, statuses[job_id].parent_id, meta
+        )  # it will have no parent
+        flow = step_limits.own_flow(flow, meta)
         if to not in (None, queue) and DEAD_LETTER_LABEL in load_flow(flow).labels:
-            flow = None  # its label would hide it from the workers of its new queue
+            flow = _flow_of_key(meta)  # its label would hide it from the workers of its new queue
         place = finalize.places_in_lines([(job_id, tenant, flow)])
-        inherited = {name: value for name, value in _fields(meta).items() if name not in _LINEAGE}
+        inherited = {name: value for name, value in job_meta.read(meta).items() if name not in _LINEAGE}
         spec = Spec(
             task=task,
             queue=to or queue,
@@ -97,21 +108,24 @@ def _replay(letters: list[Any], to: str | None) -> Op[None]:
             dead_letter=dead_letter,
             flow=flow,
             line=place[0][0] if place else None,
-            meta=_text(inherited | {"replay_of": job_id}),
+            meta=codec.encode(inherited | {"replay_of": job_id}),
         )
         jobs.append((spec, args))
         places += place
     placed = yield from (yield from dialect()).put(jobs)
     moment = yield from now()
     marks = [
-        {"id": job_id, "meta": _text({"replay_id": new_id, "replayed_at": moment} | _fields(meta))}
+        {
+            "id": job_id,
+            "meta": codec.encode({"replay_id": new_id, "replayed_at": moment} | job_meta.read(meta)),
+        }
         for (job_id, *_, meta, _), (new_id, _) in zip(letters, placed, strict=True)
     ]
-    yield from for_each("mark_replayed", marks)
+    yield from for_each("set_history_meta", marks)
     # Or the failed job would hold up its own replay for ever.
     yield from for_each("leave_line", [{"limit_id": line, "job_id": job_id} for line, job_id in places])
     yield from hints.leave(*(("limit", line) for line, _ in places))
-    yield from ring("work")
+    yield from notify("work")
 
 
 def _enqueue_again(copies: list[Locked], to: str | None) -> Op[None]:
@@ -120,9 +134,9 @@ def _enqueue_again(copies: list[Locked], to: str | None) -> Op[None]:
         arguments = dict((yield query("arguments_of", ids=[job.id for job in copies])))
         jobs, contexts = [], shared_context.SharedContexts()
         for job in sorted(copies):
-            marks = _fields(job.meta)
-            kept = {name: marks[name] for name in finalize.LASTING_MARKS if name in marks}
-            queue, meta = to or marks["source_queue"], _text(kept) if kept else None
-            spec = Spec(task=job.task, queue=queue, tenant=job.tenant, meta=meta)
-            jobs.append((spec, (yield from contexts.add_to(arguments[job.id], None, job.meta))))
+            marks = job_meta.read(job.meta)
+            kept = {name: marks[name] for name in job_meta.LASTING if name in marks}
+            queue, meta = to or marks["source_queue"], codec.encode(kept) if kept else None
+            spec = Spec(task=job.task, queue=queue, tenant=job.tenant, meta=meta, flow=_flow_of_key(meta))
+            jobs.append((spec, (yield from contexts.add_to_stored(arguments[job.id], None, job.meta))))
         yield from (yield from dialect()).put(jobs)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from oarlock.model.claims import Failure
-from oarlock.store.database.operation import NEWS, Op, Query, query
+from oarlock.store.database.operation import EVENTS, Op, Query, query
 
 
 class Subject(Protocol):
@@ -27,7 +27,7 @@ class Subject(Protocol):
     def tenant(self) -> str: ...
 
 
-class News(NamedTuple):
+class Change(NamedTuple):
     # One of rollups.OUTCOMES.
     outcome: str
     job: Subject
@@ -36,10 +36,10 @@ class News(NamedTuple):
     delay: float | None = None
 
 
-def tell(news: list[News]) -> Op[None]:
-    if news:
-        yield from leave_tally(Counter((each.job.tenant, each.job.queue, each.outcome) for each in news))
-        yield Query(NEWS, {"news": news})
+def record(events: list[Change]) -> Op[None]:
+    if events:
+        yield from leave_tally(Counter((each.job.tenant, each.job.queue, each.outcome) for each in events))
+        yield Query(EVENTS, {"events": events})
 
 
 def leave_tally(counts: Mapping[tuple[str, str, str], int]) -> Op[None]:

@@ -6,22 +6,21 @@ from typing import NamedTuple
 
 import msgspec
 
-from oarlock.model import codec
+from oarlock.model import codec, job_meta
 from oarlock.model.claims import Failure
 from oarlock.model.graphs import WORKFLOW_MARK
 from oarlock.model.limits import DEAD_LETTER_LABEL, Flow, dump_flow, load_flow
 from oarlock.model.records import Spec
+from oarlock.model.secrets.encryption import Cipher
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, column, dialect, for_each, query, ring
+from oarlock.store.database.operation import Op, column, dialect, for_each, notify, query
 from oarlock.store.flow import limits
-from oarlock.store.jobs import event_feed
+from oarlock.store.jobs import event_feed, undos
 
-_COPY_FLOW = dump_flow(Flow(labels=(DEAD_LETTER_LABEL,)))
-# What a copy of a job keeps of its meta.
-LASTING_MARKS = ("secret", "trace")
+RELEASE_BATCH = 5000
 
 _FORGETTING = (
-    *("delete_errors", "delete_progress", "forget_keys", "release_children"),
+    *("delete_errors", "delete_progress", "forget_keys", "delete_stream_values"),
     *("delete_steps", "delete_checkpoints", "delete_signals", "delete_awaited"),
 )
 
@@ -89,16 +88,16 @@ def lock_at_claims(subjects: set[str]) -> Op[tuple[list[Locked], set[str]]]:
 def end(endings: Collection[Ending]) -> Op[None]:
     if not endings:
         return
-    alike = defaultdict(list)
+    alike, keyring = defaultdict(list), (yield from dialect()).keyring
     for job, state, reason, result, failure, _ in endings:
-        alike[state, reason].append(
-            (job.id, job.claim, result if state == "completed" else str(failure or ""))
-        )
+        cipher = keyring.cipher(job.meta)
+        body = cipher.encrypt_value(result) if state == "completed" else str(encrypted(failure, cipher) or "")
+        alike[state, reason].append((job.id, job.claim, body))
     for (state, reason), jobs in alike.items():
         yield from (yield from dialect()).archive(jobs, state, reason, completing=False)
 
     reported = [e for e in endings if e.state != "completed" or e.job.is_workflow]
-    yield from event_feed.tell([event_feed.News(e.state, e.job, e.reason, e.failure) for e in reported])
+    yield from event_feed.record([event_feed.Change(e.state, e.job, e.reason, e.failure) for e in reported])
     notes = release_hints([(ending.job, ending.unstarted) for ending in endings])
     # A failed job keeps its place in an ordered line.
     notes += yield from _leave_lines(
@@ -106,15 +105,20 @@ def end(endings: Collection[Ending]) -> Op[None]:
     )
     notes += [("cancel_children", str(e.job.id)) for e in endings if e.state == "cancelled" and e.job.claim]
     notes += [("child_ended", str(e.job.parent_id)) for e in endings if e.job.parent_id]
+    started = [e.job for e in endings if e.state != "completed" and e.job.claim]
+    notes += [
+        ("undo", str(job.id)) for job in started if job.is_workflow and "has_undo" in job_meta.read(job.meta)
+    ]
     yield from hints.leave(*notes)
+    undoing = yield from undos.start([job.id for job in started])
     copied = yield from _copy_dead_letters(
         [e.job for e in endings if e.state == "failed" and e.job.dead_letter]
     )
     yield from purge(
         [e.job.id for e in endings if e.job.retention == 0 and e.state != "failed" and not e.job.parent_id]
     )
-    if notes or copied:
-        yield from ring("work")
+    if notes or copied or undoing:
+        yield from notify("work")
 
 
 def release_hints(stopped: Collection[tuple[Locked, bool]]) -> list[hints.Hint]:
@@ -136,10 +140,11 @@ def purge(ids: list[int]) -> Op[int]:
         ids = [row[0] for row in gone]
         for statement in _FORGETTING:
             yield query(statement, ids=ids)
+        yield from hints.leave(*(("child_ended", each) for each in (yield from _release_children(ids))))
         failed = [(job_id, tenant, flow) for job_id, state, tenant, flow, _ in gone if state == "failed"]
         if notes := (yield from _leave_lines(failed)):
             yield from hints.leave(*notes)
-            yield from ring("work")
+            yield from notify("work")
     return len(gone)
 
 
@@ -147,8 +152,21 @@ def adopt_orphans(subjects: set[str]) -> Op[set[str]]:
     """A child that ends after its parent's record is gone has nobody to be kept for."""
     parents = set(map(int, subjects))
     if gone := parents - set((yield from column("existing_jobs", ids=list(parents)))):
-        yield query("release_children", ids=list(gone))
+        return (yield from _release_children(list(gone)))
     return set()
+
+
+def _release_children(parents: list[int]) -> Op[set[str]]:
+    """A job set may have a million. Gives the parents that may have more, for `adopt_orphans`."""
+    released = yield from column("release_children", ids=parents, count=RELEASE_BATCH)
+    return set(map(str, parents)) if len(released) == RELEASE_BATCH else set()
+
+
+def encrypted(failure: Failure | None, cipher: Cipher) -> Failure | None:
+    """A process without the key has not run the job, so its failures hold none of the job's data."""
+    if not (failure and cipher.key_id and cipher.has_key):
+        return failure
+    return Failure(failure.type, cipher.encrypt_text(failure.message), cipher.encrypt_text(failure.traceback))
 
 
 def places_in_lines(jobs: Iterable[tuple[int, str, str | None]]) -> list[tuple[str, int]]:
@@ -175,21 +193,21 @@ def _copy_dead_letters(failed: list[Locked]) -> Op[bool]:
     for job_id, rank, args in sorted((yield query("copied_fields", ids=list(jobs)))):
         job, marks = jobs[job_id], codec.peek(jobs[job_id].meta) or {}
         meta = {"dead_letter_of": job_id, "source_queue": job.queue}
-        meta |= {name: marks[name] for name in LASTING_MARKS if name in marks}
+        meta |= {name: marks[name] for name in job_meta.LASTING if name in marks}
         if marks.get("shared_context"):
             # Left where it is: with each copy it could be megabytes, ten thousand times over.
             meta |= {
                 "shared_context": True,
                 "workflow_step": marks["workflow_step"],
                 "workflow_id": job.parent_id,
-            }
+            } | job_meta.pick(job.meta, "context_at")
         spec = Spec(
             task=job.task,
             queue=job.dead_letter or "",
             tenant=job.tenant,
             priority=-rank,
             dead_letter="",
-            flow=_COPY_FLOW,
+            flow=dump_flow(Flow(encryption_key=marks.get("encrypted", ""), labels=(DEAD_LETTER_LABEL,))),
             meta=msgspec.json.encode(meta).decode(),
         )
         copies.append((spec, args))

@@ -19,7 +19,7 @@ update {job} set
     state = :state, lease = null, run_at = :run_at, blocked_on = :blocked_on, attempts = :attempts,
     crashes = :crashes, lone_crashes = :lone_crashes, suspended = :suspended, handed_back = :handed_back,
     expires_at = case when :suspended then null else expires_at end,
-    last_error = coalesce(:last_error, last_error)
+    last_error = coalesce(:last_error, last_error), flow = :flow, lane = :lane, meta = :meta
 where id = :id
 
 -- name: set_counts
@@ -76,9 +76,11 @@ delete from {job_key} where (key, kind, tenant) in (
 -- name: release_children
 -- A child's record is kept for as long as its parent's, and from then on by its own retention.
 update {history} set delete_at = finished_at + coalesce(retention, 604800)
-where id {among}(select id from {history} where parent_id in bigint[:ids] {lock_or_skip}){once}
-    and state <> 'failed'
-returning delete_at
+where id {among}(
+    select id from {history} where parent_id in bigint[:ids] and delete_at is null and state || '' <> 'failed'
+    limit :count {lock_or_skip}
+){once}
+returning parent_id
 
 -- name: existing_jobs
 select id from {job} where id in bigint[:ids] union all select id from {history} where id in bigint[:ids]
@@ -102,3 +104,19 @@ from {history} where id in bigint[:ids]
 
 -- name: live_children
 select id from {job} where parent_id in bigint[:ids] and not cancelling
+
+-- name: meta_of
+-- And whether the job has ended.
+select id, meta, false from {job} where id in bigint[:ids] union all select id, meta, true from {history} where id in bigint[:ids]
+
+-- name: set_history_meta
+update {history} set meta = :meta where id = :id
+
+-- name: set_flow
+update {job} set flow = :flow, lane = :lane, meta = :meta where id = :id
+
+-- name: delete_stream_values
+delete from {stream_value} where job_id in bigint[:ids]
+
+-- name: forget_checkpoints
+delete from {checkpoint} where job_id = :id and name in text[:names]

@@ -8,7 +8,7 @@ import msgspec
 
 from oarlock.model.claims import Claim, Failure, Outcome
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, column, now, query, ring
+from oarlock.store.database.operation import Op, column, notify, now, query
 from oarlock.store.jobs.outcomes import BUSY, settle
 
 MAX_RENEWAL_INTERVAL = 1.0
@@ -97,6 +97,6 @@ class Reaper:
                 yield from hints.leave(("remote_lease" if kind == "remote" else "lease", str(lease)))
                 reaped[lease] = kind
         if reaped:
-            yield from ring("work")
-        # Every remote lease ends this way, so only the others are news.
+            yield from notify("work")
+        # Every remote lease ends this way, so only the others are worth a warning.
         return [lease for lease, kind in reaped.items() if kind != "remote"]

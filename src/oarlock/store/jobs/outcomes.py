@@ -4,17 +4,28 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from oarlock.model.claims import MAX_CRASHES, MAX_LONE_CRASHES, UNSTARTED, Claim, Outcome
+import msgspec
+
+from oarlock.model import job_meta
+from oarlock.model.claims import MAX_CRASHES, MAX_LONE_CRASHES, UNSTARTED, Claim, Failure, Outcome
 from oarlock.model.errors import ClaimLost, DatabaseLocked
 from oarlock.model.retry import load_retry
+from oarlock.model.secrets.encryption import Keyring
 from oarlock.store.database import hints
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
-from oarlock.store.database.operation import Op, dialect, for_each, now, query, ring
-from oarlock.store.flow import lanes
+from oarlock.store.database.operation import Op, cipher_of, dialect, for_each, notify, now, query
+from oarlock.store.flow import lanes, limits, step_limits
 from oarlock.store.jobs import event_feed, finalize, keys
 from oarlock.store.jobs.finalize import Ending, Locked
 
 _SPEND_NO_ATTEMPT = ("snoozed", "suspended", "released", "crashed")
+
+
+_ROLLED_BACK = Failure(
+    "InvalidJob",
+    "a wait unwound the transaction that a step was saved in, and so rolled the step back: "
+    "end that transaction before the wait, or open it in middleware or a dependency",
+)
 
 
 class Verdict(NamedTuple):
@@ -51,8 +62,12 @@ def save(database: Database, outcomes: Sequence[Outcome]) -> Iterator[tuple[list
 
 def complete(outcomes: Sequence[Outcome]) -> Op[list[int]]:
     """Complete jobs and free their keys and limits at once. Gives their ids; the rest need `settle`."""
+    database = yield from dialect()
     jobs = [(outcome.claim.id, outcome.claim.number, outcome.result) for outcome in outcomes]
-    return (yield from (yield from dialect()).archive(jobs, "completed", None, completing=True))
+    if database.keyring.ids:
+        ciphers = [database.keyring.cipher(outcome.claim.meta) for outcome in outcomes]
+        jobs = [(*job[:2], cipher.encrypt_value(job[2])) for job, cipher in zip(jobs, ciphers, strict=True)]
+    return (yield from database.archive(jobs, "completed", None, completing=True))
 
 
 def settle(outcomes: Sequence[Outcome]) -> Op[list[Verdict]]:
@@ -63,11 +78,15 @@ def settle(outcomes: Sequence[Outcome]) -> Op[list[Verdict]]:
         elsewhere = {
             (i, n) for i, n, lease in (yield query("current_claims", ids=skipped)) if lease is not None
         }
-    changes = _Changes((yield from now()))
+    changes = _Changes((yield from now()), (yield from dialect()).keyring)
     verdicts = []
     for outcome in outcomes:
         claim, job = outcome.claim, locked.get(outcome.claim.id)
         if job is not None and job.claim == claim.number and job.lease is not None:
+            if outcome.requires and not (yield query("checkpoint", id=claim.id, name=outcome.requires)):
+                outcome.kind, outcome.reason, outcome.failure = "failed", "permanent", _ROLLED_BACK
+            if outcome.forget:
+                yield query("forget_checkpoints", id=claim.id, names=list(outcome.forget))
             verdicts.append(changes.apply(locked.pop(claim.id), outcome))
         elif (claim.id, claim.number) in elsewhere:
             claim.needs_settling = (
@@ -80,11 +99,11 @@ def settle(outcomes: Sequence[Outcome]) -> Op[list[Verdict]]:
     return verdicts
 
 
-def lock_claimed(claim: Claim) -> Op[Locked]:
+def lock_claimed(claim: Claim, *, or_cancelling: bool = False) -> Op[Locked]:
     """Lock a job for a write by the attempt that holds it, or raise ClaimLost."""
     for row in (yield query("lock_job", id=claim.id)):
         job = Locked(*row)
-        if job.claim == claim.number and job.lease is not None and not job.cancelling:
+        if job.claim == claim.number and job.lease is not None and (or_cancelling or not job.cancelling):
             return job
     raise claim_lost(claim)
 
@@ -98,27 +117,37 @@ def complete_now(claim: Claim, result: str) -> Op[None]:
 
 
 def save_progress(claim: Claim, value: str) -> Op[None]:
-    yield from lock_claimed(claim)
-    yield query("set_progress", id=claim.id, value=value)
+    job = yield from lock_claimed(claim)
+    yield query("set_progress", id=claim.id, value=(yield from cipher_of(job.meta)).encrypt_value(value))
+
+
+def release_step_limits(claim: Claim) -> Op[None]:
+    job = yield from lock_claimed(claim, or_cancelling=True)
+    own = step_limits.columns(job.queue, job.task, job.tenant, job.flow, job.meta, None)
+    if job.meta != own["meta"]:
+        yield query("set_flow", id=job.id, **own)
+        yield from hints.leave(*limits.release_hints([(job.tenant, job.flow, None)], keeping=own["flow"]))
+        yield from notify("work")
 
 
 class _Changes:
-    def __init__(self, moment: float) -> None:
+    def __init__(self, moment: float, keyring: Keyring) -> None:
+        self._keyring = keyring
         self._now = moment
         self._endings: list[Ending] = []
         self._recounts: list[dict[str, Any]] = []
         self._requeues: list[dict[str, Any]] = []
         self._requeued: list[tuple[Locked, bool]] = []
         self._errors: list[dict[str, Any]] = []
-        self._retries: list[event_feed.News] = []
+        self._retries: list[event_feed.Change] = []
         self._timers: dict[hints.Hint, float] = {}
 
     def apply(self, held: Locked, outcome: Outcome) -> Verdict:
         failure = outcome.failure
-        if failure is not None:
+        if stored := self._stored_failure(held, outcome):
             self._errors.append(
                 {"job_id": held.id, "claim": held.claim, "attempt": held.attempts}
-                | {"type": failure.type, "message": failure.message, "traceback": failure.traceback}
+                | msgspec.structs.asdict(stored)
             )
         job = _recounted(held, outcome)
         policy = load_retry(job.retry)
@@ -143,6 +172,9 @@ class _Changes:
             self._recounts.append({"id": job.id, "attempts": job.attempts, "crashes": job.crashes})
         return Verdict(ending.state, ending.reason)
 
+    def _stored_failure(self, job: Locked, outcome: Outcome) -> Failure | None:
+        return finalize.encrypted(outcome.failure, self._keyring.cipher(job.meta))
+
     def _requeue(self, job: Locked, outcome: Outcome, delay: float | None) -> Verdict:
         suspends = outcome.kind == "suspended"
         blocked_on = outcome.reason if suspends else None
@@ -153,10 +185,19 @@ class _Changes:
             if delay is not None:
                 self._timers["suspension_due", f"{job.id} {job.claim}"] = delay
         if outcome.kind in ("error", "crashed"):
-            self._retries.append(event_feed.News("retried", job, None, outcome.failure, delay or 0.0))
+            self._retries.append(event_feed.Change("retried", job, None, outcome.failure, delay or 0.0))
         self._requeued.append((job, _never_began(outcome)))
+        columns, failure = job._asdict(), self._stored_failure(job, outcome)
+        if outcome.step_limits or (suspends and job.meta and '"step_limits"' in job.meta):
+            columns |= step_limits.columns(
+                job.queue, job.task, job.tenant, job.flow, job.meta, outcome.step_limits
+            )
+        if outcome.kind == "snoozed" and not outcome.failure:
+            columns["meta"] = job_meta.changed(
+                job.meta, snoozes=job_meta.read(job.meta).get("snoozes", 0) + 1
+            )
         self._requeues.append(
-            job._asdict()
+            columns
             | {
                 "state": state,
                 "blocked_on": blocked_on,
@@ -164,7 +205,7 @@ class _Changes:
                 "run_at": job.run_at if delay is None or blocked_on else self._now + delay,
                 "suspended": bool(job.suspended or suspends),
                 "handed_back": outcome.kind == "released",
-                "last_error": outcome.failure and str(outcome.failure),
+                "last_error": failure and str(failure),
             }
         )
         return Verdict(state, blocked_on, delay)
@@ -175,13 +216,13 @@ class _Changes:
         yield from finalize.end(self._endings)
         if self._requeued:
             yield from for_each("requeue", self._requeues)
-            yield from event_feed.tell(self._retries)
-            yield from lanes.announce([job.id for job, _ in self._requeued if job.lane])
+            yield from event_feed.record(self._retries)
+            yield from lanes.announce([job["id"] for job in self._requeues if job["lane"]])
             freed = finalize.release_hints(self._requeued)
             yield from hints.leave_timed(dict.fromkeys(freed, 0.0) | self._timers)
             # At once, or a job that has a successor could be claimed again before it is superseded.
             yield from keys.put_in_order({subject for kind, subject in freed if kind == "key"})
-            yield from ring("work")
+            yield from notify("work")
 
 
 def _never_began(outcome: Outcome) -> bool:

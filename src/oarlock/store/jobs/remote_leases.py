@@ -14,7 +14,7 @@ from oarlock.store.database.operation import Op, column, query
 from oarlock.store.jobs.shared_context import SharedContexts
 
 
-class Standing(NamedTuple):
+class JobStatus(NamedTuple):
     state: str
     attempts: int = 0
     parent_id: int | None = None
@@ -51,8 +51,8 @@ def details(claims: list[Claim]) -> Op[dict[int, Details]]:
     return {row[0]: Details(*row[1:]) for row in (yield query("leased_details", ids=ids))}
 
 
-def standings(ids: Collection[int]) -> Op[dict[int, Standing]]:
-    return {row[0]: Standing(*row[1:]) for row in (yield query("job_standings", ids=list(ids)))}
+def statuses(ids: Collection[int]) -> Op[dict[int, JobStatus]]:
+    return {row[0]: JobStatus(*row[1:]) for row in (yield query("job_statuses", ids=list(ids)))}
 
 
 def extend(claims: Mapping[int, int], lease: int) -> Op[list[int]]:

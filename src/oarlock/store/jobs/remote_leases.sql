@@ -13,7 +13,7 @@ update {job} set lease = :lease where id in bigint[:ids]
 -- name: lock_claims
 select id, claim, lease from {job} where id in bigint[:ids] order by id {lock}
 
--- name: job_standings
+-- name: job_statuses
 select id, state, attempts, parent_id from {job} where id in bigint[:ids]
 union all
 select id, state, attempts, parent_id from {history} where id in bigint[:ids]

@@ -4,11 +4,10 @@ from collections.abc import Collection, Mapping
 from typing import Any, get_args
 
 from oarlock.model import checks
+from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import InvalidJob
 from oarlock.model.records import FINAL_STATES, JobFilter, State
 from oarlock.store.database.operation import Op, query
-
-MAX_ID = 2**63 - 1
 
 
 class Selection:

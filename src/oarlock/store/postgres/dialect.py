@@ -23,7 +23,7 @@ from oarlock.store.database.dialect import BETWEEN, Dialect, decode_claims, over
 from oarlock.store.database.operation import Op, Topic, query
 
 # Whoever was woken looks again this much later, so a second wake-up need not be asked for.
-RING_INTERVAL = 0.003
+NOTIFY_INTERVAL = 0.003
 
 _SIMPLE_OPTIONS = ("task", "queue", "tenant", "priority", "timeout", "retry", "meta")
 _encode = msgspec.json.Encoder().encode
@@ -60,6 +60,7 @@ class PostgresDialect(Dialect):
         macros = {
             "now": f'"{schema}".now()',
             "lock": "for update",
+            "lock_shared": "for key share",
             "lock_or_skip": "for update skip locked",
             "among": "= any(array",
             "once": ")",
@@ -72,7 +73,7 @@ class PostgresDialect(Dialect):
         }
         super().__init__(schema, macros)
         self._notify = notify
-        self._rang_at = 0.0
+        self._notified_at = 0.0
 
     def object_name(self, name: str) -> str:
         return f'"{self.schema}".{name}'
@@ -87,11 +88,11 @@ class PostgresDialect(Dialect):
         )
         return f"(select {fields} from json_array_elements(cast(cast({parameter} as text) as json)))"
 
-    def ring(self, topic: Topic) -> Op[None]:
+    def notify(self, topic: Topic) -> Op[None]:
         if self._notify:
-            yield query("ring", topic=topic)
+            yield query("notify", topic=topic)
 
-    def put(self, jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
+    def insert(self, jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
         if len(jobs) == 1 and not jobs[0][0].max_bytes:
             return [(yield from self._put_one(*jobs[0]))]
         specs: dict[Spec, int] = {}
@@ -107,7 +108,7 @@ class PostgresDialect(Dialect):
             specs=list(specs),
             picks=_array(picks),
             args=BETWEEN.join([args for _, args in jobs]),
-            ring=self._notify,
+            notify=self._notify,
         )
         if appending and ids is None:
             raise overgrown(appending)
@@ -115,12 +116,12 @@ class PostgresDialect(Dialect):
 
     def _put_one(self, spec: Spec, args: str) -> Op[tuple[int, bool]]:
         moment = time.monotonic()
-        if ring := self._notify and moment - self._rang_at > RING_INTERVAL:
-            self._rang_at = moment
+        if notify := self._notify and moment - self._notified_at > NOTIFY_INTERVAL:
+            self._notified_at = moment
         if simple := _simple_options(spec):
-            [(job_id, _)] = yield query("put_simple", **simple, args=args, ring=ring)
+            [(job_id, _)] = yield query("put_simple", **simple, args=args, notify=notify)
             return job_id, True
-        [(job_id, created)] = yield query("put", spec=_encode(spec).decode(), args=args, ring=ring)
+        [(job_id, created)] = yield query("put", spec=_encode(spec).decode(), args=args, notify=notify)
         return job_id, created
 
     def scan(self, since: float, scope: Scope | None, labels: LabelFilter) -> Op[Scan]:
@@ -150,7 +151,7 @@ class PostgresDialect(Dialect):
         return now, _claims(headers, arguments), _decode_report(report)
 
     def wake_limits(self, since: float, count: int) -> Op[bool]:
-        return bool((yield query("wake_limits", since=since, count=count, ring=self._notify))[0][0])
+        return bool((yield query("wake_limits", since=since, count=count, notify=self._notify))[0][0])
 
     def archive(
         self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, completing: bool
@@ -164,6 +165,6 @@ class PostgresDialect(Dialect):
             state=state,
             reason=reason,
             completing=completing,
-            ring=self._notify,
+            notify=self._notify,
         )
         return list(_decode(f"[{moved[1:-1]}]"))

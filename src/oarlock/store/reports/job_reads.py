@@ -7,24 +7,20 @@ from typing import Any, NamedTuple
 import msgspec
 
 from oarlock.model import codec
-from oarlock.model.limits import Limit, load_flow
-from oarlock.model.records import JobError, JobInfo, moment
+from oarlock.model.checks import MAX_INTEGER
+from oarlock.model.errors import JobNotFound
+from oarlock.model.limits import SEPARATOR, Limit, load_flow
+from oarlock.model.records import CheckpointInfo, JobError, JobInfo, moment
 from oarlock.model.retry import load_retry
-from oarlock.store.database.operation import Op, column, query
+from oarlock.model.secrets.encryption import Cipher
+from oarlock.store.database.operation import Op, cipher_of, column, dialect, query
 from oarlock.store.jobs import keys
-from oarlock.store.jobs.remote_leases import standings
+from oarlock.store.jobs.remote_leases import statuses
 from oarlock.store.jobs.selection import Selection
 from oarlock.store.jobs.shared_context import SharedContexts
 
-# A saved step's value is left out if its JSON is longer than this.
-LONGEST_VALUE = 10_000
-
-
-class SavedStep(NamedTuple):
-    name: str
-    kind: str
-    value: Any
-    too_long: bool
+# Shown in place of a checkpoint's value that is longer than the reader asked for.
+TOO_LONG = "[too long to show]"
 
 
 class JobRow(NamedTuple):
@@ -72,14 +68,15 @@ def describe(rows: list[Any]) -> Op[list[JobInfo]]:
     if not rows:
         return []
     ids = [row[0] for row in rows]
-    errors = defaultdict(list)
-    for job_id, attempt, at, *text in (yield query("errors_of", ids=ids)):
-        errors[job_id].append(JobError(attempt, moment(at), *text))
+    keyring, errors = (yield from dialect()).keyring, defaultdict(list)
+    ciphers = {row[0]: keyring.cipher(row[20], for_display=True) for row in rows}  # by its meta
+    for job_id, attempt, at, kind, *texts in (yield query("errors_of", ids=ids)):
+        errors[job_id].append(JobError(attempt, moment(at), kind, *map(ciphers[job_id].decrypt_text, texts)))
     progress = dict((yield query("progress_of", ids=ids)))
-    return [_info(row, errors[row[0]], progress.get(row[0])) for row in rows]
+    return [_info(row, errors[row[0]], progress.get(row[0]), ciphers[row[0]]) for row in rows]
 
 
-def _info(row: Any, errors: list[JobError], progress: str | None) -> JobInfo:
+def _info(row: Any, errors: list[JobError], progress: str | None, cipher: Cipher) -> JobInfo:
     job_id, task, queue, tenant, state, blocked_on, reason, cancelling, args, result, rank, *rest = row
     attempts, crashes, last_error, retry, timeout, key, stored_flow, parent_id, lease, meta, *times = rest
     created_at, run_at, expires_at, started_at, finished_at = times
@@ -94,13 +91,13 @@ def _info(row: Any, errors: list[JobError], progress: str | None) -> JobInfo:
         blocked_on=blocked_on,
         reason=reason,
         cancelling=bool(cancelling),
-        args=codec.peek(args),
-        result=codec.peek(result),
-        progress=codec.peek(progress),
+        args=codec.peek(cipher.decrypt_args(args)),
+        result=codec.peek(cipher.decrypt_value(result)),
+        progress=codec.peek(cipher.decrypt_value(progress)),
         priority=-rank,
         attempts=attempts,
         crashes=crashes,
-        last_error=last_error,
+        last_error=cipher.decrypt_text(last_error),
         errors=errors,
         retry=load_retry(retry),
         timeout=timeout,
@@ -118,6 +115,11 @@ def _info(row: Any, errors: list[JobError], progress: str | None) -> JobInfo:
         finished_at=moment(finished_at),
         replay_id=replay_id,
         replayed_at=moment(replayed_at),
+        snoozes=notes.pop("snoozes", 0),
+        undo_id=notes.pop("undo_job", None),
+        undo_of=notes.pop("undo_of", None),
+        job_set=notes.pop("job_set", None),
+        encrypted=bool(notes.pop("encrypted", None)),
     )
 
 
@@ -126,15 +128,24 @@ def as_rows(found: list[Any]) -> Op[list[JobRow]]:
     progress = dict((yield query("progress_of", ids=[row[0] for row in found]))) if found else {}
     contexts, rows = SharedContexts(), []
     for row in (JobRow._make([*values, progress.get(values[0])]) for values in found):
-        rows.append(row._replace(args=(yield from contexts.add_to(row.args, row.parent_id, row.meta))))
+        cipher = yield from cipher_of(row.meta, for_display=True)
+        rows.append(
+            row._replace(
+                args=(yield from contexts.add_to(cipher.decrypt_args(row.args), row.parent_id, row.meta)),
+                result=cipher.decrypt_value(row.result),
+                progress=cipher.decrypt_value(row.progress),
+                last_error=cipher.decrypt_text(row.last_error),
+            )
+        )
     return rows
 
 
 def versions(ids: Collection[int]) -> Op[dict[int, object]]:
-    """For each job, a value that changes when its state or its progress does."""
-    found = yield from standings(ids)
+    """For each job, a value that changes when its state, its progress or its stream does."""
+    found = yield from statuses(ids)
     progress = dict((yield query("progress_of", ids=list(ids))))
-    return {job_id: (standing, progress.get(job_id)) for job_id, standing in found.items()}
+    lengths = dict((yield query("stream_lengths", ids=[(job_id,) for job_id in ids])))
+    return {job_id: (standing, progress.get(job_id), lengths[job_id]) for job_id, standing in found.items()}
 
 
 def newest_id() -> Op[int]:
@@ -156,9 +167,22 @@ def _holders(key: str, tenant: str | None) -> Op[list[keys.Holder]]:
     return (yield from keys.holders([(tenant or "", key)])).get((tenant or "", key), [])
 
 
-def saved_steps(job_id: int, count: int) -> Op[list[SavedStep]]:
-    found = yield query("checkpoints_shown", id=job_id, longest=LONGEST_VALUE, count=count)
-    return [SavedStep(name, kind, codec.peek(value), value is None) for name, kind, value in found]
+def checkpoints(
+    job_id: int, count: int = MAX_INTEGER, longest: int = MAX_INTEGER
+) -> Op[list[CheckpointInfo]]:
+    """In the order in which they were saved."""
+    if not (job := (yield query("meta_of", ids=[job_id]))):
+        raise JobNotFound(job_id)
+    cipher, listed = (yield from cipher_of(job[0][1], for_display=True)), []
+    for stored_name, kind, value, at, undo in (
+        yield query("checkpoints_listed", id=job_id, longest=longest, count=count)
+    ):
+        name, *suffixes = stored_name.split(SEPARATOR)
+        if name:  # those of `gather` have none
+            kind = "undone" if (kind, suffixes) == ("step", ["undo"]) else kind
+            shown = TOO_LONG if value is None else codec.peek(cipher.decrypt_value(value))
+            listed.append(CheckpointInfo(name, kind, shown, moment(at), undo))
+    return listed
 
 
 def is_suspended(job_id: int) -> Op[bool]:

@@ -13,10 +13,6 @@ select job_id, value from {job_progress} where job_id in bigint[:ids]
 -- name: newest_ids
 select (select max(id) from {job}), (select max(id) from {history})
 
--- name: checkpoints_shown
-select name, kind, case when length(value) <= :longest then value end
-from {checkpoint} where job_id = :id order by name limit :count
-
 -- name: awaited_shown
 select awaited_id from {awaited}
 where job_id = :id and (select 1 from {job} where id = awaited_id) is not null order by awaited_id limit :count

@@ -14,9 +14,10 @@ from typing import Any, Literal, NamedTuple, Unpack
 
 import msgspec
 
+from oarlock.model.checks import MAX_ID
 from oarlock.model.records import JobFilter, JobInfo, State
 from oarlock.store.database.operation import Op, Rows, column, query
-from oarlock.store.jobs.selection import MAX_ID, Selection
+from oarlock.store.jobs.selection import Selection
 from oarlock.store.reports import job_reads, pagination
 from oarlock.store.reports.job_reads import JobRow
 from oarlock.store.reports.pagination import ALL_JOBS, Window

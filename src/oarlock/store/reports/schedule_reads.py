@@ -5,8 +5,9 @@ from datetime import datetime
 from typing import Any, TypedDict
 
 from oarlock.model import checks
+from oarlock.model.checks import MAX_ID
 from oarlock.store.database.operation import Op
-from oarlock.store.jobs.selection import MAX_ID, Selection
+from oarlock.store.jobs.selection import Selection
 from oarlock.store.reports import pagination
 from oarlock.store.reports.pagination import Window
 from oarlock.store.schedules.schedules import Stored

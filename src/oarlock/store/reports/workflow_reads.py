@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple, TypedDict, cast, get_args
 
 import msgspec
 
-from oarlock.model import checks, codec, graphs
+from oarlock.model import checks, codec, graphs, job_meta
 from oarlock.model.graphs import Graph, Node, OnFailure
 from oarlock.model.records import FINAL_STATES, moment
-from oarlock.store.database.operation import Op, Rows, query
-from oarlock.store.jobs.remote_leases import standings
+from oarlock.model.secrets.encryption import UNREADABLE, Keyring
+from oarlock.store.database.operation import Op, Rows, dialect, query
+from oarlock.store.jobs.remote_leases import statuses
 from oarlock.store.jobs.selection import Selection
 from oarlock.store.reports import pagination
 from oarlock.store.reports.pagination import ALL_JOBS, Window
@@ -54,6 +55,9 @@ class StepInfo(msgspec.Struct, frozen=True, kw_only=True):
     error: str | None = None
     started_at: datetime | None = None
     finished_at: datetime | None = None
+    always: bool = False
+    # The task that undoes it.
+    undo: str | None = None
 
 
 class WorkflowInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -75,6 +79,9 @@ class WorkflowInfo(msgspec.Struct, frozen=True, kw_only=True):
     started_at: datetime | None
     deadline_at: datetime | None
     finished_at: datetime | None
+    # The workflow that undoes this one's steps, and the reverse.
+    undo_id: int | None = None
+    undo_of: int | None = None
 
 
 class WorkflowFilter(TypedDict, total=False):
@@ -130,7 +137,7 @@ def versions(ids: Collection[int]) -> Op[dict[int, object]]:
     for statement in ("step_versions", "ended_children"):
         for workflow_id, *part in (yield query(statement, ids=list(ids))):
             parts[workflow_id].add(tuple(part))
-    return {i: (standing, parts[i]) for i, standing in (yield from standings(ids)).items()}
+    return {i: (standing, parts[i]) for i, standing in (yield from statuses(ids)).items()}
 
 
 def step_states(workflow_ids: list[int]) -> Op[defaultdict[int, Counter[str]]]:
@@ -148,13 +155,18 @@ def _describe(found: Rows) -> Op[list[WorkflowRow]]:
     steps: defaultdict[int, dict[str, Any]] = defaultdict(dict)
     for workflow_id, name, *step in (yield query("described_steps", ids=ids)):
         steps[workflow_id][name] = step
-    return [_workflow(row, runs.get(row[0], 0), steps[row[0]]) for row in found]
+    keyring = (yield from dialect()).keyring
+    return [_workflow(row, runs.get(row[0], 0), steps[row[0]], keyring) for row in found]
 
 
-def _workflow(row: Any, runs: int, steps: Mapping[str, Any]) -> WorkflowRow:
+def _workflow(row: Any, runs: int, steps: dict[str, Any], keyring: Keyring) -> WorkflowRow:
     job_id, tenant, state, blocked_on, reason, args, last_error, parent_id, meta, *times = row
     created_at, started_at, finished_at = times
-    declared = graphs.load_graph(args)
+    cipher = keyring.cipher(meta, for_display=True)
+    declared = graphs.load_graph(cipher.decrypt_args(args)) if cipher.has_key else Graph(UNREADABLE, [])
+    last_error, notes = cipher.decrypt_text(last_error), job_meta.read(meta)
+    for step in steps.values():
+        step[1:3] = cipher.decrypt_value(step[1]), cipher.decrypt_text(step[2])
     results = {
         node.name: codec.peek(found[1])
         for node in declared.steps
@@ -173,7 +185,9 @@ def _workflow(row: Any, runs: int, steps: Mapping[str, Any]) -> WorkflowRow:
         timeout=declared.timeout,
         retries=max(runs - 1, 0),
         parent_id=parent_id,
-        parent_step=(codec.peek(meta) or {}).get("workflow_step"),
+        parent_step=notes.get("workflow_step"),
+        undo_id=notes.get("undo_job"),
+        undo_of=notes.get("undo_of"),
         created_at=moment(created_at),
         started_at=moment(started_at),
         deadline_at=moment(started_at + declared.timeout) if started_at and declared.timeout else None,
@@ -201,6 +215,8 @@ def _step(node: Node, stored: Any, workflow_finished_at: float | None) -> StepIn
         if node.fan_out and (jobs or state == "completed")
         else None,
         error=error,
+        always=node.always,
+        undo=node.undo.spec.task if node.undo else None,
         started_at=moment(started_at),
         finished_at=moment(finished_at),
     )

@@ -8,11 +8,11 @@ from typing import Any, Literal
 import msgspec
 
 from oarlock.model import checks, codec, recurrence
+from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import InvalidJob, OarlockError
 from oarlock.model.records import Spec, moment
 from oarlock.model.recurrence.definition import CatchUp, Definition, Occurrence, Overlap, Policy
 from oarlock.store.database.operation import Op, column, dialect, now, query
-from oarlock.store.jobs.selection import MAX_ID
 
 # A declared schedule goes dormant once no worker has declared it for this long.
 LAPSE = 30.0

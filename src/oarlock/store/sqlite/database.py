@@ -47,7 +47,7 @@ class SQLite(Database):
     def examine(self, old_after: float) -> Op[list[Finding]]:
         return health.examine(self.path)
 
-    def tidy(self) -> None:
+    def housekeep(self) -> None:
         self.run(health.return_space())
         self.run(statistics.forget())
         if health.wal_size(self.path) > 2 * WAL_SIZE_LIMIT:

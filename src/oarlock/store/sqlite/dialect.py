@@ -39,7 +39,7 @@ class SQLiteDialect(Dialect):
 
     def __init__(self, schema: str) -> None:
         macros = {"now": f"(select now from {schema}_clock)", "among": "in "}
-        super().__init__(schema, macros | dict.fromkeys(["lock", "lock_or_skip", "once"], ""))
+        super().__init__(schema, macros | dict.fromkeys(["lock", "lock_shared", "lock_or_skip", "once"], ""))
 
     def object_name(self, name: str) -> str:
         return f"{self.schema}_{name}"
@@ -51,10 +51,10 @@ class SQLiteDialect(Dialect):
         fields = ", ".join(f"json_extract(value, '$[{n}]') as {name}" for n, (name, _) in enumerate(columns))
         return f"(select {fields} from json_each({parameter}))"
 
-    def ring(self, topic: Topic) -> Op[None]:
+    def notify(self, topic: Topic) -> Op[None]:
         yield from ()  # every commit changes data_version, which is what listeners watch
 
-    def put(self, jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
+    def insert(self, jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
         return put(jobs)
 
     def scan(self, since: float, scope: Scope | None, labels: LabelFilter) -> Op[Scan]:

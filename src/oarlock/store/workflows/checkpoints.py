@@ -3,24 +3,33 @@
 Every write is fenced by the job's claim, and is safe to repeat if the database's answer was lost.
 """
 
+import hashlib
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from oarlock.model import codec
 from oarlock.model.claims import Claim
-from oarlock.store.database.operation import Op, now, query
+from oarlock.model.limits import SEPARATOR
+from oarlock.store.database.operation import Op, cipher_of, dialect, now, query
 from oarlock.store.jobs import outcomes, results
 from oarlock.store.jobs.results import Ended
 
-Kind = Literal["step", "spawn", "sleep", "waiting", "signalled", "timed_out"]
+Kind = Literal[
+    "step", "retrying", "failed", "spawn", "sleep", "waiting", "signalled", "timed_out", "gather", "patch"
+]
+# These hold times and ids, and no data of the job's.
+_NEVER_ENCRYPTED = ("spawn", "sleep", "waiting", "timed_out", "gather", "patch")
 
 
 class Checkpoint(NamedTuple):
-    """`value` is JSON: a step's result, a child's id, when a sleep or a wait ends, or a signal's value."""
+    """`value` is JSON: a step's result or error, a child's id, when a wait ends, or a signal's value."""
 
     kind: Kind
     value: str
+    # Orders a job's checkpoints by when they were saved. Those of schema 1 have none.
+    position: int | None = None
+    undo: Literal["pending", "done"] | None = None
 
 
 class Gathering(NamedTuple):
@@ -30,36 +39,81 @@ class Gathering(NamedTuple):
     unannounced: bool = False
 
 
-def load(job_id: int) -> Op[dict[str, Checkpoint]]:
-    return {name: Checkpoint(*saved) for name, *saved in (yield query("checkpoints", id=job_id))}
+def load(claim: Claim, parent_id: int) -> Op[tuple[dict[str, Checkpoint], dict[int, Ended]]]:
+    """A job's checkpoints, and how the children of `parent_id` have ended."""
+    keyring, saved, endings = (yield from dialect()).keyring, {}, {}
+    cipher = keyring.cipher(claim.meta)
+    for name, kind, value, position, undo_or_state, *ending in (
+        yield query("checkpoints", id=claim.id, parent=parent_id)
+    ):
+        if kind:
+            saved[name] = Checkpoint(kind, cipher.decrypt_value(value), position, undo_or_state)
+        else:
+            endings[int(name)] = results.ended(keyring, undo_or_state, value, *ending)
+    return saved, endings
 
 
-def read(job_id: int, name: str) -> Op[Checkpoint | None]:
-    found = yield query("checkpoint", id=job_id, name=name)
-    return Checkpoint(*found[0]) if found else None
+def read(claim: Claim, name: str) -> Op[Checkpoint | None]:
+    for kind, value, *rest in (yield query("checkpoint", id=claim.id, name=name)):
+        return Checkpoint(kind, (yield from cipher_of(claim.meta)).decrypt_value(value), *rest)
+    return None
 
 
 def save(claim: Claim, name: str, checkpoint: Checkpoint) -> Op[Checkpoint]:
-    saved = yield query("save_checkpoint", id=claim.id, claim=claim.number, name=name, **checkpoint._asdict())
+    fields = checkpoint._asdict()
+    if claim.meta and checkpoint.kind not in _NEVER_ENCRYPTED:
+        fields["value"] = (yield from cipher_of(claim.meta)).encrypt_value(checkpoint.value)
+    saved = yield query("save_checkpoint", id=claim.id, claim=claim.number, name=name, **fields)
     if not saved or not saved[0][0]:
         raise outcomes.claim_lost(claim)
+    if checkpoint.undo:
+        yield query("mark_underway", id=claim.id)
     if claim.crashes:  # a job that saves progress between crashes must not fail as a poison job
         yield query("forgive_crashes", id=claim.id)
     return checkpoint
 
 
-def begin_sleep(claim: Claim, name: str, seconds: float, until: float | None) -> Op[Checkpoint]:
+def save_all(claim: Claim, named: list[tuple[str, Checkpoint]]) -> Op[None]:
+    for name, checkpoint in named:
+        yield from save(claim, name, checkpoint)
+
+
+def forget(claim: Claim, name: str) -> Op[None]:
+    yield from outcomes.lock_claimed(claim)
+    yield query("forget_checkpoints", id=claim.id, names=[name])
+
+
+def rewind(job_id: int, step: str) -> Op[bool]:
+    """Delete a step's checkpoint and those saved after it. False if the job has none of that name."""
+    names = [step, failure_name(step, 1)]
+    positions = []
+    for name in names:
+        positions += [row[2] for row in (yield query("checkpoint", id=job_id, name=name))]
+    if positions:
+        first = min(position or 0 for position in positions)
+        yield query("rewind_checkpoints", id=job_id, position=first, names=names)
+    return bool(positions)
+
+
+def failure_name(step: str, number: int) -> str:
+    """The name of the checkpoint that holds the nth failure of a step which the task went on from."""
+    return f"{step}{SEPARATOR}{number}"
+
+
+def begin_sleep(
+    claim: Claim, name: str, seconds: float, until: float | None, position: int
+) -> Op[Checkpoint]:
     end = (yield from now()) + seconds if until is None else until
-    return (yield from save(claim, name, Checkpoint("sleep", repr(end))))
+    return (yield from save(claim, name, Checkpoint("sleep", repr(end), position)))
 
 
-def save_once(claim: Claim, name: str, make: Op[Checkpoint]) -> Op[Checkpoint]:
+def save_once(claim: Claim, name: str, make: Op[Checkpoint], position: int) -> Op[Checkpoint]:
     """Run `make` and save its checkpoint in one transaction, unless an earlier try already committed."""
     found = yield from _lock_and_read(claim, name)
-    return found or (yield from save(claim, name, (yield from make)))
+    return found or (yield from save(claim, name, (yield from make)._replace(position=position)))
 
 
-def take_signal(claim: Claim, name: str, signal: str, timeout: float | None) -> Op[Checkpoint]:
+def take_signal(claim: Claim, name: str, signal: str, timeout: float | None, position: int) -> Op[Checkpoint]:
     """Consume the oldest signal of that name sent before the deadline, or else start or time out the wait."""
     found = yield from _lock_and_read(claim, name)
     if found and found.kind != "waiting":
@@ -69,20 +123,25 @@ def take_signal(claim: Claim, name: str, signal: str, timeout: float | None) -> 
     for signal_id, sent_at, value in (yield query("first_signal", id=claim.id, name=signal)):
         if deadline is None or sent_at <= deadline:
             yield query("consume_signal", id=claim.id, name=signal, signal_id=signal_id)
-            return (yield from save(claim, name, Checkpoint("signalled", value)))
+            value = (yield from cipher_of(claim.meta)).decrypt_value(value)
+            return (yield from save(claim, name, Checkpoint("signalled", value, position)))
     if deadline is not None and deadline <= moment:
-        return (yield from save(claim, name, Checkpoint("timed_out", "null")))
-    return found or (yield from save(claim, name, Checkpoint("waiting", codec.encode(deadline))))
+        return (yield from save(claim, name, Checkpoint("timed_out", "null", position)))
+    return found or (yield from save(claim, name, Checkpoint("waiting", codec.encode(deadline), position)))
 
 
-def gather(claim: Claim, ids: list[int]) -> Op[Gathering]:
+def gather(claim: Claim, ids: list[int], name: str, position: int) -> Op[Gathering]:
     """The endings of the jobs if all have ended. Otherwise records which of them the claimed job awaits."""
     live = yield query("live_with_parents", ids=ids)
     if not live:
         endings = yield from results.endings_of(ids)
         # A job may have been retried between the two reads, and so be unfinished again.
-        return Gathering(endings) if all(endings.values()) else (yield from gather(claim, ids))
-    yield from outcomes.lock_claimed(claim)
+        return (
+            Gathering(endings) if all(endings.values()) else (yield from gather(claim, ids, name, position))
+        )
+    yield from save(
+        claim, name, Checkpoint("gather", "null", position)
+    )  # shows `patched` how far the run got
     yield query("delete_awaited", ids=[claim.id])
     yield query("await_jobs", id=claim.id, ids=[(job_id,) for job_id, _ in live])
     return Gathering(None, any(parent_id != claim.id for _, parent_id in live))
@@ -90,4 +149,16 @@ def gather(claim: Claim, ids: list[int]) -> Op[Gathering]:
 
 def _lock_and_read(claim: Claim, name: str) -> Op[Checkpoint | None]:
     yield from outcomes.lock_claimed(claim)
-    return (yield from read(claim.id, name))
+    return (yield from read(claim, name))
+
+
+def patch_name(patch: str) -> str:
+    return f"{patch}{SEPARATOR}patch"
+
+
+def undo_name(step: str) -> str:
+    return f"{step}{SEPARATOR}undo"
+
+
+def gather_name(ids: list[int]) -> str:
+    return SEPARATOR + hashlib.sha256(codec.encode(ids).encode()).hexdigest()[:32]

@@ -4,22 +4,25 @@
 hints announce an ending and whichever process handles them.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from oarlock.model import graph_runs, job_meta
 from oarlock.model import graphs as graph
 from oarlock.model.claims import Failure
-from oarlock.model.graphs import Conclusion, Graph, Run, StepState
-from oarlock.model.trace_meta import trace_of, with_trace
+from oarlock.model.errors import InvalidJob
+from oarlock.model.graph_runs import Conclusion, Run
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, dialect, query, rows
 from oarlock.store.jobs import cascade, controls, finalize, results
 from oarlock.store.jobs.finalize import Ending, Locked
+from oarlock.store.workflows import runs
 
 START_BATCH = 200
 # The `blocked_on` of a workflow's job from its start to its end.
 STEPS = "steps"
+# How long a workflow is left for a process that has its encryption key.
+KEY_WAIT = 1.0
 
 
 class _RunningStep(NamedTuple):
@@ -40,7 +43,9 @@ def start_ready(lanes: Iterable[str]) -> Op[set[str]]:
         ready = yield from column("ready_workflows", lane=lane, count=START_BATCH)
         if (yield from advance(ready)):
             again.add(lane)
-        elif len(ready) == START_BATCH:
+        elif len(ready) == START_BATCH and ready != (
+            yield from column("ready_workflows", lane=lane, count=START_BATCH)
+        ):
             yield from hints.leave(("lane", lane))
     return again
 
@@ -53,7 +58,10 @@ def follow_endings(parents: set[str]) -> Op[set[str]]:
 def enforce_deadlines(subjects: set[str]) -> Op[set[str]]:
     due, again = yield from finalize.lock_at_claims(subjects)
     late = [job for job in due if job.blocked_on == STEPS]
-    graphs = yield from _graphs(late)
+    late = yield from _readable(late, lambda job: ("deadline", f"{job.id} {job.claim}"))
+    graphs = {}
+    for job in late:
+        graphs[job.id] = yield from runs.load_graph(job)
     # A workflow with no timeout of its own may have taken one from its queue's defaults.
     spans = {i: f" after {g.timeout:.10g}s" if g.timeout else "" for i, g in graphs.items()}
     failures = {i: Failure("TimedOut", f"workflow timed out{span}") for i, span in spans.items()}
@@ -69,7 +77,7 @@ def advance(ids: Iterable[int]) -> Op[set[int]]:
         locked = yield from finalize.lock(pending)
         if skipped := list((pending & given) - locked.keys()):
             busy |= set((yield from column("current_claims", ids=skipped)))
-        workflows = [job for job in locked.values() if job.is_workflow]
+        workflows = yield from _readable([job for job in locked.values() if job.is_workflow], _next_hint)
         ready = [job for job in workflows if job.state == "ready"]
         begun = yield from _begin(ready)
         busy |= {job.id for job in ready} - {job.id for job in begun}
@@ -83,8 +91,8 @@ def _begin(ready: list[Locked]) -> Op[list[Locked]]:
         if leftovers and (yield from controls.cancel(leftovers, cascade.REASON)).busy:
             ready = [job for job in ready if not job.claim]
         else:
-            yield from _keep_finished_steps([job for job in ready if job.claim])
-            yield query("reset_steps", ids=retried)
+            for job in ready:
+                yield from _reset_steps(job) if job.claim else ()
     if not ready:
         return []
     begun = yield query("begin_workflows", ids=[job.id for job in ready])
@@ -92,13 +100,45 @@ def _begin(ready: list[Locked]) -> Op[list[Locked]]:
     return [job._replace(claim=job.claim + 1) for job in ready]
 
 
-def _keep_finished_steps(jobs: list[Locked]) -> Op[None]:
-    """Record the steps that completed after the workflow stopped, so that a retry does not repeat them."""
-    yield query("reopen_steps", ids=[job.id for job in jobs])
-    done = [step for step in (yield from _running_steps(jobs)) if step.all_ended]
-    runs = yield from _runs(jobs)
-    yield from _record_step_outcomes(done, runs)
-    yield from _save(jobs, runs)
+def _readable(jobs: list[Locked], hint_for: Callable[[Locked], hints.Hint]) -> Op[list[Locked]]:
+    """The workflows that this process can decrypt. Each of the others gets a hint, for another to act on."""
+    keyring = (yield from dialect()).keyring
+    unreadable = [job for job in jobs if not keyring.cipher(job.meta).has_key]
+    yield from hints.leave(*map(hint_for, unreadable), delay=KEY_WAIT)
+    return [job for job in jobs if job not in unreadable]
+
+
+def _next_hint(job: Locked) -> hints.Hint:
+    return ("child_ended", str(job.id)) if job.blocked_on == STEPS else ("lane", job.lane or "")
+
+
+def mark_rerun(workflow_id: int, step: str) -> Op[None]:
+    """Have a workflow that has just been retried run this step again, with all that depend on it."""
+    job = (yield from finalize.lock([workflow_id]))[workflow_id]
+    if step not in (node.name for node in (yield from runs.load_graph(job)).steps):
+        raise InvalidJob(f"workflow {workflow_id} has no step named {step!r}")
+    yield query("set_meta", id=job.id, meta=job_meta.changed(job.meta, rerun_from=step))
+
+
+def _reset_steps(job: Locked) -> Op[None]:
+    """For a retry: keep the steps that completed, even after the workflow stopped, unless undone."""
+    yield query("reopen_steps", ids=[job.id])
+    runs.forget(job)
+    workflow = yield from runs.load(job)
+    done = [step for step in (yield from _running_steps([job])) if step.all_ended]
+    yield from _record_step_outcomes(done, {job.id: workflow.run})
+    yield from runs.save([workflow])
+    run, notes = workflow.run, job_meta.read(job.meta)
+    kept = {name for name, step in run.step_states.items() if step.state in ("completed", "unmet")}
+    stale = run.nodes.keys() - kept | {notes.get("rerun_from", "")}
+    if "undo_job" in notes:
+        stale |= {name for name, node in run.nodes.items() if has_undo(node)}
+    yield query("drop_steps", id=job.id, names=list(run.graph.with_dependents(stale)))
+    yield query("set_meta", id=job.id, meta=job_meta.changed(job.meta, rerun_from=None, undo_job=None))
+
+
+def has_undo(node: graph.Node) -> bool:
+    return bool(node.undo or (node.workflow and any(each.undo for each in node.workflow.all_nodes())))
 
 
 def _advance_once(begun: list[Locked], running: list[Locked]) -> Op[set[int]]:
@@ -107,12 +147,23 @@ def _advance_once(begun: list[Locked], running: list[Locked]) -> Op[set[int]]:
     ended = [step for step in steps if step.all_ended or (step.halts and step.unsuccessful_job)]
     # Unless a whole step has ended, the graph is not loaded. So a fan-out's job costs the same at any width.
     moved = {step.workflow_id for step in ended}
-    if not (jobs := begun + [job for job in running if job.id in moved]):
+    workflows = []
+    for job in begun + [job for job in running if job.id in moved]:
+        workflows.append((yield from runs.load(job)))
+    if not workflows:
         return set()
-    runs = yield from _runs(jobs)
-    yield from _record_step_outcomes(ended, runs)
-    concluded = [_ending(job, conclusion) for job in jobs if (conclusion := runs[job.id].advance())]
-    inner = yield from _save(jobs, runs)
+    yield from _record_step_outcomes(ended, {each.job.id: each.run for each in workflows})
+    concluded, halted = [], []
+    for job, run, *_ in workflows:
+        if conclusion := run.advance():
+            concluded.append(_ending(job, conclusion))
+        elif run.is_halted:
+            halted.append((job.id, [name for name, node in run.nodes.items() if not node.always]))
+    inner = yield from runs.save(workflows)
+    for workflow_id, names in halted:  # it goes on until its `always` steps have run
+        jobs = yield from column("live_jobs_of_steps", id=workflow_id, names=names)
+        if jobs and (yield from controls.cancel(jobs, cascade.REASON)).busy:
+            yield from hints.leave(("child_ended", str(workflow_id)), delay=KEY_WAIT)
     yield from _conclude(concluded)
     return inner | {ending.job.parent_id for ending in concluded if ending.job.parent_id}
 
@@ -122,70 +173,38 @@ def _running_steps(jobs: Collection[Locked]) -> Op[list[_RunningStep]]:
     return [_RunningStep(*row) for row in found]
 
 
-def _graphs(jobs: Collection[Locked]) -> Op[dict[int, Graph]]:
-    found = (yield from rows("arguments_of", ids=[job.id for job in jobs])) if jobs else []
-    return {job_id: graph.load_graph(stored) for job_id, stored in found}
-
-
-def _runs(jobs: Collection[Locked]) -> Op[dict[int, Run]]:
-    graphs = yield from _graphs(jobs)
-    step_states: defaultdict[int, dict[str, StepState]] = defaultdict(dict)
-    for workflow_id, name, *step in (yield query("step_states", ids=list(graphs))):
-        step_states[workflow_id][name] = StepState(*step)
-    return {workflow_id: Run(each, step_states[workflow_id]) for workflow_id, each in graphs.items()}
-
-
-def _record_step_outcomes(steps: list[_RunningStep], runs: dict[int, Run]) -> Op[None]:
+def _record_step_outcomes(steps: list[_RunningStep], by_workflow: dict[int, Run]) -> Op[None]:
     deciding_jobs = [step.unsuccessful_job or step.first_job for step in steps]
     ended = (yield from results.endings_of(deciding_jobs)) if steps else {}
     for step, job_id in zip(steps, deciding_jobs, strict=True):
-        run, ending = runs[step.workflow_id], ended.get(job_id)
+        run, ending, error = by_workflow[step.workflow_id], ended.get(job_id), None
         if ending is None:
-            run.fail(step.name, f"job {job_id} was deleted")
+            error = f"job {job_id} was deleted"
         elif ending.state == "cancelled":
-            run.fail(step.name, f"job {job_id} was cancelled ({ending.reason})")
+            error = f"job {job_id} was cancelled ({ending.reason})"
         elif ending.state == "failed":
-            run.fail(step.name, ending.error or ending.reason)
+            error = ending.error or ending.reason
+        if ending and ending.reason == cascade.REASON and run.is_halted:
+            run.cancel(step.name)
         elif run.nodes[step.name].fan_out:
-            yield from _fan_in(step, run)
+            yield from _fan_in(step, run, error)
+        elif ending is None or error:
+            run.fail(step.name, str(error))
         else:
             run.complete(step.name, ending.result)
 
 
-def _fan_in(step: _RunningStep, run: Run) -> Op[None]:
+def _fan_in(step: _RunningStep, run: Run, error: str | None) -> Op[None]:
+    """If some jobs did not complete, the step fails, but keeps the results with a null for each of those."""
     where = {"id": step.workflow_id, "first": step.first_job, "last": step.last_job}
     [(size,)] = yield query("size_of_results", **where)
-    if size > graph.MAX_CONTEXT_BYTES:
-        run.fail(step.name, graph.TOO_LARGE)
-    elif len(results := (yield from column("results_of_step", **where))) < step.jobs:
-        run.fail(step.name, f"{step.jobs - len(results)} of its jobs were deleted")
-    else:
-        run.complete(step.name, graph.gathered(results))
-
-
-def _save(jobs: list[Locked], runs: dict[int, Run]) -> Op[set[int]]:
-    """Enqueue the steps to be launched and record every change. Gives the inner workflows enqueued."""
-    children = []
-    for job in jobs:
-        for launch in runs[job.id].launches:
-            spec = with_trace(graph.as_child(launch.spec, job.id, job.tenant), trace_of(job.meta))
-            children += [(spec, args) for args in launch.arguments]
-    placed = iter((yield from (yield from dialect()).put(children)) if children else ())
-    steps, inner = [], set()
-    for job in jobs:
-        run = runs[job.id]
-        launched: dict[str, tuple[object, ...]] = {}
-        for node, _, arguments, context in run.launches:
-            ids = [next(placed)[0] for _ in arguments]
-            launched[node.name] = (ids[0], ids[-1], len(ids), node.on_failure == "halt", context)
-            inner |= {ids[0]} if node.workflow else set()
-        no_jobs = (None, None, 0, False, None)
-        steps += [
-            (job.id, name, *run.step_states[name], *launched.get(name, no_jobs)) for name in run.changed
-        ]
-    if steps:
-        yield query("save_steps", steps=steps)
-    return inner
+    if size > 2 * graph.MAX_CONTEXT_BYTES:  # which leaves room for encryption. `Run` checks the exact size
+        return run.fail(step.name, error or graph_runs.TOO_LARGE)
+    found, keyring = (yield query("results_of_step", **where)), (yield from dialect()).keyring
+    result = graph_runs.gathered(keyring.cipher(meta).decrypt_value(each) or "null" for each, meta in found)
+    if len(found) < step.jobs:
+        return run.fail(step.name, error or f"{step.jobs - len(found)} of its jobs were deleted")
+    return run.fail(step.name, error, result) if error else run.complete(step.name, result)
 
 
 def _ending(job: Locked, conclusion: Conclusion) -> Ending:
@@ -195,6 +214,8 @@ def _ending(job: Locked, conclusion: Conclusion) -> Ending:
 
 def _conclude(concluded: list[Ending]) -> Op[None]:
     yield from finalize.end(concluded)
+    for ending in concluded:
+        runs.forget(ending.job)
     stopped = [ending.job.id for ending in concluded if ending.state == "failed"]
     if stopped and not (yield from cascade.cancel_descendants(stopped)):
         yield from hints.leave(*(("cancel_children", str(job_id)) for job_id in stopped))

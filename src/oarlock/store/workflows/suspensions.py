@@ -11,9 +11,9 @@ from collections.abc import Collection
 
 from oarlock.model.errors import JobNotFound
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, column, for_each, query, ring
+from oarlock.store.database.operation import Op, cipher_of, column, for_each, notify, query
 from oarlock.store.flow import lanes
-from oarlock.store.jobs import finalize, results
+from oarlock.store.jobs import finalize
 from oarlock.store.jobs.finalize import Locked
 
 # Values of `blocked_on`. `SIGNAL` is followed by the signal's name.
@@ -23,14 +23,14 @@ SIGNAL = "signal:"
 
 def send_signal(job_id: int, name: str, value: str) -> Op[bool]:
     """Returns False if the job has ended. It does not lock the job, so an open transaction stalls nothing."""
-    found = yield from results.endings_of([job_id])
-    if job_id not in found:
+    if not (found := (yield query("meta_of", ids=[job_id]))):
         raise JobNotFound(job_id)
-    if found[job_id] is not None:
+    [(_, meta, has_ended)] = found
+    if has_ended:
         return False
-    yield query("send_signal", id=job_id, name=name, value=value)
+    yield query("send_signal", id=job_id, name=name, value=(yield from cipher_of(meta)).encrypt_value(value))
     yield from hints.leave(("signalled", str(job_id)))
-    yield from ring("work")
+    yield from notify("work")
     return True
 
 

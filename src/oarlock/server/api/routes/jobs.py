@@ -12,7 +12,7 @@ from litestar.response import Stream
 
 from oarlock.model import checks
 from oarlock.model.errors import InvalidJob
-from oarlock.model.records import FINAL_STATES, WAITING_STATES
+from oarlock.model.records import FINAL_STATES, WAITING_STATES, CheckpointInfo
 from oarlock.server.api import event_streams
 from oarlock.server.api.ids import id_in_path, to_uuid
 from oarlock.server.api.job_config import ConfigRequest, Name, binder
@@ -22,10 +22,12 @@ from oarlock.server.api.requests import ApiRequest, tenants_only
 from oarlock.server.errors import HttpError
 from oarlock.store.jobs.result_waiters import Waiters
 from oarlock.store.jobs.selection import Selection
-from oarlock.store.reports import job_search
+from oarlock.store.reports import job_reads, job_search
 from oarlock.store.reports.job_reads import JobRow
 
 MAX_RESULT_WAIT = 60
+MAX_CHECKPOINTS = 1000
+LONGEST_CHECKPOINT = 10_000
 _UNFINISHED = ("pending", "retrying", "running")
 
 
@@ -61,6 +63,14 @@ class CancelJobs(Bulk):
 
 class JobsCancelled(msgspec.Struct):
     cancelled: int
+
+
+class Checkpoints(msgspec.Struct):
+    checkpoints: list[CheckpointInfo]
+
+
+class RetryJob(msgspec.Struct, forbid_unknown_fields=True):
+    from_step: Name | None = None
 
 
 class Signal(msgspec.Struct, forbid_unknown_fields=True):
@@ -120,7 +130,7 @@ async def list_jobs(
 @get("/jobs/{id:str}")
 async def get_job(request: ApiRequest, id: FromPath[str]) -> Job:
     """Read a job."""
-    return show_job(await _visible_job(request, id))
+    return show_job(await visible_job(request, id))
 
 
 @get("/jobs/{id:str}/result")
@@ -130,12 +140,12 @@ async def wait_for_job(
     wait_secs: Annotated[int, QueryParameter(description=f"Clamped to 0..{MAX_RESULT_WAIT}.")] = 30,
 ) -> Job:
     """Read a job once it has ended, or as it is when the wait is over."""
-    row, service = await _visible_job(request, id), request.service
+    row, service = await visible_job(request, id), request.service
     if row.state in FINAL_STATES:
         return show_job(row)
     with service.database.per_process(Waiters).watching(row.id) as ending:
         await request.wait_for(asyncio.wrap_future(ending), clamp(wait_secs, 0, 0, MAX_RESULT_WAIT))
-    return show_job(await _visible_job(request, id))
+    return show_job(await visible_job(request, id))
 
 
 @get("/jobs/{id:str}/events", media_type=event_streams.MEDIA_TYPE)
@@ -149,7 +159,7 @@ async def stream_job_events(
     """Follow a job as server-sent events, until it ends."""
 
     async def read() -> event_streams.Snapshot:
-        job = show_job(await _visible_job(request, id))
+        job = show_job(await visible_job(request, id))
         version = job.status, job.retry_count, progress and job.progress
         return event_streams.Snapshot(job, version, job.status in FINAL_STATES)
 
@@ -159,9 +169,27 @@ async def stream_job_events(
 @post("/jobs/{id:str}/cancel", status_code=204)
 async def cancel_job(request: ApiRequest, id: FromPath[str]) -> None:
     """Cancel a job, even a running one."""
-    row, service = await _visible_job(request, id), request.service
+    row, service = await visible_job(request, id), request.service
     if row.cancelling or not await service.call(service.app.jobs.cancel, ids=[row.id]):
         raise HttpError(409, "the job has already ended")
+
+
+@get("/jobs/{id:str}/checkpoints")
+async def list_checkpoints(request: ApiRequest, id: FromPath[str]) -> Checkpoints:
+    """What a durable task has saved, in the order in which it was saved."""
+    row = await visible_job(request, id)
+    return Checkpoints(
+        await request.service.run(job_reads.checkpoints(row.id, MAX_CHECKPOINTS, LONGEST_CHECKPOINT))
+    )
+
+
+@post("/jobs/{id:str}/retry", status_code=204)
+async def retry_job(request: ApiRequest, id: FromPath[str], data: JSONBody[RetryJob | None] = None) -> None:
+    """Run a failed or cancelled job again, from the start of its task or from a step."""
+    row, service = await visible_job(request, id), request.service
+    async with service.waiting_jobs.reserve(row.tenant, 1):
+        if not await service.call(service.app.jobs.handle(row.id).retry, from_step=data and data.from_step):
+            raise HttpError(409, "the job cannot be retried as it is now")
 
 
 @post("/jobs/cancel", status_code=200)
@@ -179,12 +207,12 @@ async def cancel_jobs(request: ApiRequest, data: JSONBody[CancelJobs | None] = N
 @post("/jobs/{id:str}/signal", status_code=204)
 async def signal_job(request: ApiRequest, id: FromPath[str], data: JSONBody[Signal]) -> None:
     """Send a value to a durable task's wait_for, now or when it gets there."""
-    row, service = await _visible_job(request, id), request.service
+    row, service = await visible_job(request, id), request.service
     if not await service.call(service.app.signal, row.id, data.name, data.value):
         raise HttpError(409, "the job has already ended")
 
 
-async def _visible_job(request: ApiRequest, text: str) -> JobRow:
+async def visible_job(request: ApiRequest, text: str) -> JobRow:
     for row in await request.service.run(job_search.rows_by_id([id_in_path(text)])):
         request.check_owner(row.tenant, "job")
         return row
@@ -212,6 +240,8 @@ router = Router(
         stream_job_events,
         cancel_job,
         cancel_jobs,
+        list_checkpoints,
+        retry_job,
         signal_job,
     ],
 )

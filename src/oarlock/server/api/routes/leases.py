@@ -145,11 +145,11 @@ async def heartbeat_job(request: ApiRequest, id: FromPath[str], data: JSONBody[H
             if progress is not None:
                 await service.run(save_progress(_claim(job_id, number), progress))
             return HeartbeatAnswer("running")
-    if (standing := (await service.run(remote_leases.standings([job_id]))).get(job_id)) is None:
+    if (job := (await service.run(remote_leases.statuses([job_id]))).get(job_id)) is None:
         raise HttpError(404, "no such job")
-    if standing.state == "running":
+    if job.state == "running":
         raise HttpError(409, _STALE)
-    return HeartbeatAnswer(status_of(standing.state, standing.attempts))
+    return HeartbeatAnswer(status_of(job.state, job.attempts))
 
 
 @post("/jobs/{id:str}/complete", status_code=204)
@@ -217,10 +217,10 @@ def _report(request: ApiRequest, tokens: LeaseTokens, given: Settlement) -> Repo
 
 
 def _answer(job_id: str, receipt: Receipt) -> Settled:
-    if (standing := receipt.standing) is None:
+    if (job := receipt.job) is None:
         return Settled(job_id, 404, error="no such job")
-    status = status_of(standing.state, standing.attempts)
-    if receipt.applied or standing.state in FINAL_STATES:
+    status = status_of(job.state, job.attempts)
+    if receipt.applied or job.state in FINAL_STATES:
         return Settled(job_id, 204, status)
     return Settled(job_id, 409, status, _STALE)
 

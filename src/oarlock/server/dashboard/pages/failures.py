@@ -1,11 +1,11 @@
 """Failed and retrying jobs by task and exception, and what waits in dead-letter queues."""
 
+from oarlock.model.checks import MAX_ID
 from oarlock.model.records import moment
 from oarlock.server.dashboard import job_lists
 from oarlock.server.dashboard.http import Response
 from oarlock.server.dashboard.job_lists import group_failures
 from oarlock.server.dashboard.request_context import RequestContext, Routes
-from oarlock.store.jobs.selection import MAX_ID
 
 MAX_GROUPS = 50
 # The page makes three searches.

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from oarlock.model import redaction
 from oarlock.model.records import moment
 from oarlock.server.dashboard import job_lists, wait_reasons
 from oarlock.server.dashboard.http import Response
 from oarlock.server.dashboard.request_context import RequestContext, Routes
-from oarlock.store.reports import job_reads, job_search, secret_arguments, worker_reads
+from oarlock.store.reports import job_search, secret_arguments, worker_reads
 
 MAX_ERRORS = 100
 MAX_STEPS = 200
 MAX_CHILDREN = 20
+LONGEST_VALUE = 10_000
 
 routes = Routes()
 
@@ -25,9 +25,9 @@ def show_job(context: RequestContext, job_id: int) -> Response:
         and job_lists.is_workflow(context, stored)
     ):
         return context.redirect(f"/workflows/{job_id}")
-    steps = context.run(job_reads.saved_steps(job_id, MAX_STEPS + 1))
-    marks = context.run(secret_arguments.stored())
-    job, scrub = redaction.hide(stored, marks), redaction.scrubber_of(stored, marks).within
+    steps = context.run(secret_arguments.hidden_checkpoints(stored, MAX_STEPS + 1, LONGEST_VALUE))
+    [job] = context.run(secret_arguments.hidden([stored]))
+    scrub = context.run(secret_arguments.secrets_of(stored)).scrubber.within
     children = context.run(
         job_search.find(job_search.Search(parent=job_id, tenant=context.viewer.tenant), MAX_CHILDREN)
     )
@@ -38,7 +38,7 @@ def show_job(context: RequestContext, job_id: int) -> Response:
         reasons=wait_reasons.explain(context, stored),
         share=_share_done(job.progress),
         is_remote=job.worker_id is not None and context.run(worker_reads.is_remote(job.worker_id)),
-        steps=[step._replace(value=scrub(step.value)) for step in steps],
+        steps=steps,
         children=job_lists.rows(context, children.ids),
         has_more_children=children.before is not None,
         most_errors=MAX_ERRORS,

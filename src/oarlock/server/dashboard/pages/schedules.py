@@ -3,8 +3,9 @@
 from datetime import datetime
 from typing import Any
 
-from oarlock.model import codec, recurrence, redaction
+from oarlock.model import codec, recurrence
 from oarlock.model.errors import InvalidJob
+from oarlock.model.secrets import redaction
 from oarlock.server.dashboard import job_lists
 from oarlock.server.dashboard.http import Response
 from oarlock.server.dashboard.pages.enqueue import call_in_form, known_tasks

@@ -3,12 +3,12 @@
 from collections import Counter
 from typing import NamedTuple, cast
 
+from oarlock.model.checks import MAX_ID
 from oarlock.model.records import JobInfo
 from oarlock.server.dashboard import job_lists, workflow_layout
 from oarlock.server.dashboard.http import Response
 from oarlock.server.dashboard.request_context import RequestContext, Routes
 from oarlock.server.errors import HttpError
-from oarlock.store.jobs.selection import MAX_ID
 from oarlock.store.reports import job_search, secret_arguments, workflow_reads
 from oarlock.store.reports.workflow_reads import status_of
 

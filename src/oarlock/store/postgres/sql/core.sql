@@ -20,14 +20,14 @@ select exists (
     where n.nspname = '{schema}' and c.relname = 'migration'
 )
 
--- name: ring
+-- name: notify
 select cast({ring}(cast(:topic as text)) as text)
 
 -- name: put
 -- writes
 select id, created from {put}(
     json_populate_record(cast(null as {spec}), cast(cast(:spec as text) as json)),
-    cast(:args as text), cast(:ring as boolean)
+    cast(:args as text), cast(:notify as boolean)
 )
 
 -- name: put_simple
@@ -41,15 +41,15 @@ select
     coalesce(cast(:timeout as double precision), q.timeout), q.retention, coalesce(cast(:retry as text), q.retry),
     nullif(q.dead_letter, ''), cast(:meta as text)
 from (select cast(:queue as text) as queue) given left join {queue} q on q.name = given.queue
-returning id, case when cast(:ring as boolean) then {ring}('work') end
+returning id, case when cast(:notify as boolean) then {ring}('work') end
 
 -- name: put_many
 -- writes
-select {put_many}(cast(:specs as text), cast(:picks as text), cast(:args as text), cast(:ring as boolean))
+select {put_many}(cast(:specs as text), cast(:picks as text), cast(:args as text), cast(:notify as boolean))
 
 -- name: put_appending
 -- writes
-select {put_appending}(cast(:specs as text), cast(:picks as text), cast(:args as text), cast(:ring as boolean))
+select {put_appending}(cast(:specs as text), cast(:picks as text), cast(:args as text), cast(:notify as boolean))
 
 -- name: find_work
 select * from {find_work}(cast(:since as double precision), cast(cast(:scope as text) as json))
@@ -65,7 +65,7 @@ select * from {claim_plain}(
 select {archive}(
     cast(cast(:ids as text) as bigint[]), cast(cast(:claims as text) as jsonb),
     cast(cast(:bodies as text) as jsonb), cast(:state as text),
-    cast(:reason as text), cast(:completing as boolean), cast(:ring as boolean)
+    cast(:reason as text), cast(:completing as boolean), cast(:notify as boolean)
 )
 
 -- name: hold_lease

@@ -8,7 +8,7 @@ select * from {claim_from_lanes}(cast(:request as text), cast(:streams as text),
 
 -- name: wake_limits
 -- writes
-select {wake_limits}(cast(:since as double precision), cast(:count as integer), cast(:ring as boolean))
+select {wake_limits}(cast(:since as double precision), cast(:count as integer), cast(:notify as boolean))
 
 -- name: lock_limit
 -- writes

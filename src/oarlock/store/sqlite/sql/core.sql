@@ -115,3 +115,6 @@ from json_each(:bodies) body cross join {job} j on j.id = cast(body.key as integ
 
 -- name: delete_live
 delete from {job} where id in bigint[:ids]
+
+-- name: steps_by_state
+{workflow_step} s indexed by {workflow_step_running}

@@ -15,7 +15,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from oarlock.model import codec, fidelity
+from oarlock.model import codec
+from oarlock.model.conversion import fidelity
 
 UNDECODABLE = (msgspec.DecodeError, RecursionError)
 

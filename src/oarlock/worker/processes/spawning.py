@@ -21,7 +21,7 @@ from oarlock.client.client import Client
 from oarlock.model.claims import Failure
 from oarlock.telemetry import logs
 from oarlock.telemetry.logs import LogFormat, configure_logging
-from oarlock.worker import subprocesses
+from oarlock.worker.processes import subprocesses
 
 _PR_SET_PDEATHSIG = 1
 

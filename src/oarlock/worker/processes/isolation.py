@@ -15,8 +15,8 @@ from oarlock.model.claims import MAX_TRACEBACK, Outcome
 from oarlock.tasks.running_job import RunningJob
 from oarlock.tasks.task import importable_name
 from oarlock.telemetry.failures import describe, storable
-from oarlock.worker import exiting, isolated, spawning, subprocesses
 from oarlock.worker.allowance import Allowance
+from oarlock.worker.processes import exiting, isolated, spawning, subprocesses
 from oarlock.worker.settings import WorkerSettings
 
 # Starting a process is slow, so one is kept for this long after its last attempt.

@@ -3,16 +3,21 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 from uuid import UUID
 
 import msgspec
 
 from oarlock.model import codec
-from oarlock.model.graphs import WORKFLOW_TASK, load_graph
+from oarlock.model.call import Call
+from oarlock.model.graphs import JOB_SET_TASK, WORKFLOW_TASK, load_graph
 from oarlock.model.records import JobInfo
+
+T = TypeVar("T")
 
 HIDDEN = "[secret]"
 # A shorter secret occurs in most texts by chance, and hiding those matches would reveal it.
@@ -28,12 +33,11 @@ _DECODED_TYPES = (bytes, bytearray, memoryview, datetime, date, time, timedelta,
 Marks = Mapping[str, Collection[str]]
 
 
-def hide(job: JobInfo, marks: Marks) -> JobInfo:
-    """The job with its secret arguments hidden, there and wherever else it repeats them."""
-    args, found = _split(job.task, job.args, job.meta, marks)
-    if not found:
+def hide(job: JobInfo, marks: Marks, secrets: "Secrets") -> JobInfo:
+    """The job with its secrets hidden, where they are declared and wherever else it repeats them."""
+    if not (secrets.names or secrets.values):
         return job
-    scrub = Scrubber(found).within
+    scrub, args = secrets.scrubber.within, _split(job.task, job.args, job.meta, marks)[0]
     # Job lists show `key` and `last_error`, so scrub them before the budget can run out.
     key, last_error = scrub(job.key), scrub(job.last_error)
     if job.task == WORKFLOW_TASK and isinstance(args, dict):  # it keeps its shape, which pages rely on
@@ -47,18 +51,33 @@ def hide(job: JobInfo, marks: Marks) -> JobInfo:
         msgspec.structs.replace(error, message=scrub(error.message), traceback=scrub(error.traceback))
         for error in job.errors
     ]
-    echoes = {name: scrub(getattr(job, name)) for name in ("progress", "result")}
+    echoes = {name: secrets.shown(getattr(job, name), name) for name in ("progress", "result")}
     return msgspec.structs.replace(job, key=key, last_error=last_error, args=args, errors=errors, **echoes)
+
+
+class Secrets:
+    """The secrets of one job: the names that it declares, and the values that are known to be secret."""
+
+    def __init__(self, job: JobInfo, marks: Marks) -> None:
+        self.names = _names(job.task, job.meta, marks)
+        self.values = _split(job.task, job.args, job.meta, marks)[1]
+        self.learn(job.result, "result")
+
+    def learn(self, value: Any, *place: str) -> None:
+        """Take note of the secrets in a value at a place such as ("steps", NAME). Call it before `shown`."""
+        _hide_paths(value, place, self.names, self.values)
+
+    @cached_property
+    def scrubber(self) -> "Scrubber":
+        return Scrubber(self.values)
+
+    def shown(self, value: Any, *place: str) -> Any:
+        return self.scrubber.within(_hide_paths(value, place, self.names, []))
 
 
 def hide_arguments(task: str, args: Any, marks: Marks, meta: Mapping[str, Any] | None = None) -> Any:
     """Hide the secrets in arguments that belong to no job yet, such as a schedule's."""
     return _split(task, args, meta, marks)[0]
-
-
-def scrubber_of(job: JobInfo, marks: Marks) -> "Scrubber":
-    """A Scrubber for other text that may repeat the job's secrets."""
-    return Scrubber(_split(job.task, job.args, job.meta, marks)[1])
 
 
 def names_of(meta: str | None, declared: Iterable[str]) -> set[str]:
@@ -73,11 +92,13 @@ def values_of(args: str, names: Collection[str]) -> list[Any]:
 
 def decoded_values_of(arguments: Mapping[str, Any], names: Collection[str]) -> Any:
     """The secrets in arguments as a task receives them."""
-    return msgspec.to_builtins(
-        [value for name, value in arguments.items() if name in names],
+    roots = {root_of(name) for name in names}
+    plain = msgspec.to_builtins(
+        {name: value for name, value in arguments.items() if name in roots or name in names},
         builtin_types=_DECODED_TYPES,
         enc_hook=lambda value: value.model_dump() if hasattr(value, "model_dump") else str(value),
     )
+    return _hide_arguments(plain, names)[1]
 
 
 class Scrubber:
@@ -164,6 +185,16 @@ def _names(task: str, meta: Any, marks: Marks) -> set[str]:
 
 def _split(task: str, args: Any, meta: Any, marks: Marks) -> tuple[Any, list[Any]]:
     """The arguments without their secrets, and the secrets."""
+    if task == JOB_SET_TASK and isinstance(args, dict):
+        shown, secrets = dict(args), []
+        for name, call in args.items():
+            if isinstance(call, dict) and isinstance(spec := call.get("spec"), dict):
+                hidden, more = _split(
+                    str(spec.get("task")), call.get("args"), codec.peek(spec.get("meta")), marks
+                )
+                shown[name] = call | {"args": hidden}
+                secrets += more
+        return shown, secrets
     if task != WORKFLOW_TASK:
         return _hide_arguments(args, _names(task, meta, marks))
     found: list[Any] = []
@@ -177,8 +208,30 @@ def _split(task: str, args: Any, meta: Any, marks: Marks) -> tuple[Any, list[Any
 def _hide_arguments(args: Any, names: Collection[str]) -> tuple[Any, list[Any]]:
     if not isinstance(args, dict):  # unparsable text: a secret could be anywhere in it
         return (HIDDEN, [args]) if names else (args, [])
-    found = [value for name, value in args.items() if name in names]
-    return {name: HIDDEN if name in names else value for name, value in args.items()}, found
+    found: list[Any] = []
+    return _hide_paths(args, (), names, found), found
+
+
+def _hide_paths(value: Any, path: tuple[str, ...], names: Collection[str], found: list[Any]) -> Any:
+    """Hide each field whose dotted path ends in one of `names`, and add it to `found`. Lists add no part."""
+    if not names or value is None:
+        return value
+    if any((tail := ".".join(path[start:])) in names or f"*.{tail}" in names for start in range(len(path))):
+        found.append(value)
+        return HIDDEN
+    if isinstance(value, dict) and len(path) < codec.MAX_DEPTH:
+        return {name: _hide_paths(item, (*path, str(name)), names, found) for name, item in value.items()}
+    return (
+        [_hide_paths(item, path, names, found) for item in value]
+        if isinstance(value, list | tuple)
+        else value
+    )
+
+
+def root_of(name: str) -> str | None:
+    """The parameter that a secret's name begins with, or None for a result, a step or any field."""
+    root = name.partition(".")[0]
+    return None if root in ("result", "steps", "progress", "stream", "*") else root
 
 
 def _hide_in_graph(graph: dict[str, Any], marks: Marks, found: list[Any]) -> dict[str, Any]:
@@ -189,9 +242,52 @@ def _hide_in_graph(graph: dict[str, Any], marks: Marks, found: list[Any]) -> dic
         if "args" in step:
             step["args"], secrets = _hide_arguments(step["args"], names)
             found += secrets
-        if (fan_out := step.get("fan_out")) and fan_out["item"] in names and fan_out.get("items"):
+        if (
+            (fan_out := step.get("fan_out"))
+            and any(root_of(name) == fan_out["item"] for name in names)
+            and fan_out.get("items")
+        ):
             found.append(fan_out["items"])
             step["fan_out"] = fan_out | {"items": [HIDDEN] * len(fan_out["items"])}
+        if undo := step.get("undo"):
+            undo_args, secrets = _split(
+                undo["spec"]["task"], undo.get("args", {}), codec.peek(undo["spec"].get("meta")), marks
+            )
+            step["undo"] = undo | {"args": undo_args}
+            found += secrets
         if step.get("workflow"):
             step["workflow"] = _hide_in_graph(step["workflow"], marks, found)
     return graph | {"steps": steps}
+
+
+def values_in(value: Any, names: Collection[str], *place: str) -> list[Any]:
+    """The secrets in a JSON value at a place such as ("steps", NAME)."""
+    found: list[Any] = []
+    _hide_paths(value, place, names, found)
+    return found
+
+
+def passing_on(calls: list[Call[T]], secrets: list[Any]) -> list[Call[T]]:
+    """The calls, with each argument that holds one of a running job's secrets marked as secret too."""
+    if not secrets:
+        return calls
+    scrubber = Scrubber(secrets)
+    marked: list[Call[T]] = []
+    for call in calls:
+        args, spec = codec.peek(call._args), call._spec
+        if spec.task != WORKFLOW_TASK and (
+            names := {name for name in args if scrubber.within(args[name]) != args[name]}
+        ):
+            spec = spec.with_meta(secret=sorted(names_of(spec.meta, names)))
+        marked.append(Call(spec, call._args, call._load_result))
+    return marked
+
+
+def names_by_step(graph: Any, marks: Marks) -> dict[str, set[str]]:
+    """The secret names of each step of a workflow that has any."""
+    with suppress(msgspec.DecodeError, RecursionError):  # SQL can give any job a workflow's task
+        steps = load_graph(msgspec.json.encode(graph)).steps
+        return {
+            n.name: found for n in steps if (found := _names(n.spec.task, codec.peek(n.spec.meta), marks))
+        }
+    return {}

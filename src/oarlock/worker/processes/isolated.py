@@ -22,10 +22,11 @@ from oarlock.tasks.registry import Registry
 from oarlock.tasks.running_job import RunningJob
 from oarlock.tasks.task import Binding, Task
 from oarlock.telemetry.failures import describe
-from oarlock.worker import attempt, exiting, spawning
+from oarlock.worker import attempt
 from oarlock.worker.lifespan import lifespan
 from oarlock.worker.loading import load_app
-from oarlock.worker.spawning import ParentState
+from oarlock.worker.processes import exiting, spawning
+from oarlock.worker.processes.spawning import ParentState
 
 # Raises CancelledError in the task. Few programs use this signal, and `faulthandler` can handle it.
 INTERRUPT = signal.SIGXCPU

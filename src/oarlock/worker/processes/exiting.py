@@ -12,7 +12,7 @@ from collections.abc import Awaitable
 from typing import Any, NoReturn, TypeVar
 
 from oarlock.background import start_thread
-from oarlock.worker import subprocesses
+from oarlock.worker.processes import subprocesses
 
 T = TypeVar("T")
 

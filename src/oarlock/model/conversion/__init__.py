@@ -1,0 +1,1 @@
+"""Turning annotated values into JSON and back, without loss."""

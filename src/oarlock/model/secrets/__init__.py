@@ -1,0 +1,1 @@
+"""Keeping values from being read: encryption at rest, and redaction on display."""
