@@ -6,7 +6,7 @@ from oarlock.model.records import moment
 from oarlock.server.dashboard import job_lists, wait_reasons
 from oarlock.server.dashboard.http import Response
 from oarlock.server.dashboard.request_context import RequestContext, Routes
-from oarlock.store.reports import job_search, secret_arguments, worker_reads
+from oarlock.store.reports import job_reads, job_search, secret_arguments, worker_reads
 
 MAX_ERRORS = 100
 MAX_STEPS = 200
@@ -44,6 +44,7 @@ def show_job(context: RequestContext, job_id: int) -> Response:
         most_errors=MAX_ERRORS,
         most_steps=MAX_STEPS,
         moment=moment,
+        too_long=job_reads.TOO_LONG,
     )
 
 
