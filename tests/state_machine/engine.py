@@ -50,6 +50,9 @@ class Engine:
         probes = [f"select '{table}' where exists (select 1 from {{{table}}})" for table in self._tables]
         return {name for (name,) in sql(self.app, " union all ".join(probes))}
 
+    def rows(self, table):
+        return sql(self.app, f"select * from {{{table}}} limit 10")
+
     def set_clock(self, now):
         sql(self.app, "update {test_clock} set now = :now", now=now)
 

@@ -355,4 +355,5 @@ class Machine(Pair):
             assert not worker.claimer.claim(worker.lease_id, 300)
             if (in_use := self.engine.tables_in_use()) == {"lease"}:
                 return
-        raise AssertionError(f"rows outlive their jobs in {in_use}")
+        left = {table: self.engine.rows(table) for table in in_use - {"lease"}}
+        raise AssertionError(f"rows outlive their jobs: {left}")

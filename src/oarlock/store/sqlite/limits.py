@@ -158,4 +158,6 @@ def _open_lanes(rooms: list[tuple[int, Limiter]], moment: float) -> Op[dict[hint
         yield query("open_lanes", rowids=opened, now=moment)
     if lines:
         yield from lanes.announce([head for _, head, *_ in (yield from json_rows("line_heads", ids=lines))])
+        # With no job left in a line, nothing else would come back for the empty lanes that it has closed.
+        delays |= {("limit", line): RECHECK_DELAY for (line,) in (yield query("empty_lines", ids=lines))}
     return delays

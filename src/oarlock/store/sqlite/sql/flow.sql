@@ -81,6 +81,9 @@ where j.id = (
 select json_group_array(json_array(given.value, j.id, lane, run_at, flow)) from json_each(:ids) given cross join {job} j
 where j.id = (select min(job_id) from {line} where limit_id = given.value) and state = 'ready'
 
+-- name: empty_lines
+select value from json_each(:ids) where not exists (select 1 from {line} where limit_id = value)
+
 -- name: drop_lanes
 delete from {lane} where id in text[:ids]
 
