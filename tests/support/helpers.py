@@ -3,13 +3,14 @@
 import asyncio
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 import psutil
 import psycopg
 
 from oarlock.store.database.operation import now, rows
+from tests.support import citus
 
 
 def eventually(condition, timeout=30):
@@ -37,13 +38,24 @@ def sql(app, statement, **parameters):
 
 @contextmanager
 def new_database(server_url, template="template1"):
+    """If the server coordinates a Citus cluster, so does the new database, with the same workers."""
     name = f"test_{uuid.uuid4().hex}"
-    with psycopg.connect(server_url, autocommit=True) as admin:
+    url = urlsplit(server_url)._replace(path=f"/{name}").geturl()
+    with ExitStack() as stack:
+        admin = stack.enter_context(psycopg.connect(server_url, autocommit=True))
+        workers = citus.workers(admin)
+        nodes = [admin, *(stack.enter_context(citus.connect(server_url, each)) for each in workers)]
         # From 15 on, the default is to log every page, which is slower than copying the files.
         strategy = "strategy file_copy" if admin.info.server_version >= 150000 else ""
-        admin.execute(f"create database {name} template {template} {strategy}")
-        yield urlsplit(server_url)._replace(path=f"/{name}").geturl()
-        admin.execute(f"drop database {name} with (force)")
+        for node in nodes:
+            if workers:
+                citus.release(node, template)
+            node.execute(f"create database {name} template {template} {strategy}")
+        if workers:
+            citus.join(url, workers)
+        yield url
+        for node in nodes:
+            node.execute(f"drop database {name} with (force)")
 
 
 def advance_clock(app, seconds):

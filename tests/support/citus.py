@@ -1,0 +1,35 @@
+"""Test databases on a Citus cluster, where each database has its own extension and its own list of workers."""
+
+import psycopg
+
+WORKERS = "select nodename, nodeport from pg_dist_node where groupid > 0 and noderole = 'primary'"
+
+
+def workers(connection):
+    """The host and port of each. Plain PostgreSQL has none."""
+    [(is_citus,)] = connection.execute("select to_regclass('pg_dist_node') is not null")
+    return connection.execute(WORKERS).fetchall() if is_citus else []
+
+
+def connect(url, worker):
+    host, port = worker
+    return psycopg.connect(url, host=host, port=port, autocommit=True)
+
+
+def release(node, template):
+    """Citus keeps a daemon in every database that has been used, and a database in use cannot be copied."""
+    node.execute("select pg_terminate_backend(pid) from pg_stat_activity where datname = %s", [template])
+
+
+def join(url, wanted):
+    """Make a cluster of the database, which is on every node, unless its template was one already."""
+    with psycopg.connect(url, autocommit=True) as coordinator:
+        if workers(coordinator):
+            return
+        coordinator.execute("create extension if not exists citus")
+        address = [coordinator.info.host, coordinator.info.port]
+        coordinator.execute("select citus_set_coordinator_host(%s, %s)", address)
+        for worker in wanted:
+            with connect(url, worker) as connection:
+                connection.execute("create extension if not exists citus")
+            coordinator.execute("select citus_add_node(%s, %s)", worker)
