@@ -1,4 +1,4 @@
-"""Test databases on a Citus cluster, where each database has its own extension and its own list of workers."""
+"""Test databases on a Citus cluster, where each database has its own extension and list of workers."""
 
 import psycopg
 
