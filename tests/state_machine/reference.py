@@ -81,6 +81,7 @@ class Model:
         self._throttled = {}
         self._starts = defaultdict(list)
         self._stopped_parents = set()
+        self._copies = {}
 
     def where(self, test):
         return sorted(filter(test, self.jobs.values()), key=lambda job: job.id)
@@ -273,7 +274,8 @@ class Model:
             self._stopped_parents.add(job.id)
         if state == "failed" and (queue := job.request.get("dead_letter")):
             copy = {name: getattr(job, name) for name in ("task", "args", "tenant", "priority")}
-            self._add(self._identify((job.id, "copy")), copy | {"queue": queue, "labels": ["copy"]})
+            self._copies[job.id] = self._identify((job.id, "copy"))
+            self._add(self._copies[job.id], copy | {"queue": queue, "labels": ["copy"]})
         if state != "failed" and job.retention == 0 and not job.parent:
             del self.jobs[job.id]
 
@@ -298,6 +300,7 @@ class Model:
             underway, waiting = self._holders(job.tenant, job.key)
             if waiting:
                 continue
+            self._withdraw_copy(job)
             job.is_successor = bool(underway)
             job.state, job.reason, job.run_at, job.progress = "waiting", None, self.now, None
             job.attempts = job.crashes = job.lone_crashes = 0
@@ -308,6 +311,12 @@ class Model:
         request = {name: value for name, value in job.request.items() if name not in dropped}
         self._add(self._identify((job.id, "replay")), request | {"args": job.args, "priority": job.priority})
         job.replayed = True
+        self._withdraw_copy(job)
+
+    def _withdraw_copy(self, job):
+        copy = self.jobs.get(self._copies.pop(job.id, None))
+        if copy and copy.state == "waiting":
+            self._end(copy, "cancelled", "superseded")
 
     def catch_up(self):
         """Do what follows from earlier changes, as any worker soon would."""

@@ -1,5 +1,9 @@
 """`oarlock jobs`."""
 
+import getpass
+import os
+import sys
+from contextlib import AbstractContextManager
 from typing import Annotated, Any
 
 import msgspec
@@ -21,8 +25,10 @@ from oarlock.cli.common import (
 )
 from oarlock.cli.enqueue import parse_arguments
 from oarlock.cli.job_options import with_shared_flags
+from oarlock.client import bulk
 from oarlock.model.errors import InvalidJob, OarlockError
 from oarlock.model.records import JobInfo
+from oarlock.store.access.audit import Actor
 from oarlock.store.reports import retry_obstacles, secret_arguments
 from oarlock.telemetry.logs import printable
 
@@ -129,20 +135,35 @@ def show(job_id: int, database: DatabaseOption = None, as_json: JsonOption = Fal
         print(printable(error.traceback or f"{error.type}: {error.message}", keep="\n").rstrip())
 
 
+def _as_this_user() -> AbstractContextManager[None]:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = f"user {os.getuid()}"
+    return bulk.acting_as(Actor(f"{printable(user)} (command line)"))
+
+
 def _apply(
     action: str, done: str, database: str | None, as_json: bool, filters: Filters, ids: Ids, **options: Any
 ) -> None:
     if not ids and all(value is None for value in filters.values()):
         raise InvalidJob("give job ids, or a filter such as --state failed")
     app, dry_run = App(database), options["dry_run"]
-    count = getattr(app.jobs, action)(**filters, ids=ids or None, **options)
+    with _as_this_user():
+        count = getattr(app.jobs, action)(**filters, ids=ids or None, **options)
+    obstacles = {}
+    if action == "retry":
+        # Replayed jobs have been dealt with, so they are mentioned only if they were asked for by id.
+        obstacles = app.jobs.retry_obstacles(**filters | ({"ids": ids} if ids else {"replayed": False}))
     if ids and not count:
         job = app.job(ids[0])
         replay = f" with job {job.replay_id} as its replay" if job.replay_id else ""
-        why = action == "retry" and not replay and app._database.run(retry_obstacles.of_job(job))
+        why = not replay and obstacles.get(job.id)
         raise OarlockError(
             f"job {job.id} is {job.state}{replay}, and was not {done}" + (f": {why}" if why else "")
         )
+    if obstacles:
+        print(f"Not retried: {retry_obstacles.summary(obstacles)}.", file=sys.stderr)
     if as_json:
         print_json({"matched" if dry_run else done: count})
     else:
@@ -216,8 +237,11 @@ def retry(
         return _apply("retry", "retried", database, as_json, filters, ids, dry_run=dry_run)
     if not ids or len(ids) > 1 or dry_run:
         raise InvalidJob("--from-step takes the id of one job, and no --dry-run")
-    if not App(database).jobs.handle(ids[0]).retry(from_step=from_step):
-        raise OarlockError(f"job {ids[0]} was not retried: see `oarlock jobs show {ids[0]}`")
+    app = App(database)
+    with _as_this_user():
+        if not app.jobs.handle(ids[0]).retry(from_step=from_step):
+            why = app.jobs.retry_obstacles(ids=ids).get(ids[0]) or f"it is {app.job(ids[0]).state}"
+            raise OarlockError(f"job {ids[0]} was not retried: {why}")
     return print_json({"retried": 1}) if as_json else print("1 job retried.")
 
 

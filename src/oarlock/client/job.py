@@ -80,7 +80,8 @@ class Job(Generic[R]):
         return await asyncio.to_thread(self.cancel)
 
     def retry(self, *, from_step: str | None = None) -> bool:
-        """Run a failed or cancelled job again, or a scheduled one now. False in any other state.
+        """Run a failed or cancelled job again, or a scheduled one now. False in any other state, or if
+        `app.jobs.retry_obstacles` has a reason for it.
 
         With `from_step`, that step and those after it run again, even if they had been saved.
         """

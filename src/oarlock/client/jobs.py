@@ -18,7 +18,7 @@ from oarlock.model.records import FINAL_STATES, WAITING_STATES, JobFilter, JobIn
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import controls, dead_letters
 from oarlock.store.jobs.selection import Selection
-from oarlock.store.reports import job_reads, job_search, worker_reads
+from oarlock.store.reports import job_reads, job_search, retry_obstacles, worker_reads
 
 MAX_LISTED = 10_000
 
@@ -70,10 +70,21 @@ class Jobs(Manager):
     async def aretry(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
         return await asyncio.to_thread(self.retry, dry_run=dry_run, **filters)
 
+    def retry_obstacles(self, **filters: Unpack[JobFilter]) -> dict[int, str]:
+        """Why `retry` with these filters leaves jobs as they are, by id, among the oldest 10,000."""
+        return self._database.run(retry_obstacles.among(bulk.to_retry(filters), MAX_LISTED))
+
+    async def aretry_obstacles(self, **filters: Unpack[JobFilter]) -> dict[int, str]:
+        return await self._database.arun(retry_obstacles.among(bulk.to_retry(filters), MAX_LISTED))
+
     def delete(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
         """Delete jobs and their records. Running jobs are left alone."""
         return bulk.apply(
-            self._database, controls.delete, bulk.select(filters, [*WAITING_STATES, *FINAL_STATES]), dry_run
+            self._database,
+            controls.delete,
+            bulk.select(filters, [*WAITING_STATES, *FINAL_STATES]),
+            "deleted",
+            dry_run,
         )
 
     async def adelete(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
@@ -106,7 +117,7 @@ class Jobs(Manager):
             delay=given.get("delay"),
             run_at=given.get("run_at"),
         )
-        return bulk.apply(self._database, change, selection, dry_run)
+        return bulk.apply(self._database, change, selection, "edited", dry_run)
 
     async def aupdate(
         self,
@@ -127,7 +138,7 @@ class Jobs(Manager):
         selection = bulk.select(filters, ["failed"])
         selection.add("replayed", False)
         return bulk.apply(
-            self._database, partial(dead_letters.replay, to=_destination(to)), selection, dry_run
+            self._database, partial(dead_letters.replay, to=_destination(to)), selection, "replayed", dry_run
         )
 
     async def areplay(
@@ -141,9 +152,11 @@ class Jobs(Manager):
         selection.conditions.append("{@is_dead_letter_copy}")
         if dry_run:
             return bulk.in_batches(
-                self._database, partial(dead_letters.preview_redrive, selection), selection
+                self._database, partial(dead_letters.preview_redrive, selection), selection, None
             )
-        return bulk.apply(self._database, partial(dead_letters.redrive, to=to), selection, dry_run=False)
+        return bulk.apply(
+            self._database, partial(dead_letters.redrive, to=to), selection, "redriven", dry_run=False
+        )
 
     async def aredrive(
         self, *, to: str | None = None, dry_run: bool = False, **filters: Unpack[JobFilter]
@@ -159,7 +172,7 @@ class Jobs(Manager):
         for worker in self._database.run(worker_reads.workers()):
             if worker.alive and task in worker.tasks:
                 raise InvalidJob(f"{task} is not unknown: worker {worker.id} on {worker.host} declares it")
-        return bulk.apply(self._database, dead_letters.fail_unknown, selection, dry_run)
+        return bulk.apply(self._database, dead_letters.fail_unknown, selection, "failed", dry_run)
 
     async def afail_unknown(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
         return await asyncio.to_thread(self.fail_unknown, dry_run=dry_run, **filters)

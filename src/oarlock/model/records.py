@@ -97,7 +97,7 @@ class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
     expires_at: datetime | None
     started_at: datetime | None
     finished_at: datetime | None
-    # The new job that was made from this failed one, and when.
+    # The job that took over this failed one's work, and when: its replay, or its workflow on being retried.
     replay_id: int | None = None
     replayed_at: datetime | None = None
     snoozes: int = 0
@@ -159,6 +159,7 @@ class JobFilter(TypedDict, total=False):
     parent_id: int | None
     created_after: datetime | None
     created_before: datetime | None
+    finished_before: datetime | None
 
 
 class QueueDefaults(TypedDict, total=False):
@@ -190,6 +191,8 @@ class QueueInfo(msgspec.Struct, frozen=True, kw_only=True):
     defaults: QueueDefaults
     # The states whose counts were cut short, and so mean "at least".
     capped: list[State] = []
+    # How many of the failed jobs have been replayed.
+    replayed: int = 0
 
 
 class LimitInfo(msgspec.Struct, frozen=True, kw_only=True):

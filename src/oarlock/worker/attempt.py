@@ -116,8 +116,9 @@ def _undos_not_reached(job: RunningJob) -> Outcome:
 def _outcome_of_result(job: RunningJob, result: object) -> Outcome:
     if job._outcome:
         return _made_storable(job._outcome)
-    # A task that finished without noticing a "release" did all its work, so its result is kept.
-    if job._interruption and (job._noticed or job._interruption != "release"):
+    # A task that finished without noticing a "release" did all its work, so its result is kept. After a
+    # "cancel" the store ends it as cancelled, and notes that it ran to its end.
+    if job._interruption and (job._noticed or job._interruption == "timeout"):
         return job._interrupted_outcome()
     if job._claim.meta and job.id != job._claim.id:
         return _undos_not_reached(job)

@@ -9,7 +9,8 @@ import oarlock
 from oarlock import Fail, InvalidJob, Limit, Retry, Workflow
 from oarlock.model.claims import Scope
 from oarlock.store.fetching.claimer import Claimer
-from oarlock.store.jobs import remote_leases
+from oarlock.store.jobs import controls, remote_leases
+from oarlock.store.jobs.selection import Selection
 from tests.support.helpers import advance_clock, drain, sql
 
 
@@ -91,7 +92,7 @@ def test_redrive_moves_copies_back_and_runs_nothing_twice(app, flaky):
     retried.retry()
 
     assert app.jobs.redrive(queue="dead", dry_run=True) == 2
-    assert app.jobs.count(queue="dead", state="ready") == 4
+    assert app.jobs.count(queue="dead", state="ready") == 3
     assert (app.jobs.redrive(queue="dead"), app.jobs.redrive(queue="dead")) == (2, 0)
     assert app.jobs.count(reason="redriven") == 2
     assert app.job(kept.info().replay_id).timeout == 9
@@ -151,3 +152,66 @@ def test_the_copies_of_a_wide_fan_out_keep_its_context(app):
     drain(app, queues=["dead", "again"])
     assert sorted(seen[3:]) == [("again", context), ("dead", context)]
     assert app.job(third.id).state == "completed"
+
+
+@pytest.mark.parametrize("action", ["retry", "replay"])
+def test_a_copy_cannot_run_work_that_has_been_redone(app, flaky, action):
+    job = flaky.using(queue="q", dead_letter="dead").enqueue(0)
+    drain(app)
+    [copy] = app.jobs.list(queue="dead")
+    flaky.broken.clear()
+    assert getattr(app.jobs, action)(ids=[job.id]) == 1
+    drain(app)
+    app.jobs.delete(ids=[job.id])
+    assert app.jobs.redrive(queue="dead") == 0
+    drain(app, queues=["q", "dead"])
+    assert (flaky.ran, app.job(copy.id).reason) == ([0], "superseded")
+
+
+def test_a_retried_workflow_takes_over_from_its_failed_jobs(app, flaky):
+    inner = Workflow("inner")
+    inner.add("deep", flaky.using(limits=[Limit("line", ordered=True)]).bind(1))
+    flow = Workflow("outer")
+    flow.map("items", flaky.using(dead_letter="dead"), over=[0, 7], on_failure="continue")
+    flow.add("inner", inner, on_failure="continue")
+    workflow = app.start(flow)
+    drain(app)
+    old = [job.id for job in app.jobs.list(state="failed") if job.id != workflow.id]
+    flaky.broken.clear()
+    assert app.workflows.retry(workflow.id)
+    drain(app)
+    assert workflow.info().state == "completed"
+    assert [app.job(job_id).replay_id for job_id in old] == [workflow.id] * 3
+    assert app.jobs.retry(state="failed") == app.jobs.replay(state="failed") == 0
+    assert app.jobs.count(queue="dead", state="ready") == 0
+    assert sum(queue.failed - queue.replayed for queue in app.queues.list()) == 0
+
+
+def test_a_retry_says_why_it_left_a_job_failed(app, flaky):
+    keyed, replayed, free = flaky.using(key="k", retention=0).enqueue(0), flaky.enqueue(1), flaky.enqueue(2)
+    drain(app)
+    newer = flaky.using(key="k").enqueue(9)
+    app.jobs.replay(ids=[replayed.id])
+    assert app.jobs.retry(task="flaky") == 1
+    assert (keyed.info().state, free.info().state) == ("failed", "ready")
+    assert app.jobs.retry_obstacles(task="flaky") == {
+        keyed.id: f"job {newer.id} is waiting with the same key",
+        replayed.id: f"job {replayed.info().replay_id} has taken over its work",
+    }
+
+
+def test_running_a_scheduled_job_now_does_not_revive_it_if_it_is_cancelled_meanwhile(app):
+    job = app.enqueue("later", delay=60)
+    retry = controls.retry(Selection({"state": "scheduled"}), [job.id])
+
+    def with_a_cancel_after_its_first_read():
+        answer = yield next(retry)
+        yield from controls.cancel([job.id])
+        try:
+            while True:
+                answer = yield retry.send(answer)
+        except StopIteration as done:
+            return done.value
+
+    assert app._database.run(with_a_cancel_after_its_first_read()) == ([], [])
+    assert job.info().state == "cancelled"

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from oarlock.model import job_meta
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, column, notify, now, query
+from oarlock.store.database.operation import Op, column, for_each, notify, now, query
 from oarlock.store.flow import lanes
 from oarlock.store.jobs import finalize, keys, undos
 from oarlock.store.jobs.finalize import Ending
@@ -64,26 +65,26 @@ def cancel_marked(subjects: set[str]) -> Op[set[str]]:
     return set(map(str, (yield from _live_among(ids - locked.keys()))))
 
 
-def retry_selected(selection: Selection, ids: Collection[int]) -> Op[Changed]:
-    return (yield from retry((yield from selection.among(ids))))
-
-
-def retry(ids: Collection[int]) -> Op[Changed]:
+def retry(selection: Selection, ids: Collection[int]) -> Op[Changed]:
     """Run failed and cancelled jobs again with fresh attempts, and scheduled ones now.
 
     A job whose key has a waiting job stays as it is, and so does one whose key a newer job of `ids` takes,
     or whose steps are still to be undone.
     """
+    ids = yield from selection.among(ids)
     found = [row for row in (yield query("finished_among", ids=list(ids))) if row[1] != "completed"]
     keyed = [(key, tenant, job_id) for job_id, _, tenant, key in found if key]
     kept = yield from _take_keys(keyed)
     # Only those whose keys were just taken, and none that was replayed in the meantime.
     locked = yield query("lock_history", ids=[row[0] for row in found])
+    # Checked again under the lock, or a scheduled job that has just been cancelled would be revived.
+    kept |= {row[0] for row in found} - set((yield from selection.among([row[0] for row in found])))
     kept |= set((yield from column("never_retried_among", ids=[row[0] for row in found])))
     kept |= yield from undos.unfinished([row[0] for row in found])
     finished = [row for row in locked if row[1] != "completed" and row[0] not in kept]
     revived = [row[0] for row in finished]
     if revived:
+        yield from _withdraw_ending(revived)
         for statement in ("revive", "delete_history", "delete_progress"):
             yield query(statement, ids=revived)
         yield from undos.forget_undone(revived)
@@ -99,6 +100,18 @@ def retry(ids: Collection[int]) -> Op[Changed]:
     yield from keys.put_in_order({subject for _, subject in about_keys})
     yield from notify("work")
     return Changed(revived + scheduled, list({row[0] for row in found} - kept.union(revived)))
+
+
+def _withdraw_ending(ids: list[int]) -> Op[None]:
+    """Remove what jobs that are about to be revived have from their last ending."""
+    metas = {job_id: meta for job_id, meta, _ in (yield query("meta_of", ids=ids))}
+    yield from finalize.withdraw_copies(metas.values())
+    changes = [
+        {"id": job_id, "meta": job_meta.changed(meta, copy_id=None, ran_to_end=None)}
+        for job_id, meta in metas.items()
+        if job_meta.pick(meta, "copy_id", "ran_to_end")
+    ]
+    yield from for_each("set_history_meta", changes)
 
 
 def _take_keys(keyed: list[tuple[str, str, int]]) -> Op[set[int]]:

@@ -18,6 +18,10 @@ state = 'failed' and not {@is_replayed} and task <> 'oarlock.job_set' and not co
 select id, task, queue, tenant, rank, timeout, retention, retry, dead_letter, flow, meta, args
 from {history} where id in bigint[:ids] and {@can_be_replayed} {lock_or_skip}
 
+-- name: lock_failed_children
+select id, coalesce({@is_workflow}, false), tenant, flow, meta from {history}
+where parent_id in bigint[:ids] and state || '' = 'failed' and not {@is_replayed} {lock_or_skip}
+
 -- name: dead_letters_among
 select id from {history} where id in bigint[:ids] and {@can_be_replayed}
 

@@ -29,6 +29,7 @@ _LINEAGE = (
     "snoozes",
     "unfit_since",
     "undo_job",
+    "copy_id",
 )
 
 
@@ -36,8 +37,19 @@ def replay(ids: Collection[int], to: str | None) -> Op[Changed]:
     """Enqueue a new job for each failed one that has had no replay."""
     letters = sorted((yield query("lock_dead_letters", ids=list(ids))))
     yield from _replay(letters, to)
+    yield from finalize.withdraw_copies(meta for *_, meta, _ in letters)
     done = [letter[0] for letter in letters]
     return Changed(done, (yield from column("dead_letters_among", ids=list(set(ids) - set(done)))))
+
+
+def hand_over_steps(workflow_id: int) -> Op[None]:
+    """A workflow that is retried runs its failed steps as new jobs, so the old ones count as replayed."""
+    parents = [workflow_id]
+    while parents:
+        failed = yield query("lock_failed_children", ids=parents)
+        yield from _mark_replayed([(job_id, workflow_id, *rest) for job_id, _, *rest in failed])
+        yield from finalize.withdraw_copies(meta for *_, meta in failed)
+        parents = [job_id for job_id, is_workflow, *_ in failed if is_workflow]
 
 
 def redrive(ids: Collection[int], to: str | None) -> Op[Changed]:
@@ -82,7 +94,7 @@ def _by_source(metas: dict[int, str | None]) -> Op[dict[int, int]]:
 def _replay(letters: list[Any], to: str | None) -> Op[None]:
     if not letters:
         return
-    jobs, places = [], []
+    jobs = []
     statuses, contexts = (
         (yield from remote_leases.statuses([letter[0] for letter in letters])),
         shared_context.SharedContexts(),
@@ -111,17 +123,29 @@ def _replay(letters: list[Any], to: str | None) -> Op[None]:
             meta=codec.encode(inherited | {"replay_of": job_id}),
         )
         jobs.append((spec, args))
-        places += place
     placed = yield from (yield from dialect()).put(jobs)
+    yield from _mark_replayed(
+        [
+            (job_id, new_id, tenant, flow, meta)
+            for (job_id, _, _, tenant, *_, flow, meta, _), (new_id, _) in zip(letters, placed, strict=True)
+        ]
+    )
+
+
+def _mark_replayed(jobs: list[Any]) -> Op[None]:
+    """Each is a failed job's id, that of the job which takes over, and its own tenant, flow and meta."""
+    if not jobs:
+        return
     moment = yield from now()
     marks = [
         {
             "id": job_id,
             "meta": codec.encode({"replay_id": new_id, "replayed_at": moment} | job_meta.read(meta)),
         }
-        for (job_id, *_, meta, _), (new_id, _) in zip(letters, placed, strict=True)
+        for job_id, new_id, _, _, meta in jobs
     ]
     yield from for_each("set_history_meta", marks)
+    places = finalize.places_in_lines((job_id, tenant, flow) for job_id, _, tenant, flow, _ in jobs)
     # Or the failed job would hold up its own replay for ever.
     yield from for_each("leave_line", [{"limit_id": line, "job_id": job_id} for line, job_id in places])
     yield from hints.leave(*(("limit", line) for line, _ in places))

@@ -189,8 +189,10 @@ def _copy_dead_letters(failed: list[Locked]) -> Op[bool]:
     if not failed:
         return False
     jobs = {job.id: job for job in failed}
-    copies = []
-    for job_id, rank, args in sorted((yield query("copied_fields", ids=list(jobs)))):
+    copies = {}
+    metas = {}  # as they are now, with any link to an undo job
+    for job_id, rank, args, stored_meta in sorted((yield query("copied_fields", ids=list(jobs)))):
+        metas[job_id] = stored_meta
         job, marks = jobs[job_id], codec.peek(jobs[job_id].meta) or {}
         meta = {"dead_letter_of": job_id, "source_queue": job.queue}
         meta |= {name: marks[name] for name in job_meta.LASTING if name in marks}
@@ -210,6 +212,17 @@ def _copy_dead_letters(failed: list[Locked]) -> Op[bool]:
             flow=dump_flow(Flow(encryption_key=marks.get("encrypted", ""), labels=(DEAD_LETTER_LABEL,))),
             meta=msgspec.json.encode(meta).decode(),
         )
-        copies.append((spec, args))
-    yield from (yield from dialect()).put(copies)
+        copies[job_id] = spec, args
+    placed = yield from (yield from dialect()).put(list(copies.values()))
+    links = [
+        {"id": job_id, "meta": job_meta.changed(metas[job_id], copy_id=copy_id)}
+        for job_id, (copy_id, _) in zip(copies, placed, strict=True)
+    ]
+    yield from for_each("set_history_meta", links)
     return True
+
+
+def withdraw_copies(metas: Iterable[str | None]) -> Op[None]:
+    """Cancel the waiting dead-letter copies of the failed jobs with these metas, which are being redone."""
+    copies = yield from lock([copy for meta in metas for copy in job_meta.pick(meta, "copy_id").values()])
+    yield from end([Ending(job, "cancelled", "superseded") for job in copies.values() if job.lease is None])

@@ -136,6 +136,7 @@ class _Changes:
         self._now = moment
         self._endings: list[Ending] = []
         self._recounts: list[dict[str, Any]] = []
+        self._notes: list[dict[str, Any]] = []
         self._requeues: list[dict[str, Any]] = []
         self._requeued: list[tuple[Locked, bool]] = []
         self._errors: list[dict[str, Any]] = []
@@ -153,6 +154,8 @@ class _Changes:
         policy = load_retry(job.retry)
         match outcome.kind:
             case _ if job.cancelling:
+                if outcome.kind == "completed":
+                    self._notes.append({"id": job.id, "meta": job_meta.changed(job.meta, ran_to_end=True)})
                 ending = Ending(job, "cancelled", "requested")
             case "completed":
                 ending = Ending(job, "completed", result=outcome.result)
@@ -213,6 +216,7 @@ class _Changes:
     def write(self) -> Op[None]:
         yield from for_each("record_error", self._errors)
         yield from for_each("set_counts", self._recounts)
+        yield from for_each("set_meta", self._notes)
         yield from finalize.end(self._endings)
         if self._requeued:
             yield from for_each("requeue", self._requeues)

@@ -38,6 +38,8 @@ class Selection:
                 condition, value = "created_at >= :created_after", checks.timestamp(field, value)
             case "created_before":
                 condition, value = "created_at < :created_before", checks.timestamp(field, value)
+            case "finished_before":
+                condition, value = "finished_at < :finished_before", checks.timestamp(field, value)
             case "parent_id":
                 condition, value = "parent_id = :parent_id", checks.integer(field, value, 1, MAX_ID)
             case "tenant":  # spelled out for the partial index; "" selects jobs with no tenant

@@ -24,6 +24,7 @@ PRIORITIES = 32
 @dataclass
 class Depths:
     at: float
+    # By queue and state. Failed jobs that have been replayed are under "replayed".
     jobs: Counter[tuple[str, str]] = field(default_factory=Counter)
     # By queue: when its oldest ready job became due, and the tasks that have ready jobs.
     ready_since: dict[str, float] = field(default_factory=dict)
@@ -48,7 +49,7 @@ class Depths:
             if jobs and state == "copy":
                 self.jobs[queue, "ready"] += jobs
                 self.copies[queue][task] = min(run_at, self.copies[queue].get(task, run_at))
-            elif jobs and state in STATES:
+            elif jobs and state in (*STATES, "replayed"):
                 self.jobs[queue, state] += jobs
                 if state == "ready":
                     self.ready_tasks[queue].add(task)
@@ -135,7 +136,7 @@ def _count_tenant(depths: Depths, tenant: str, budget: int) -> Op[None]:
     if tenant and "failed" in depths.cut_short:  # other tenants' failures may have filled the sample
         history = yield query("sample_tenant_history", tenant=tenant, most=budget)
         for queue, _, state, jobs, _ in history:
-            if state == "failed":
+            if state in ("failed", "replayed"):
                 depths.jobs[queue, state] = max(jobs, depths.jobs[queue, state])
         if _size(history) < budget:
             depths.cut_short.remove("failed")

@@ -102,11 +102,14 @@ select queue, tenant, 'running', count(*), 0 from (
     select queue, tenant from {job} where state = 'running' order by lease limit :most
 ) sample group by queue, tenant
 
+-- name: state_or_replayed
+case when state = 'failed' and {@is_replayed} then 'replayed' else state end as outcome
+
 -- name: sample_failed
-select queue, tenant, 'failed', count(*), 0 from (
-    select queue, tenant from {history} where state between 'failed' and 'failed' and state <> 'completed'
+select queue, tenant, outcome, count(*), 0 from (
+    select queue, tenant, {@state_or_replayed} from {history} where state between 'failed' and 'failed' and state <> 'completed'
     order by state desc, id desc limit :most
-) sample group by queue, tenant
+) sample group by queue, tenant, outcome
 
 -- name: tenant_jobs
 select queue, task, {@state_or_copy}, case when state = 'ready' then lane end as lane, run_at from {job}
@@ -120,10 +123,10 @@ where tenant between :tenant and :tenant and tenant <> ''
 group by queue, task, state, lane
 
 -- name: sample_tenant_history
-select queue, '', state, count(*), 0 from (
-    select queue, state from {history} where tenant between :tenant and :tenant and tenant <> ''
+select queue, '', outcome, count(*), 0 from (
+    select queue, {@state_or_replayed} from {history} where tenant between :tenant and :tenant and tenant <> ''
     order by tenant desc, id desc limit :most
-) sample group by queue, state
+) sample group by queue, outcome
 
 -- name: sample_without_tenant
 select queue, task, case

@@ -82,6 +82,7 @@ def _info(row: Any, errors: list[JobError], progress: str | None, cipher: Cipher
     created_at, run_at, expires_at, started_at, finished_at = times
     flow, notes = load_flow(stored_flow), codec.peek(meta) or {}
     replay_id, replayed_at = notes.pop("replay_id", None), notes.pop("replayed_at", None)
+    notes.pop("copy_id", None)
     return JobInfo(
         id=job_id,
         task=task,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from typing import Any
 
 from oarlock.model.records import QueueInfo
 from oarlock.store.database.operation import Op, query
@@ -28,13 +29,15 @@ def describe_queues(
         # A worker takes the copies in a dead-letter queue only if it names the queue.
         is_named = any(worker.queues is not None for worker in serving)
         since, ready_tasks = counted.awaiting_workers(name, with_copies=is_named)
+        jobs: dict[str, Any] = {state: counted.jobs[name, state] for state in (*depths.STATES, "replayed")}
+        jobs["failed"] += jobs["replayed"]
         described.append(
             QueueInfo(
                 name=name,
                 paused=not pauses[name].isdisjoint(("", tenant)),
                 paused_tenants=sorted(pauses[name] - {""}),
                 defaults=configured.get(name, {}),
-                **{str(state): counted.jobs[name, state] for state in depths.STATES},
+                **jobs,
                 capped=counted.capped(name),
                 oldest_ready_age=None if since is None else max(0.0, counted.at - since),
                 workers=len(serving),

@@ -1,22 +1,37 @@
 """Why `retry` passes over a job that failed or was cancelled, in words for an operator."""
 
+from collections.abc import Mapping
+
+from oarlock.model import job_meta
 from oarlock.model.graphs import JOB_SET_TASK
-from oarlock.model.records import JobInfo
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import keys, undos
+from oarlock.store.jobs.selection import Selection
+
+MAX_NAMED = 3
 
 
-def of_job(job: JobInfo) -> Op[str | None]:
-    if job.state not in ("failed", "cancelled"):
-        return None
-    if job.replay_id:
-        return f"it was replayed as job {job.replay_id}"
-    if job.task == JOB_SET_TASK:
-        return "a job set has no work of its own, so retry its members instead"
-    if job.undo_id and (yield from undos.unfinished([job.id])):
-        return f"job {job.undo_id}, which undoes its steps, has not completed"
-    key = (job.tenant or "", job.key or "")
-    for holder in (yield from keys.holders([key])).get(key, []) if job.key else ():
-        if not holder.underway:
-            return f"job {holder.id} is waiting with the same key"
-    return None
+def among(selection: Selection, count: int) -> Op[dict[int, str]]:
+    tail = "and finished_at is not null order by id limit :count"
+    jobs = yield from selection.select("id, task, tenant, key, meta", tail, count=count)
+    holders = yield from keys.holders({(tenant, key) for _, _, tenant, key, _ in jobs if key})
+    being_undone = yield from undos.unfinished([job[0] for job in jobs])
+    reasons = {}
+    for job_id, task, tenant, key, meta in jobs:
+        notes = job_meta.read(meta)
+        waiting = [holder.id for holder in holders.get((tenant, key), ()) if not holder.underway]
+        if "replay_id" in notes:
+            reasons[job_id] = f"job {notes['replay_id']} has taken over its work"
+        elif task == JOB_SET_TASK:
+            reasons[job_id] = "a job set has no work of its own, so retry its members instead"
+        elif job_id in being_undone:
+            reasons[job_id] = f"job {notes['undo_job']}, which undoes its steps, has not completed"
+        elif waiting:
+            reasons[job_id] = f"job {waiting[0]} is waiting with the same key"
+    return reasons
+
+
+def summary(reasons: Mapping[int, str]) -> str:
+    """Such as "job 4, because job 9 is waiting with the same key; and 19 more"."""
+    named = [f"job {job_id}, because {reason}" for job_id, reason in list(reasons.items())[:MAX_NAMED]]
+    return "; ".join(named + ([f"and {len(reasons) - MAX_NAMED:,} more"] if len(reasons) > MAX_NAMED else []))

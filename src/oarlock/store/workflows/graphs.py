@@ -14,7 +14,7 @@ from oarlock.model.errors import InvalidJob
 from oarlock.model.graph_runs import Conclusion, Run
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, dialect, query, rows
-from oarlock.store.jobs import cascade, controls, finalize, results
+from oarlock.store.jobs import cascade, controls, dead_letters, finalize, results
 from oarlock.store.jobs.finalize import Ending, Locked
 from oarlock.store.workflows import runs
 
@@ -134,6 +134,7 @@ def _reset_steps(job: Locked) -> Op[None]:
     if "undo_job" in notes:
         stale |= {name for name, node in run.nodes.items() if has_undo(node)}
     yield query("drop_steps", id=job.id, names=list(run.graph.with_dependents(stale)))
+    yield from dead_letters.hand_over_steps(job.id)
     yield query("set_meta", id=job.id, meta=job_meta.changed(job.meta, rerun_from=None, undo_job=None))
 
 

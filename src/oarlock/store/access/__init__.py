@@ -1,0 +1,1 @@
+"""What servers keep about the people who use them."""
