@@ -4,12 +4,11 @@ import argparse
 import functools
 import inspect
 import signal
-import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
-import psycopg
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -17,9 +16,21 @@ from benchmarks import chart, document, environments, results, scenarios
 from benchmarks.bench import Bench
 from benchmarks.errors import BenchmarkError
 from benchmarks.table import results_table
-from tests.support.cluster import ClusterError
 
-SCENARIOS = scenarios.discover()
+# The comparisons run first, so that a run which is cut short has measured what most readers want.
+FIRST = (
+    "drain",
+    "enqueue_bulk",
+    "enqueue_single",
+    "latency",
+    "idle",
+    "drain_sqlite",
+    "latency_sqlite",
+    "workloads",
+    "workflows",
+    "million",
+)
+SCENARIOS = dict.fromkeys(FIRST) | scenarios.discover()
 RESULTS = environments.HOME / "results.json"
 PAGE = environments.HOME.parent / "docs" / "performance.md"
 
@@ -37,6 +48,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies job counts and durations")
     parser.add_argument("--only", type=lambda names: names.split(","), default=[], help="systems, by commas")
     parser.add_argument("--output", type=Path, help="a JSON file to update instead, even from a partial run")
+    parser.add_argument(
+        "--publish", action="store_true", help="only redo the charts and the page from the results"
+    )
     arguments = parser.parse_args()
 
     systems = {"oarlock", *(pins.stem for pins in (environments.HOME / "peers").glob("*.txt"))}
@@ -69,10 +83,15 @@ def run_scenario(name: str, arguments: argparse.Namespace, console: Console) -> 
         return
     console.print(results_table(f"{name} ({seconds:.0f} s)", measures))
     if arguments.output:
-        entries = results.update(arguments.output, name, results.make_entry(bench, measures, seconds))
-        chart.draw(entries, arguments.output.with_suffix(".svg"))
-        if arguments.output == RESULTS:
-            document.rewrite_tables(entries, PAGE)
+        results.update(arguments.output, name, results.make_entry(bench, measures, seconds))
+        if arguments.output.resolve() == RESULTS.resolve():
+            publish()
+
+
+def publish() -> None:
+    entries = results.load(RESULTS)
+    chart.draw(entries, environments.HOME)
+    PAGE.write_text(document.rewrite(PAGE.read_text(), entries))
 
 
 def _show_progress(progress: Progress, task: int, activity: str, fraction_done: float | None) -> None:
@@ -83,6 +102,9 @@ def _show_progress(progress: Progress, task: int, activity: str, fraction_done: 
 
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.publish:
+        publish()
+        return
     # Unwind on SIGTERM as on Ctrl-C, or the server and the workers would outlive the run.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 160)
@@ -94,9 +116,13 @@ def main() -> None:
     for name in arguments.scenarios or SCENARIOS:
         try:
             run_scenario(name, arguments, console)
-        except (BenchmarkError, ClusterError, psycopg.Error, subprocess.TimeoutExpired) as error:
+        except Exception as error:
             # A long run is worth finishing without one of its scenarios.
-            console.print(f"{name}: {error}", style="red", markup=False)
+            console.print(
+                f"{name}: {error if isinstance(error, BenchmarkError) else traceback.format_exc()}",
+                style="red",
+                markup=False,
+            )
             failed.append(name)
     if failed:
         sys.exit(f"Not measured: {', '.join(failed)}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from benchmarks import environments
-from benchmarks.databases import Database, PostgresDatabase, SqliteDatabase
+from benchmarks.databases import Database, PostgresDatabase, RedisDatabase, SqliteDatabase
 from benchmarks.processes import run_driver
 from benchmarks.systems import System
 from tests.support.cluster import Cluster
@@ -81,7 +81,7 @@ class Bench(ExitStack):
             self.versions["node"] = environments.node_version()
         key = (system.name, system.engine, system.driver, jobs)
         if key not in self._templates:
-            template = SqliteDatabase(self._scratch) if system.engine == "sqlite" else self._new_postgres()
+            template = self._new_database(system.engine)
             run_driver(system, template, "install")
             if jobs:
                 run_driver(system, template, "bulk", jobs=jobs, batch=5000)
@@ -89,7 +89,14 @@ class Bench(ExitStack):
             self._templates[key] = template
         return self._templates[key]
 
-    def _new_postgres(self) -> PostgresDatabase:
+    def _new_database(self, engine: str) -> Database:
+        if engine == "sqlite":
+            return SqliteDatabase(self._scratch)
+        if engine == "redis":
+            server = RedisDatabase(self._scratch, self)
+            with server.connect() as client:
+                self.versions["redis"] = client.info()["redis_version"]
+            return server
         database = PostgresDatabase(self.cluster)
         with database.connect() as connection:
             self.versions["postgresql"] = connection.info.parameter_status("server_version")

@@ -1,18 +1,26 @@
-"""Scratch databases on both engines, with the same few operations."""
+"""Scratch databases on each engine, with the same few operations."""
 
 import itertools
 import shutil
 import sqlite3
+import subprocess
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import psycopg
+import redis
 
-from tests.support.cluster import Cluster
+from benchmarks import environments
+from benchmarks.errors import BenchmarkError
+from tests.support.cluster import Cluster, free_port
+from tests.support.helpers import eventually
 
 _names = (f"bench_{number}" for number in itertools.count())
+
+# The usual setting for a queue. A power cut can lose the last second, which neither SQL database does here.
+REDIS_SETTINGS = {"appendonly": "yes", "appendfsync": "everysec", "save": ""}
 
 
 class PostgresDatabase:
@@ -75,4 +83,54 @@ class SqliteDatabase:
         shutil.rmtree(self._directory)
 
 
-Database = PostgresDatabase | SqliteDatabase
+class RedisDatabase:
+    """A server of its own, which `stack` ends if `drop` has not."""
+
+    def __init__(self, parent: Path, stack: ExitStack, template: Path | None = None) -> None:
+        self._directory, self._stack = parent / next(_names), stack
+        if template:
+            shutil.copytree(template, self._directory)
+        self._directory.mkdir(exist_ok=True)
+        port = free_port()
+        self.url = f"redis://127.0.0.1:{port}"
+        command = [environments.redis_server(), "--bind", "127.0.0.1", "--port", str(port)]
+        for name, value in REDIS_SETTINGS.items():
+            command += [f"--{name}", value]
+        self._server = subprocess.Popen(command, cwd=self._directory, stdout=subprocess.DEVNULL)
+        stack.callback(self._stop)
+        eventually(self._has_loaded, timeout=120)
+
+    def connect(self) -> redis.Redis:
+        return redis.Redis.from_url(self.url)
+
+    def settle(self) -> None:
+        """Leaves the files whole and the server stopped, as it is only copied from now on."""
+        self._stop()
+
+    def copy(self) -> Self:
+        return type(self)(self._directory.parent, self._stack, self._directory)
+
+    def drop(self) -> None:
+        self._stop()
+        shutil.rmtree(self._directory)
+
+    def _has_loaded(self) -> bool:
+        if self._server.poll() is not None:
+            raise BenchmarkError(f"Redis exited with {self._server.returncode}")
+        with suppress(redis.ConnectionError), self.connect() as connection:
+            return not connection.info()["loading"]
+        return False
+
+    def _stop(self) -> None:
+        self._server.terminate()
+        self._server.wait()
+
+
+Database = PostgresDatabase | SqliteDatabase | RedisDatabase
+
+
+def finds_any(connection: Any, query: str) -> bool:
+    """Whether SQL returns a row, or for Redis, whether a Lua script returns a number other than 0."""
+    if isinstance(connection, redis.Redis):
+        return bool(connection.eval(query, 0))
+    return bool(connection.execute(query).fetchall())

@@ -1,4 +1,4 @@
-"""Finds or installs PostgreSQL, Node and the peers, each apart from the others under `.envs/`."""
+"""Finds or installs PostgreSQL, Redis, Node and the peers, each apart from the others under `.envs/`."""
 
 import functools
 import os
@@ -15,6 +15,7 @@ from tests.support.cluster import find_bindir
 HOME = Path(__file__).parent
 ENVIRONMENTS = HOME / ".envs"
 POSTGRESQL_VERSION = 18
+REDIS_VERSION = 8
 OLDEST_NODE = (22, 18)
 
 
@@ -23,6 +24,15 @@ def postgresql_bindir() -> Path:
     return find_bindir(POSTGRESQL_VERSION) or _from_conda_forge(
         "postgresql", f"={POSTGRESQL_VERSION}", needed=f"PostgreSQL {POSTGRESQL_VERSION}"
     )
+
+
+@functools.cache
+def redis_server() -> Path:
+    installed = shutil.which("redis-server")
+    if installed and int(re.findall(r"\d+", _run(installed, "--version"))[0]) >= REDIS_VERSION:
+        return Path(installed)
+    bindir = _from_conda_forge("redis-server", f"={REDIS_VERSION}", needed=f"Redis {REDIS_VERSION}")
+    return bindir / "redis-server"
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import psutil
 
 from benchmarks.bench import Bench
-from benchmarks.databases import Database
+from benchmarks.databases import Database, finds_any
 from benchmarks.measures import Bar, Measure
 from benchmarks.processes import Worker, run_driver, start_worker
 from benchmarks.systems import System
@@ -22,7 +22,7 @@ def drain_rate(system: System, database: Database, jobs: int) -> float:
         for _ in worker.polling():
             # A query sees the state as of its start, however long it takes.
             asked = time.time()
-            if not connection.execute(system.unfinished).fetchall():
+            if not finds_any(connection, system.unfinished):
                 break
     return jobs / (asked - began)
 

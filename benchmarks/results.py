@@ -14,16 +14,17 @@ from typing import Any
 
 import psutil
 
+from benchmarks import scenarios
 from benchmarks.bench import Bench
+from benchmarks.document import Entry
 from benchmarks.measures import Measure
-
-Entry = dict[str, Any]
 
 
 def make_entry(bench: Bench, measures: Sequence[Measure], seconds: float) -> Entry:
     return {
         "measured_at": datetime.now(UTC).isoformat(timespec="seconds"),
         "took_seconds": round(seconds),
+        "rounds": bench.rounds,
         "scale": bench.scale,
         "machine": _machine(),
         "versions": {"python": platform.python_version(), "sqlite": sqlite3.sqlite_version, **bench.versions},
@@ -31,13 +32,19 @@ def make_entry(bench: Bench, measures: Sequence[Measure], seconds: float) -> Ent
     }
 
 
-def update(path: Path, scenario: str, entry: Entry) -> dict[str, Entry]:
-    """Replace one scenario's entry, keep the rest, and return them all."""
-    entries = json.loads(path.read_text()) if path.exists() else {}
+def load(path: Path) -> dict[str, Entry]:
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def update(path: Path, scenario: str, entry: Entry) -> None:
+    """Replace one scenario's entry. Those from another machine or a past scenario go."""
+    known = scenarios.discover()
+    entries = {
+        name: old for name, old in load(path).items() if name in known and old["machine"] == entry["machine"]
+    }
     entries = dict(sorted({**entries, scenario: entry}.items()))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(entries, indent=2) + "\n")
-    return entries
 
 
 def _describe(measure: Measure) -> dict[str, Any]:

@@ -19,9 +19,9 @@ class System:
     """Names its file in `peers/`, its driver, and the system itself in `--only`."""
 
     unfinished: str
-    """A query that returns a row as long as any job is unfinished."""
+    """A query that returns a row as long as any job is unfinished, or a Lua script that counts them."""
 
-    engine: Literal["postgresql", "sqlite"] = "postgresql"
+    engine: Literal["postgresql", "sqlite", "redis"] = "postgresql"
     runtime: Literal["python", "node"] = "python"
     qualifier: str = ""
     options: Mapping[str, object] = field(default_factory=dict)
@@ -68,5 +68,16 @@ PROCRASTINATE = System(
     "procrastinate", "select 1 from procrastinate_jobs where status in ('todo', 'doing') limit 1"
 )
 HUEY = System("huey", "select 1 from task limit 1", engine="sqlite")
+BULLMQ = System(
+    "bullmq",
+    "return redis.call('llen', 'bull:job:wait') + redis.call('llen', 'bull:job:active')",
+    "redis",
+    "node",
+)
+CELERY = System("celery", "return redis.call('llen', 'celery') + redis.call('hlen', 'unacked')", "redis")
+DRAMATIQ = System("dramatiq", "return redis.call('hlen', 'dramatiq:default.msgs')", "redis")
+# Asked only once the last job has started, when every job has been delivered.
+TASKIQ = System("taskiq", "return redis.call('xpending', 'taskiq', 'taskiq')[1]", "redis")
 
 POSTGRESQL_PEERS = (GRAPHILE_WORKER, PG_BOSS, PGQUEUER, PROCRASTINATE)
+REDIS_PEERS = (BULLMQ, CELERY, DRAMATIQ, TASKIQ)

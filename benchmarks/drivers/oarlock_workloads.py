@@ -7,7 +7,6 @@ from pathlib import Path
 
 from benchmarks.drivers.oarlock import connect, install
 from benchmarks.drivers.protocol import DATABASE, OPTIONS, main, observe
-from benchmarks.workloads import TASKS
 from oarlock import App
 
 app = App(DATABASE)
@@ -17,7 +16,7 @@ async def job(n: int) -> None:
     pass
 
 
-for number in range(TASKS):
+for number in range(OPTIONS["tasks"]):
     app.task(name=f"job{number}")(job)
 
 

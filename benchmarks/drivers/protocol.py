@@ -12,8 +12,9 @@ import os
 import random
 import sys
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, NamedTuple
 
 import uvloop
@@ -28,6 +29,22 @@ class Producer(NamedTuple):
 
 
 Connect = Callable[[int], AbstractAsyncContextManager[Producer]]
+
+
+def blocking(enqueue: Callable[[int], object], enqueue_many: Callable[[Sequence[int]], object]) -> Connect:
+    """For a system with no async API. If there are several connections, each gets a thread."""
+
+    @asynccontextmanager
+    async def connect(connections: int) -> AsyncIterator[Producer]:
+        async def call(function: Callable[[Any], object], argument: object) -> object:
+            if connections == 1:
+                return function(argument)
+            return await asyncio.wrap_future(threads.submit(function, argument))
+
+        with ThreadPoolExecutor(connections) as threads:
+            yield Producer(lambda n: call(enqueue, n), lambda numbers: call(enqueue_many, numbers))
+
+    return connect
 
 
 def _microseconds() -> int:
@@ -106,12 +123,14 @@ async def stream(connect: Connect, batches: int, batch: int, period: float) -> f
         return batches * batch / (time.perf_counter() - began)
 
 
-def main(*, install: Callable[[], Awaitable[None]], connect: Connect, work: Callable[[], None]) -> None:
+def main(
+    *, connect: Connect, work: Callable[[], None], install: Callable[[], Awaitable[None]] | None = None
+) -> None:
     command, arguments = sys.argv[1], json.loads(sys.argv[2])
     if command == "work":
         work()
     elif command == "install":
-        print(json.dumps(uvloop.run(install())))
+        print(json.dumps(install and uvloop.run(install())))
     else:
         produce = {"bulk": bulk, "singly": singly, "trickle": trickle, "stream": stream}[command]
         print(json.dumps(uvloop.run(produce(connect, **arguments))))

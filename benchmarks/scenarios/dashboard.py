@@ -113,7 +113,7 @@ def _measure(
             {label: lambda variants=variants: max(map(load, variants)) for label, variants in pages.items()}
         )
     yield Measure(
-        f"Dashboard pages, {engine}",
+        f"Dashboard pages over {bench.scaled(FINISHED):,} finished jobs, {engine}",
         "ms",
         times,
         [Bar(MOST_MILLISECONDS, subject=label) for label in times],

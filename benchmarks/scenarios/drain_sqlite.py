@@ -20,5 +20,5 @@ def run(bench: Bench) -> Iterator[Measure]:
         "jobs/s",
         bench.compare([OARLOCK_SQLITE, HUEY], trial),
         bars=[Bar(20, against=["huey"]), Bar(40, against=["huey"], aim=True)],
-        note=f"To save time, huey drains {jobs['huey']:,}. It deletes each job before running it.",
+        note=f"To save time, huey drains {jobs['huey']:,}.",
     )

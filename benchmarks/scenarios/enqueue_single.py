@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from benchmarks.bench import Bench
 from benchmarks.measures import Bar, Measure
 from benchmarks.processes import run_driver
-from benchmarks.systems import OARLOCK, POSTGRESQL_PEERS, System
+from benchmarks.systems import OARLOCK, POSTGRESQL_PEERS, REDIS_PEERS, System
 
+SECONDS = 1.5
 QUIET = OARLOCK.variant("no wake-ups", notify=False)
 ON_ASYNCPG = OARLOCK.variant("tx=asyncpg", asyncpg=True)
 
@@ -16,10 +17,15 @@ def run(bench: Bench) -> Iterator[Measure]:
     def trial(system: System, connections: int) -> float:
         with bench.database(system) as database:
             return run_driver(
-                system, database, "singly", connections=connections, seconds=bench.scale, warm_up=320
+                system,
+                database,
+                "singly",
+                connections=connections,
+                seconds=SECONDS * bench.scale,
+                warm_up=320,
             )
 
-    systems = [OARLOCK, QUIET, ON_ASYNCPG, *POSTGRESQL_PEERS]
+    systems = [OARLOCK, QUIET, ON_ASYNCPG, *POSTGRESQL_PEERS, *REDIS_PEERS]
     for connections, source in ((1, "1 connection"), (32, "32 connections")):
         yield Measure(
             f"Single enqueues from {source}",
@@ -30,7 +36,7 @@ def run(bench: Bench) -> Iterator[Measure]:
                 Bar(0.85, against=[QUIET.label]),
                 Bar(1, against=[peer.label for peer in POSTGRESQL_PEERS], aim=True),
             ],
-            note="Each system's async API, with notifications on. No worker runs.",
+            note=f"For {SECONDS * bench.scale:g} s, through the async API if there is one. No worker runs.",
         )
     yield Measure(
         "Single enqueues from 100 connections",

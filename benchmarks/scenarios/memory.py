@@ -1,4 +1,4 @@
-"""How much memory a worker holds over two million jobs. Runs once."""
+"""How much memory a worker holds over a million jobs. Runs once."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ TENTHS = 10
 def run(bench: Bench) -> Iterator[Measure]:
     if not bench.chosen(OARLOCK):
         return
-    tenth = bench.scaled(200_000)
+    tenth = bench.scaled(100_000)
     jobs = tenth * TENTHS
     milestones = list(range(tenth, jobs + 1, tenth))
     readings: list[list[float]] = []
@@ -30,7 +30,7 @@ def run(bench: Bench) -> Iterator[Measure]:
     largest = [max(reading) for reading in readings]
     early, late = f"after {tenth:,} jobs", f"after {jobs:,} jobs"
     yield Measure(
-        "Memory of a worker process",
+        f"Memory of a worker process over {jobs:,} jobs",
         "MB resident",
         {
             "highest": [max(largest)],

@@ -1,4 +1,4 @@
-"""Whether start delay creeps up over ten minutes of steady load under an old snapshot. Runs once."""
+"""Whether start delay creeps up during steady load under an old snapshot. Runs once."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from benchmarks.methods import idle_worker, percentile
 from benchmarks.processes import PATIENCE_SECONDS, run_driver
 from benchmarks.systems import OARLOCK
 
-SECONDS = 600
+SECONDS = 100
 WINDOWS = 10
 RATE = 1000
 BATCH = 10
