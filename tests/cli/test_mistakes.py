@@ -36,3 +36,9 @@ def test_a_slip_is_named_and_changes_nothing(command, complaint, tmp_path, monke
 def test_a_preview_ends_with_the_calendar():
     done = CliRunner().invoke(cli, ["schedules", "preview", "@every 5000w", "--count", "1000"])
     assert done.output.endswith("and never again\n")
+
+
+@pytest.mark.parametrize("command", ["enqueue t -", "enqueue t --lines -", "publish event -"])
+def test_input_that_is_too_long_is_refused_before_it_is_parsed(command, sqlite_url):
+    done = CliRunner().invoke(cli, [*command.split(), "--database", sqlite_url], input=bytes(9 * 2**20))
+    assert "the input for one job is over the limit of 8,388,608 bytes" in str(done.exception)

@@ -1,7 +1,8 @@
 """`oarlock enqueue`."""
 
+import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -12,6 +13,7 @@ from oarlock.cli.common import DatabaseOption, JsonOption, print_json
 from oarlock.cli.job_options import job_options, with_shared_flags
 from oarlock.client.job import Job
 from oarlock.model.call import Call
+from oarlock.model.codec import DEFAULT_MAX_BYTES
 from oarlock.model.errors import InvalidJob
 from oarlock.model.json_options import from_plain
 from oarlock.model.options import check_option
@@ -24,6 +26,8 @@ AppOption = Annotated[
 Arguments = Annotated[str, typer.Argument(help="A JSON object, or - to read one from standard input.")]
 
 _BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
+# Escapes and indentation can make JSON as it is written several times as long as it is when stored.
+_WRITTEN_PER_STORED_BYTE = 8
 
 
 @with_shared_flags(job_options)
@@ -47,12 +51,12 @@ def enqueue(
     """Enqueue a job, or one for each line of a file, and print the ids."""
     producer = open_producer(app, database)
     if lines is not None:
-        defaults = options | given(task=task, args=parse_arguments(args))
+        defaults = options | given(task=task, args=parse_arguments(args, producer))
         jobs = producer.enqueue_many(_calls(producer, lines, defaults))
         return print_jobs(jobs, wait=wait, as_json=as_json)
     if task is None:
         raise InvalidJob("give a task's name, or --lines")
-    job = producer.enqueue(task, parse_arguments(args), **options)
+    job = producer.enqueue(task, parse_arguments(args, producer), **options)
     return print_json(_summary(job, wait)) if as_json else print_jobs([job], wait=wait, as_json=False)
 
 
@@ -71,9 +75,9 @@ def print_jobs(jobs: Sequence[Job[Any]], *, wait: bool, as_json: bool) -> None:
             print_json(job.result() if wait else job.id)
 
 
-def parse_arguments(text: str) -> dict[str, Any]:
+def parse_arguments(text: str, producer: App | None = None) -> dict[str, Any]:
     try:
-        source = sys.stdin.buffer.read().decode("utf-8-sig") if text == "-" else text
+        source = _read(sys.stdin.buffer.read, producer).decode("utf-8-sig") if text == "-" else text
         return msgspec.json.decode(source, type=dict[str, Any])
     except _BAD_JSON as error:
         raise InvalidJob(
@@ -81,13 +85,22 @@ def parse_arguments(text: str) -> dict[str, Any]:
         ) from None
 
 
+def _read(read: Callable[[int], bytes], producer: App | None) -> bytes:
+    most = _WRITTEN_PER_STORED_BYTE * (producer._max_payload_bytes if producer else DEFAULT_MAX_BYTES)
+    if len(data := read(most + 1)) > most:
+        raise InvalidJob(f"the input for one job is over the limit of {most:,} bytes")
+    return data
+
+
 def _summary(job: Job[Any], wait: bool) -> dict[str, Any]:
     return {"id": job.id, "created": job.created} | ({"result": job.result()} if wait else {})
 
 
 def _calls(producer: App, lines: typer.FileBinaryRead, defaults: dict[str, Any]) -> Iterator[Call[Any]]:
-    for number, line in enumerate(lines, 1):
+    for number in itertools.count(1):
         try:
+            if not (line := _read(lines.readline, producer)):
+                return
             if text := line.decode("utf-8-sig").strip():
                 fields = defaults | from_plain(msgspec.json.decode(text, type=dict[str, Any]))
                 task, args = fields.pop("task", None), fields.pop("args")

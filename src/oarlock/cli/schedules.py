@@ -130,7 +130,7 @@ def create(
 ) -> None:
     """Create a schedule. It takes the job options of `oarlock enqueue`."""
     producer = open_producer(app, database)
-    call = producer.bind(task, parse_arguments(args), **job)
+    call = producer.bind(task, parse_arguments(args, producer), **job)
     _show(
         producer,
         producer.schedules.create(name, _rule(rule), call, **_options(tz, catch_up, overlap)),
@@ -157,7 +157,7 @@ def update(
     if task is None and (job.keys() - {"tenant"} or args is not None):
         raise InvalidJob("a schedule's job is replaced whole: give --task with its --args and options")
     producer = open_producer(app, database)
-    call = None if task is None else producer.bind(task, parse_arguments(args or "{}"), **job)
+    call = None if task is None else producer.bind(task, parse_arguments(args or "{}", producer), **job)
     options = _options(tz, catch_up, overlap) | given(tenant=job.get("tenant"))
     _show(producer, producer.schedules.update(name, rule and _rule(rule), call, **options), as_json)
 

@@ -22,7 +22,8 @@ def publish(
     as_json: JsonOption = False,
 ) -> None:
     """Enqueue a job for each subscription to an event, and print the ids."""
-    jobs = open_producer(app, database).publish(event, parse_arguments(args), tenant=tenant)
+    producer = open_producer(app, database)
+    jobs = producer.publish(event, parse_arguments(args, producer), tenant=tenant)
     print_jobs(jobs, wait=False, as_json=as_json)
 
 

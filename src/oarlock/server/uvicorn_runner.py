@@ -11,6 +11,7 @@ import uvicorn
 
 from oarlock.model.errors import ConfigurationError
 from oarlock.server.application import Server
+from oarlock.server.http_protocol import BoundedProtocol
 
 log = logging.getLogger("oarlock")
 
@@ -47,6 +48,7 @@ def serve(server: Server, listener: socket.socket, *, access_log: bool) -> None:
         server,
         interface="asgi3",
         lifespan="on",
+        http=BoundedProtocol,
         ws="none",
         log_config=None,
         access_log=access_log,

@@ -1,9 +1,11 @@
 """The HTTP port on which a worker answers `/health`, `/ready` and `/metrics`."""
 
+import io
 import json
 import logging
 import socket
 import sys
+import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
     from oarlock.telemetry.prometheus import Exporter
 
 log = logging.getLogger("oarlock")
+
+MAX_HEAD_BYTES = 64 * 1024
+READ_TIMEOUT = 10.0
 
 
 # Not an HTTPServer, which looks its own name up before it listens: that can take half a minute.
@@ -50,6 +55,19 @@ class HealthServer(ThreadingTCPServer):
 class _Handler(BaseHTTPRequestHandler):
     server: HealthServer
     timeout = 10
+
+    def handle(self) -> None:
+        """Reads the request first: `timeout` is for each read, so a trickle could hold a thread for ever."""
+        deadline, head = time.monotonic() + READ_TIMEOUT, b""
+        while b"\n\r\n" not in head and b"\n\n" not in head:
+            self.connection.settimeout(max(deadline - time.monotonic(), 1e-3))
+            if len(head) >= MAX_HEAD_BYTES or not (piece := self.connection.recv(MAX_HEAD_BYTES - len(head))):
+                return
+            head += piece
+        self.connection.settimeout(self.timeout)
+        self.rfile.close()
+        self.rfile = io.BytesIO(head)
+        super().handle()
 
     def do_GET(self) -> None:
         match self.path.partition("?")[0]:
