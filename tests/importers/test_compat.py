@@ -271,3 +271,53 @@ def test_imported_jobs_look_as_they_did(graphile_url):
         jobs = app.jobs.list(task="later", queue="billing")
         first, second = [(job.priority, job.retry, job.limits, job.labels) for job in jobs]
         assert first == second
+
+
+def test_last_error_is_the_message_alone(app, postgres_url):
+    @app.task(name="t")
+    def task():
+        raise ValueError("bank: no")
+
+    raised, failed = add_job(postgres_url, "'t'"), add_job(postgres_url, "'other'")
+    drain(app)
+    execute(postgres_url, f"select graphile_worker.permanently_fail_jobs(array[{failed}], 'Reason: given')")
+    errors = execute(postgres_url, "select id, last_error from graphile_worker.jobs order by id")
+    assert errors == [(raised, "bank: no"), (failed, "Reason: given")]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_only_the_failed_items_of_an_array_are_tried_again(app, postgres_url, is_async):
+    seen = []
+
+    def each(payload):
+        seen.append(payload)
+        return [ValueError(item) if item["n"] > len(seen) else None for item in payload]
+
+    async def aeach(payload):
+        return each(payload)
+
+    app.task(name="each")(aeach if is_async else each)
+    job_id = add_job(postgres_url, """'each', '[{"n": 3}, {"n": 1}, {"n": 2}]', max_attempts => 2""")
+    drain(app)
+    left = "select payload, attempts from graphile_worker._private_jobs"
+    assert execute(postgres_url, left) == [([{"n": 3}, {"n": 2}], 1)]
+    advance_clock(app, 10)
+    drain(app)
+    assert (app.job(job_id).state, execute(postgres_url, left)) == ("failed", [([{"n": 3}], 2)])
+    app.jobs.retry(ids=[job_id])
+    drain(app)
+    assert (app.job(job_id).state, [len(payload) for payload in seen]) == ("completed", [3, 2, 1])
+
+
+@pytest.mark.parametrize(
+    "call", ["permanently_fail_jobs(array[{}])", "reschedule_jobs(array[{}], attempts => 25)"]
+)
+def test_a_job_that_is_failed_from_sql_gets_one_dead_letter_copy(app, postgres_url, call):
+    app.task(name="other")(lambda: None)
+    app.queues.configure("default", dead_letter="dead")
+    job_id = add_job(postgres_url, """'t', '{"n": 1}'""")
+    for _ in range(2):
+        execute(postgres_url, f"select graphile_worker.{call.format(job_id)}")
+        drain(app)
+    [copy] = app.jobs.list(queue="dead")
+    assert (copy.task, copy.args, copy.meta["dead_letter_of"]) == ("t", {"n": 1}, job_id)

@@ -31,12 +31,15 @@ TASKS = """
     metrics.set_meter_provider(MeterProvider([PeriodicExportingMetricReader(noting, 600_000)]))
     tracer = trace.get_tracer("test")
 
+    class Bank:
+        class Declined(Exception): ...
+
     @app.task(name="flaky", queue="q", secret=["token"], retry=Retry(delay=0))
     def flaky(token):
         with tracer.start_as_current_span("inside"):
             pass
         if oarlock.current().attempt == 1:
-            raise ValueError(token)
+            raise Bank.Declined(token)
 
     @app.task(name="leaf")
     async def leaf(): ...
@@ -118,7 +121,8 @@ def test_a_trace_runs_from_the_request_through_retries_steps_and_children(postgr
         "oarlock.tenant": "acme",
         "oarlock.attempt": 2,
     }
-    assert first["status"] == {"status_code": "ERROR", "description": "ValueError: [secret]"}
+    assert first["status"] == {"status_code": "ERROR", "description": "Declined: [secret]"}
+    assert [event["attributes"]["exception.type"] for event in first["events"]] == ["tasks.Bank.Declined"]
     assert [span for span in spans.values() if span["status"]["status_code"] == "ERROR"] == [first]
     assert "hunter2" not in json.dumps(project.notes())
 
@@ -137,7 +141,7 @@ def test_a_trace_runs_from_the_request_through_retries_steps_and_children(postgr
         counts("messaging.client.sent.messages") == counts("messaging.client.operation.duration") == {None: 1}
     )
     assert counts("messaging.client.consumed.messages") == counts("oarlock.job.start_delay") == {None: 2}
-    assert counts("messaging.process.duration") == {"ValueError": 1, None: 1}
+    assert counts("messaging.process.duration") == {"Declined": 1, None: 1}
 
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)

@@ -158,6 +158,8 @@ class Failure(msgspec.Struct, frozen=True):
     type: str
     message: str
     traceback: str | None = None
+    # With its module, for OpenTelemetry. It is not stored.
+    qualified_type: str | None = None
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -189,6 +191,8 @@ class Outcome(msgspec.Struct, gc=False):
     requires: str | None = None
     # Checkpoints to delete, so that the next attempt runs their steps again.
     forget: tuple[str, ...] = ()
+    # For an error: the arguments of the next attempt, if only a part of the work is left.
+    args: str | None = None
 
 
 UNSTARTED = "unstarted"

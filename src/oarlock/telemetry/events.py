@@ -75,7 +75,9 @@ def from_feed(committed: Iterable[Mapping[str, Sequence[Change]]]) -> list[JobEv
     now, events = datetime.now(UTC), []
     for outcome, job, reason, failure, delay in (each for batch in committed for each in batch["events"]):
         kind: Any = "retrying" if outcome == "retried" else outcome
-        error = JobError(job.attempts, now, *msgspec.structs.astuple(failure)) if failure else None
+        error = (
+            JobError(job.attempts, now, failure.type, failure.message, failure.traceback) if failure else None
+        )
         details = {"at": now, "reason": reason, "error": error, "delay": delay}
         events.append(event_about(kind, job, job.id, job.attempts, **details))
     return events

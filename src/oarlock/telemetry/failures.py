@@ -23,7 +23,14 @@ def describe(error: BaseException) -> Failure:
     named = next((each for each in raised if isinstance(each, Fail)), None) or next(
         (each for each in raised if not isinstance(each, Snooze)), raised[0]
     )
-    return Failure(storable(type(named).__name__, 200), message_of(named), storable(text, MAX_TRACEBACK))
+    kind = type(named)
+    qualified = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    return Failure(
+        storable(kind.__name__, 200),
+        message_of(named),
+        storable(text, MAX_TRACEBACK),
+        storable(qualified, 400),
+    )
 
 
 def stack_of(thread: int) -> str | None:

@@ -52,7 +52,7 @@ def _in_use(span: Span, *, ends: bool = True) -> Any:
 
 
 def _mark(span: Span, failure: Failure) -> dict[str, str]:
-    details = {"exception.type": failure.type, "exception.message": failure.message}
+    details = {"exception.type": failure.qualified_type or failure.type, "exception.message": failure.message}
     span.add_event("exception", details | {"exception.stacktrace": failure.traceback or ""})
     span.set_status(StatusCode.ERROR, str(failure))
     span.set_attribute("error.type", failure.type)

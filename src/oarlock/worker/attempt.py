@@ -7,7 +7,9 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any, cast
 
-from oarlock.model import codec
+import msgspec
+
+from oarlock.model import codec, job_meta
 from oarlock.model.attempt import UNCOMMITTED, running_job
 from oarlock.model.claims import MAX_MESSAGE, Failure, Outcome
 from oarlock.model.control_flow import Fail, RetryIn, Snooze, Suspended, contents_of
@@ -126,6 +128,8 @@ def _outcome_of_result(job: RunningJob, result: object) -> Outcome:
         return Outcome(job._claim, "error", failure=UNCOMMITTED)
     if result is None:
         return Outcome(job._claim, "completed")
+    if isinstance(result, list) and (outcome := _outcome_of_items(job, result)):
+        return outcome
     try:
         stored = job._signature.dump_result(result, job._client._max_payload_bytes)
     except BaseException as error:
@@ -134,6 +138,24 @@ def _outcome_of_result(job: RunningJob, result: object) -> Outcome:
         failure = Failure("InvalidResult", f"the result cannot be stored: {cause}")
         return Outcome(job._claim, "failed", failure=failure, reason="invalid_result")
     return Outcome(job._claim, "completed", stored)
+
+
+def _outcome_of_items(job: RunningJob, results: list[Any]) -> Outcome | None:
+    """For an array from graphile-worker, a task may return an exception in place of each item that failed."""
+    meta = job_meta.read(job._claim.meta)
+    if not meta.get("graphile", {}).get("wrapped") or "encrypted" in meta:
+        return None
+    payload = codec.load_fields(job._claim.args).get("payload")
+    try:
+        items = msgspec.json.decode(payload or b"", type=list[msgspec.Raw])
+        failed = [pair for pair in zip(items, results, strict=True) if isinstance(pair[1], Exception)]
+    except ValueError:  # the payload is no array, or the result is not one entry for each item
+        return None
+    if not failed:
+        return None
+    outcome = _outcome_of_error(job, ExceptionGroup("some items failed", [error for _, error in failed]))
+    outcome.args = codec.encode({"payload": [item for item, _ in failed]})
+    return outcome
 
 
 def _outcome_of_error(job: RunningJob, error: BaseException) -> Outcome:

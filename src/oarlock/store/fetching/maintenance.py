@@ -38,6 +38,7 @@ HANDLERS: list[tuple[str, Callable[[set[str]], Op[set[str]]]]] = [
     ("lease", leases.recover),
     ("remote_lease", partial(leases.recover, remote=True)),
     ("cancel", controls.cancel_marked),
+    ("dead_letter", finalize.copy_failed_in_sql),
     ("cancel_children", cascade.cancel_children),
     ("child_ended", graphs.follow_endings),
     ("child_ended", job_sets.follow_endings),

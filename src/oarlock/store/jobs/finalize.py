@@ -111,9 +111,8 @@ def end(endings: Collection[Ending]) -> Op[None]:
     ]
     yield from hints.leave(*notes)
     undoing = yield from undos.start([job.id for job in started])
-    copied = yield from _copy_dead_letters(
-        [e.job for e in endings if e.state == "failed" and e.job.dead_letter]
-    )
+    copied = [e.job.id for e in endings if e.state == "failed" and e.job.dead_letter]
+    yield from _copy_dead_letters(copied)
     yield from purge(
         [e.job.id for e in endings if e.job.retention == 0 and e.state != "failed" and not e.job.parent_id]
     )
@@ -184,29 +183,34 @@ def _leave_lines(jobs: Iterable[tuple[int, str, str | None]]) -> Op[list[hints.H
     return [("limit", line) for line, _ in places]
 
 
-def _copy_dead_letters(failed: list[Locked]) -> Op[bool]:
+def copy_failed_in_sql(subjects: set[str]) -> Op[set[str]]:
+    """graphile-worker's SQL interface fails jobs without `end`, and leaves a hint for their copies."""
+    ids = list(map(int, subjects))
+    locked = yield from column("lock_history", ids=ids)
+    yield from _copy_dead_letters(locked)
+    return set(map(str, set((yield from column("finished_among", ids=ids))) - set(locked)))
+
+
+def _copy_dead_letters(ids: list[int]) -> Op[None]:
     """A copy takes its new queue's defaults, and has no key, limits or dead-letter queue of its own."""
-    if not failed:
-        return False
-    jobs = {job.id: job for job in failed}
-    copies = {}
-    metas = {}  # as they are now, with any link to an undo job
-    for job_id, rank, args, stored_meta in sorted((yield query("copied_fields", ids=list(jobs)))):
-        metas[job_id] = stored_meta
-        job, marks = jobs[job_id], codec.peek(jobs[job_id].meta) or {}
-        meta = {"dead_letter_of": job_id, "source_queue": job.queue}
+    if not (failed := sorted((yield query("copied_fields", ids=ids))) if ids else []):
+        return
+    copies, metas = {}, {}
+    for job_id, rank, args, task, queue, tenant, dead_letter, parent_id, stored_meta in failed:
+        metas[job_id], marks = stored_meta, codec.peek(stored_meta) or {}
+        meta = {"dead_letter_of": job_id, "source_queue": queue}
         meta |= {name: marks[name] for name in job_meta.LASTING if name in marks}
         if marks.get("shared_context"):
             # Left where it is: with each copy it could be megabytes, ten thousand times over.
             meta |= {
                 "shared_context": True,
                 "workflow_step": marks["workflow_step"],
-                "workflow_id": job.parent_id,
-            } | job_meta.pick(job.meta, "context_at")
+                "workflow_id": parent_id,
+            } | job_meta.pick(stored_meta, "context_at")
         spec = Spec(
-            task=job.task,
-            queue=job.dead_letter or "",
-            tenant=job.tenant,
+            task=task,
+            queue=dead_letter,
+            tenant=tenant,
             priority=-rank,
             dead_letter="",
             flow=dump_flow(Flow(encryption_key=marks.get("encrypted", ""), labels=(DEAD_LETTER_LABEL,))),
@@ -219,7 +223,6 @@ def _copy_dead_letters(failed: list[Locked]) -> Op[bool]:
         for job_id, (copy_id, _) in zip(copies, placed, strict=True)
     ]
     yield from for_each("set_history_meta", links)
-    return True
 
 
 def withdraw_copies(metas: Iterable[str | None]) -> Op[None]:

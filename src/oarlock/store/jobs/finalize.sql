@@ -39,7 +39,8 @@ insert into {job_progress} (job_id, value) values (:id, :value)
 on conflict (job_id) do update set value = excluded.value
 
 -- name: copied_fields
-select id, rank, args, meta from {history} where id in bigint[:ids]
+select id, rank, args, task, queue, tenant, dead_letter, parent_id, meta from {history}
+where id in bigint[:ids] and state || '' = 'failed' and dead_letter <> '' and not {@is_replayed}
 
 -- name: lock_history
 select id, state, tenant, key, flow, parent_id from {history} where id in bigint[:ids] {lock_or_skip}

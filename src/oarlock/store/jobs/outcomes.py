@@ -85,6 +85,8 @@ def settle(outcomes: Sequence[Outcome]) -> Op[list[Verdict]]:
         if job is not None and job.claim == claim.number and job.lease is not None:
             if outcome.requires and not (yield query("checkpoint", id=claim.id, name=outcome.requires)):
                 outcome.kind, outcome.reason, outcome.failure = "failed", "permanent", _ROLLED_BACK
+            if outcome.args:
+                yield query("set_arguments", id=claim.id, args=outcome.args)
             if outcome.forget:
                 yield query("forget_checkpoints", id=claim.id, names=list(outcome.forget))
             verdicts.append(changes.apply(locked.pop(claim.id), outcome))

@@ -19,7 +19,7 @@ select 20 as id, cast(null as timestamptz) as ts, false as breaking;
 -- Fields that Oarlock has no column for are kept in the job's `meta`. It is edited as text, not as jsonb,
 -- because other statements match its first key by prefix.
 create or replace function {graphile}._notes(meta text) returns json language sql immutable
-as $$ select cast(substring(meta from '"graphile":(\{"revision":[^{}]*\})') as json) $$;
+as $$ select cast(substring(meta from '"graphile":([{]"revision":[^{}]*[}])') as json) $$;
 
 create or replace function {graphile}._revised(meta text, revisions integer, wrapped boolean default null)
 returns text language sql stable as $$
@@ -42,7 +42,7 @@ as $$ select least(coalesce((retry::json ->> 'attempts')::integer, 25), 32767)::
 -- Python.
 create or replace function {graphile}._key(job_key text) returns text language sql stable as $$
     select case
-        when job_key ~ '^\s*$|[\x01-\x1f\x7f-\x9f]' or octet_length(job_key) > 1024
+        when job_key ~ E'^\\s*$|[\\x01-\\x1f\\x7f-\\x9f]' or octet_length(job_key) > 1024
         then 'sha256:' || encode(sha256(convert_to(job_key, 'utf8')), 'hex') else job_key
     end
 $$;
@@ -76,7 +76,12 @@ select
         then left(substr(args, 12), -1) else args end as payload,
     least(greatest(attempts, case when failed_at is not null then {graphile}._max_attempts(retry) end), 32767)::smallint
         as attempts,
-    {graphile}._max_attempts(retry) as max_attempts, last_error, to_timestamp(created_at) as created_at,
+    {graphile}._max_attempts(retry) as max_attempts,
+    -- Oarlock puts the exception's class before its message, and graphile-worker does not.
+    case when strpos(last_error, ': ') > 0 then coalesce((
+        select message from {job_error} where job_id = _jobs.id and type || ': ' || message = last_error limit 1
+    ), last_error) else last_error end as last_error,
+    to_timestamp(created_at) as created_at,
     to_timestamp(greatest(created_at, failed_at, ({graphile}._notes(meta) ->> 'updated_at')::double precision))
         as updated_at,
     key, case when locked then to_timestamp(started_at) end as locked_at,
@@ -303,6 +308,7 @@ begin
         insert into {hint} (at, kind, subject)
         select {now}, kind, subject from (values
             ('limit', line_id), ('child_ended', j.parent_id::text), ('key', chr(31) || j.key),
+            ('dead_letter', case when final_state = 'failed' and j.failed_at is null and is_news then j.id::text end),
             ('cancel_children', case when final_state = 'cancelled' and j.claim > 0 then j.id::text end)
         ) notes (kind, subject)
         where subject is not null;
