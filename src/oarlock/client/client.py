@@ -1,6 +1,5 @@
 """`Client`: a lazily opened database, and the calls on it that need no task's code."""
 
-import asyncio
 import os
 import threading
 from collections.abc import Iterable, Mapping
@@ -24,6 +23,7 @@ from oarlock.model.secrets.encryption import Keyring
 from oarlock.model.signature import dump_unchecked_arguments
 from oarlock.store.database import migrations
 from oarlock.store.database.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
+from oarlock.store.database.deadline import to_thread
 from oarlock.store.database.operation import Op, query
 from oarlock.store.location import configured_url, open_database
 from oarlock.store.workflows import suspensions
@@ -118,7 +118,7 @@ class Client:
         return migrations.migrate(self._database, timeout=DEFAULT_TIMEOUT)
 
     async def amigrate(self) -> list[int]:
-        return await asyncio.to_thread(self.migrate)
+        return await to_thread(self.migrate)
 
     def signal(self, job_id: int, name: str, value: Any = None, *, tx: object = None) -> bool:
         """Send a value to a job's `wait_for`, now or when it gets there. False if the job has ended."""
@@ -165,7 +165,7 @@ class Client:
             if keyed and tx is None and single:
                 jobs = self._database.run_keyed(insert)
             else:
-                jobs = self._database.run(insert(), tx=tx, single=single)
+                jobs = self._database.run(insert(), tx=tx, single=single, timeout=enqueue.timeout_for(pieces))
             sent(jobs)
         return jobs
 
@@ -177,7 +177,9 @@ class Client:
             if keyed and tx is None and single:
                 jobs = await self._database.arun_keyed(insert)
             else:
-                jobs = await self._database.arun(insert(), tx=tx, single=single)
+                jobs = await self._database.arun(
+                    insert(), tx=tx, single=single, timeout=enqueue.timeout_for(pieces)
+                )
             sent(jobs)
         return jobs
 

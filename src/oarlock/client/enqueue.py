@@ -8,6 +8,7 @@ from oarlock.model import checks, codec, job_meta
 from oarlock.model.call import Call
 from oarlock.model.claims import Claim
 from oarlock.model.graphs import as_child
+from oarlock.store.database.deadline import DEFAULT_TIMEOUT
 from oarlock.store.database.operation import Op, dialect
 from oarlock.store.workflows import checkpoints, graphs, job_sets
 from oarlock.store.workflows.checkpoints import Checkpoint
@@ -17,6 +18,7 @@ R = TypeVar("R")
 # A bulk enqueue is sent in pieces of about this size, within one transaction.
 _PIECE_JOBS = 10_000
 _PIECE_BYTES = 16 * 1024 * 1024
+_PIECE_SECONDS = 2.0
 
 
 class Producer(HasDatabase, Protocol):
@@ -43,6 +45,11 @@ def in_pieces(calls: Iterable[Call[R]]) -> tuple[list[list[Call[R]]], bool]:
         keyed = keyed or call._spec.key is not None or call._spec.idempotency_key is not None
     # Keys are locked in order only within a piece, so two pieces could deadlock with another producer.
     return [[call for piece in pieces for call in piece]] if keyed else pieces, keyed
+
+
+def timeout_for(pieces: list[list[Call[R]]]) -> float:
+    """A server that is at work on a piece is as silent as one that has gone, so each one adds time."""
+    return DEFAULT_TIMEOUT + _PIECE_SECONDS * max(len(pieces) - 1, 0)
 
 
 def job_sets_of(pieces: list[list[Call[R]]]) -> set[int]:

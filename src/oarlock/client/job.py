@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 from oarlock.client import bulk
 from oarlock.client.stream_reader import StreamReader
 from oarlock.model import checks, codec
-from oarlock.model.errors import JobCancelled, JobFailed, JobNotFound
+from oarlock.model.errors import DatabaseUnavailable, JobCancelled, JobFailed, JobNotFound
 from oarlock.model.records import CheckpointInfo, JobInfo, StreamEntry
 from oarlock.model.secrets.encryption import MissingKey
 from oarlock.store.database.database import Database
+from oarlock.store.database.deadline import Deadline, look_within, to_thread
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import results
 from oarlock.store.jobs.result_waiters import Waiters
@@ -20,6 +22,9 @@ from oarlock.store.reports import job_reads, job_search
 from oarlock.store.workflows import streams
 
 R = TypeVar("R", covariant=True)
+
+# A connection counts silence in ticks, and so may give up a little before the deadline.
+LAST_MOMENT = 0.1
 
 
 class HasDatabase(Protocol):
@@ -53,23 +58,19 @@ class Job(Generic[R]):
 
     def result(self, timeout: checks.Duration | None = None) -> R:
         """Wait for the job to end. Raises JobFailed, JobCancelled, JobNotFound or TimeoutError."""
-        database, seconds = self._client._database, _seconds(timeout)
-        if (ended := database.run(self._ending())) is None:
-            with database.per_process(Waiters).watching(self.id) as future:
-                try:
-                    ended = future.result(seconds)
-                except TimeoutError:
-                    raise self._overdue(seconds) from None
+        database = self._client._database
+        with self._waiting(timeout) as left:
+            if (ended := database.run(self._ending(), timeout=look_within(left()))) is None:
+                with database.per_process(Waiters).watching(self.id) as future:
+                    ended = future.result(left())
         return self._value(ended)
 
     async def aresult(self, timeout: checks.Duration | None = None) -> R:
-        database, seconds = self._client._database, _seconds(timeout)
-        if (ended := await database.arun(self._ending())) is None:
-            with database.per_process(Waiters).watching(self.id) as future:
-                try:
-                    ended = await asyncio.wait_for(asyncio.wrap_future(future), seconds)
-                except TimeoutError:
-                    raise self._overdue(seconds) from None
+        database = self._client._database
+        with self._waiting(timeout) as left:
+            if (ended := await database.arun(self._ending(), timeout=look_within(left()))) is None:
+                with database.per_process(Waiters).watching(self.id) as future:
+                    ended = await asyncio.wait_for(asyncio.wrap_future(future), left())
         return self._value(ended)
 
     def cancel(self) -> bool:
@@ -77,7 +78,7 @@ class Job(Generic[R]):
         return self._changed(bulk.cancel(self._client._database, {"ids": [self.id]}))
 
     async def acancel(self) -> bool:
-        return await asyncio.to_thread(self.cancel)
+        return await to_thread(self.cancel)
 
     def retry(self, *, from_step: str | None = None) -> bool:
         """Run a failed or cancelled job again, or a scheduled one now. False in any other state, or if
@@ -90,7 +91,7 @@ class Job(Generic[R]):
         return self._changed(bulk.rerun(self._client._database, self.id, checks.name("from_step", from_step)))
 
     async def aretry(self, *, from_step: str | None = None) -> bool:
-        return await asyncio.to_thread(self.retry, from_step=from_step)
+        return await to_thread(self.retry, from_step=from_step)
 
     def checkpoints(self) -> list[CheckpointInfo]:
         """What a durable task has saved, in the order in which it was saved."""
@@ -128,7 +129,7 @@ class Job(Generic[R]):
         )
 
     async def atoken(self, expires: checks.Duration = 3600) -> str:
-        return await asyncio.to_thread(self.token, expires)
+        return await to_thread(self.token, expires)
 
     def _changed(self, count: int) -> bool:
         if not count:
@@ -150,8 +151,22 @@ class Job(Generic[R]):
             raise MissingKey(ended.missing_key)
         return cast(R, self._load_result(ended.result))
 
-    def _overdue(self, seconds: float | None) -> TimeoutError:
-        return TimeoutError(f"job {self.id} did not end within {seconds:g} s")
+    @contextmanager
+    def _waiting(self, timeout: checks.Duration | None) -> Iterator[Callable[[], float | None]]:
+        """Gives the seconds that are left. Once there are none, a silent database is a TimeoutError too."""
+        if timeout is None:
+            yield lambda: None
+            return
+        deadline = Deadline(checks.duration("timeout", timeout))
+        overdue = TimeoutError(f"job {self.id} did not end within {deadline.seconds:g} s")
+        try:
+            yield deadline.left
+        except TimeoutError:
+            raise overdue from None
+        except DatabaseUnavailable as error:
+            if deadline.left() > LAST_MOMENT:
+                raise
+            raise overdue from error
 
 
 def read_job(job_id: int) -> Op[JobInfo]:

@@ -1,6 +1,5 @@
 """`app.job_sets`: jobs that are counted together, with callbacks for when all have ended or succeeded."""
 
-import asyncio
 from typing import Any
 
 import msgspec
@@ -13,6 +12,7 @@ from oarlock.model import checks
 from oarlock.model.errors import InvalidJob
 from oarlock.model.options import Settings
 from oarlock.model.records import JobSetCounts
+from oarlock.store.database.deadline import to_thread
 from oarlock.store.database.operation import Op
 from oarlock.store.workflows import job_sets
 from oarlock.store.workflows.job_sets import Callback, Definition
@@ -47,7 +47,7 @@ class JobSet:
         return bulk.cancel(self._client._database, {"ids": [self.id]}) > 0
 
     async def acancel(self) -> bool:
-        return await asyncio.to_thread(self.cancel)
+        return await to_thread(self.cancel)
 
     @property
     def job(self) -> Job[None]:

@@ -1,6 +1,5 @@
 """`app.jobs`: finding jobs, and changing them singly or in bulk."""
 
-import asyncio
 import builtins
 from collections.abc import Mapping
 from datetime import datetime
@@ -15,6 +14,7 @@ from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import InvalidJob
 from oarlock.model.options import Settings
 from oarlock.model.records import FINAL_STATES, WAITING_STATES, JobFilter, JobInfo
+from oarlock.store.database.deadline import to_thread
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import controls, dead_letters
 from oarlock.store.jobs.selection import Selection
@@ -61,14 +61,14 @@ class Jobs(Manager):
         return bulk.cancel(self._database, filters, dry_run)
 
     async def acancel(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
-        return await asyncio.to_thread(self.cancel, dry_run=dry_run, **filters)
+        return await to_thread(self.cancel, dry_run=dry_run, **filters)
 
     def retry(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
         """Run failed jobs again. Cancelled and scheduled ones too, if `ids` or `state` selects them."""
         return bulk.retry(self._database, filters, dry_run)
 
     async def aretry(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
-        return await asyncio.to_thread(self.retry, dry_run=dry_run, **filters)
+        return await to_thread(self.retry, dry_run=dry_run, **filters)
 
     def retry_obstacles(self, **filters: Unpack[JobFilter]) -> dict[int, str]:
         """Why `retry` with these filters leaves jobs as they are, by id, among the oldest 10,000."""
@@ -88,7 +88,7 @@ class Jobs(Manager):
         )
 
     async def adelete(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
-        return await asyncio.to_thread(self.delete, dry_run=dry_run, **filters)
+        return await to_thread(self.delete, dry_run=dry_run, **filters)
 
     def update(
         self,
@@ -129,7 +129,7 @@ class Jobs(Manager):
         dry_run: bool = False,
         **filters: Unpack[JobFilter],
     ) -> int:
-        return await asyncio.to_thread(
+        return await to_thread(
             self.update, args=args, priority=priority, delay=delay, run_at=run_at, dry_run=dry_run, **filters
         )
 
@@ -144,7 +144,7 @@ class Jobs(Manager):
     async def areplay(
         self, *, to: str | None = None, dry_run: bool = False, **filters: Unpack[JobFilter]
     ) -> int:
-        return await asyncio.to_thread(self.replay, to=to, dry_run=dry_run, **filters)
+        return await to_thread(self.replay, to=to, dry_run=dry_run, **filters)
 
     def redrive(self, *, to: str | None = None, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
         """Move the copies that wait in a dead-letter queue back to where they failed, or to `to`."""
@@ -161,7 +161,7 @@ class Jobs(Manager):
     async def aredrive(
         self, *, to: str | None = None, dry_run: bool = False, **filters: Unpack[JobFilter]
     ) -> int:
-        return await asyncio.to_thread(self.redrive, to=to, dry_run=dry_run, **filters)
+        return await to_thread(self.redrive, to=to, dry_run=dry_run, **filters)
 
     def fail_unknown(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
         """Fail the waiting jobs of a `task` that no longer exists. Refused while a live worker has it."""
@@ -175,7 +175,7 @@ class Jobs(Manager):
         return bulk.apply(self._database, dead_letters.fail_unknown, selection, "failed", dry_run)
 
     async def afail_unknown(self, *, dry_run: bool = False, **filters: Unpack[JobFilter]) -> int:
-        return await asyncio.to_thread(self.fail_unknown, dry_run=dry_run, **filters)
+        return await to_thread(self.fail_unknown, dry_run=dry_run, **filters)
 
     def _holder(self, key: str, tenant: str | None) -> Op[Job[Any] | None]:
         job_id = yield from job_reads.holder_of(

@@ -11,7 +11,8 @@ from functools import partial
 from oarlock.model import checks, codec
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.model.records import StreamEntry
-from oarlock.store.database.database import DEFAULT_TIMEOUT, Database
+from oarlock.store.database.database import Database
+from oarlock.store.database.deadline import look_within
 from oarlock.store.database.listener import Backoff
 from oarlock.store.workflows import streams
 from oarlock.store.workflows.streams import Page
@@ -29,7 +30,8 @@ class StreamReader:
         self._backoff = Backoff()
 
     def entries(self) -> Iterator[StreamEntry]:
-        page, wake = self._database.run(streams.read(self._job_id, self._after)), threading.Event()
+        page = self._database.run(streams.read(self._job_id, self._after), timeout=look_within(self._timeout))
+        wake = threading.Event()
         yield from self._entries_of(page)
         while not page.is_last:
             deadline, page = time.monotonic() + self._timeout, Page([], False)
@@ -46,7 +48,10 @@ class StreamReader:
             yield from self._entries_of(page)
 
     async def aentries(self) -> AsyncIterator[StreamEntry]:
-        page, wake = await self._database.arun(streams.read(self._job_id, self._after)), asyncio.Event()
+        page = await self._database.arun(
+            streams.read(self._job_id, self._after), timeout=look_within(self._timeout)
+        )
+        wake = asyncio.Event()
         on_wake = partial(asyncio.get_running_loop().call_soon_threadsafe, wake.set)
         while True:
             for entry in self._entries_of(page):
@@ -72,7 +77,7 @@ class StreamReader:
         return [StreamEntry(offset, run, codec.peek(value)) for offset, run, value in page.values]
 
     def _left(self, deadline: float) -> float:
-        return min(max(deadline - time.monotonic(), 1.0), DEFAULT_TIMEOUT)
+        return look_within(deadline - time.monotonic())
 
     def _check(self, deadline: float) -> None:
         if time.monotonic() >= deadline:

@@ -1,6 +1,5 @@
 """`app.workflows`: finding, cancelling and retrying declared workflows."""
 
-import asyncio
 import builtins
 from collections.abc import Mapping
 from typing import Any, Unpack
@@ -12,6 +11,7 @@ from oarlock.client.job import Job
 from oarlock.model import checks
 from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import JobNotFound
+from oarlock.store.database.deadline import to_thread
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import cascade
 from oarlock.store.reports import job_search, workflow_reads
@@ -68,7 +68,7 @@ class Workflows(Manager):
         return cancelled
 
     async def acancel(self, workflow_id: int) -> bool:
-        return await asyncio.to_thread(self.cancel, workflow_id)
+        return await to_thread(self.cancel, workflow_id)
 
     def retry(self, workflow_id: int, *, from_step: str | None = None) -> bool:
         """Run the steps that did not complete again. False unless it had failed or been cancelled."""
@@ -82,7 +82,7 @@ class Workflows(Manager):
         return retried
 
     async def aretry(self, workflow_id: int, *, from_step: str | None = None) -> bool:
-        return await asyncio.to_thread(self.retry, workflow_id, from_step=from_step)
+        return await to_thread(self.retry, workflow_id, from_step=from_step)
 
     def diagram(self, workflow_id: int, *, states: bool = True) -> str:
         """The graph in Mermaid's notation."""

@@ -11,6 +11,7 @@ from oarlock.model.findings import Finding
 from oarlock.store.database import callers, migrations
 from oarlock.store.database.callers import Caller
 from oarlock.store.database.database import DEFAULT_TIMEOUT, Connection, Database
+from oarlock.store.database.deadline import Deadline, Timeout
 from oarlock.store.database.listener import Listener
 from oarlock.store.database.operation import EVENTS, Op, T, rows
 from oarlock.store.database.runner import Steps, drive
@@ -42,7 +43,7 @@ class BorrowedDatabase(Database):
     def listener(self) -> Listener:
         return self._own_if_reachable().listener
 
-    def connect(self, timeout: float) -> Connection:
+    def connect(self, timeout: Timeout) -> Connection:
         return self._own_if_reachable().connect(timeout)
 
     def make_listener(self) -> Listener:
@@ -58,14 +59,14 @@ class BorrowedDatabase(Database):
         self._own.close()
 
     def run(
-        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: float = DEFAULT_TIMEOUT
+        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> T:
         if self._is_foreign(tx):
             return self._own.run(op, tx=tx, single=single, timeout=timeout)
         return super().run(op, tx=self._connection if tx is None else tx, single=single, timeout=timeout)
 
     async def arun(
-        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: float = DEFAULT_TIMEOUT
+        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> T:
         if self._is_foreign(tx):
             return await self._own.arun(op, tx=tx, single=single, timeout=timeout)
@@ -75,12 +76,12 @@ class BorrowedDatabase(Database):
     async def arun_keyed(self, make_op: Callable[[], Op[T]]) -> T:
         return await self.arun(make_op(), single=True)
 
-    def ensure_schema(self, timeout: float = DEFAULT_TIMEOUT, *, caller_may_block: bool = False) -> None:
+    def ensure_schema(self, timeout: Timeout = DEFAULT_TIMEOUT, *, caller_may_block: bool = False) -> None:
         if not self._schema_checked or time.monotonic() > self._recheck_at:
             self.recheck_schema(timeout)
             self._schema_checked = True
 
-    def check_schema(self, timeout: float, *, caller_may_block: bool) -> None:
+    def check_schema(self, deadline: Deadline, *, caller_may_block: bool) -> None:
         if self._pending():
             raise SchemaError(f"the schema in {self.label} is missing or old: run `manage.py migrate`")
 

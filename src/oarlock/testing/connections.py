@@ -10,6 +10,7 @@ from oarlock.model.errors import ConfigurationError, OarlockError
 from oarlock.store.borrowed import BorrowedDatabase
 from oarlock.store.database import callers
 from oarlock.store.database.database import DEFAULT_TIMEOUT, Database
+from oarlock.store.database.deadline import Timeout
 from oarlock.store.database.operation import Op
 
 T = TypeVar("T")
@@ -35,12 +36,12 @@ class _OnAsyncConnection(BorrowedDatabase):
         self._turn = asyncio.Lock()
 
     def run(
-        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: float = DEFAULT_TIMEOUT
+        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> T:
         return self.through_loop(lambda: BorrowedDatabase.run(self, op, single=single))
 
     async def arun(
-        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: float = DEFAULT_TIMEOUT
+        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> T:
         return await self._in_greenlet(lambda: BorrowedDatabase.run(self, op, single=single))
 

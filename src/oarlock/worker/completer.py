@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from oarlock.background import log_retried_error
 from oarlock.model.claims import Claim, Failure, Outcome, unstarted
-from oarlock.model.errors import DatabaseUnavailable
+from oarlock.model.errors import DatabaseUnavailable, InvalidJob
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.jobs import leases
 from oarlock.store.jobs.outcomes import BUSY, Verdict, save
@@ -173,9 +173,9 @@ class Completer:
                 failure = Failure(
                     "InvalidResult", f"the database refused the outcome: {type(error).__name__}"
                 )
-                # SQLSTATE class 22 and UnicodeError blame the content. Other errors may be transient.
+                # SQLSTATE class 22 and these two blame the content. Other errors may be transient.
                 refused = str(getattr(error, "sqlstate", "")).startswith("22") or isinstance(
-                    error, UnicodeError
+                    error, UnicodeError | InvalidJob
                 )
                 self._busy.append(
                     Outcome(outcome.claim, "failed", failure=failure, reason="invalid_result")

@@ -18,6 +18,8 @@ from oarlock.store.jobs import leases
 log = logging.getLogger("oarlock")
 
 LOST = -1.0
+# However short the lease, a handshake must have time to finish.
+MIN_CONNECT_TIMEOUT = 2.0
 
 
 def shared_deadline(file: int = -1) -> "memoryview[float]":
@@ -113,5 +115,5 @@ class Heartbeat:
         if self._connection is None or not self._connection.usable():
             if self._connection:
                 self._connection.close()
-            self._connection = self._database.connect(timeout)
+            self._connection = self._database.connect(max(timeout, MIN_CONNECT_TIMEOUT))
         return self._database.run_on(self._connection, op, timeout=timeout)

@@ -17,7 +17,8 @@ from sqlalchemy.orm import Session, registry
 
 import oarlock
 from oarlock import App, ClaimLost, InvalidJob, JobNotFound, Retry, SchemaError
-from tests.support.helpers import aeventually, drain, sql
+from oarlock.store.database.callers import Caller
+from tests.support.helpers import aeventually, drain, new_database, sql
 
 KINDS = [
     "sqlite:sqlite3",
@@ -288,3 +289,63 @@ def test_the_databases_own_errors_reach_the_caller_unchanged(app, url):
         connection.execute("set transaction read only")
         with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
             app.enqueue("t", tx=connection)
+
+
+@pytest.mark.parametrize(
+    "client", [kind.split(":")[1] for kind in KINDS if "postgres" in kind], indirect=True
+)
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+async def test_a_connection_to_another_database_is_refused(app, client, server_url):
+    app.enqueue("the other database's")
+    with new_database(server_url) as url, closing(App(url)) as elsewhere:
+        job = elsewhere.enqueue("t")
+        tx = await client.open()
+        for twin, arguments in ("enqueue", ["t"]), ("signal", [job.id, "go"]):
+            with pytest.raises(
+                InvalidJob, match=r"tx is a connection to the database 'test_\w+', but the jobs"
+            ):
+                await settled(getattr(elsewhere, "a" * client.is_async + twin)(*arguments, tx=tx))
+        assert (await settled((app.aenqueue if client.is_async else app.enqueue)("t", tx=tx))).id == 2
+
+
+def test_completing_in_another_database_leaves_its_job_alone(postgres_url, server_url):
+    with new_database(server_url) as url, closing(App(url)) as other, closing(App(postgres_url)) as app:
+
+        @app.task(name="t", retry=Retry(attempts=1))
+        def task():
+            with psycopg.connect(url) as tx:
+                oarlock.current().complete(tx=tx)
+
+        bystander, job = other.enqueue("t"), task.enqueue()
+        sql(other, "update {job} set state = 'running', claim = 1, lease = 1")
+        drain(app)
+        assert (bystander.id, bystander.info().state) == (job.id, "running")
+        assert "tx is a connection to the database" in job.info().errors[0].message
+
+
+@pytest.mark.unpooled
+def test_checking_a_callers_connection_costs_at_most_one_query_in_its_life(postgres_url, monkeypatch):
+    sent, execute = [], Caller.execute
+    monkeypatch.setattr(Caller, "execute", lambda self, step: sent.append(step) or execute(self, step))
+    with closing(App(postgres_url)) as app:
+        for address, checks in (postgres_url, 0), (postgres_url.replace("127.0.0.1", "localhost"), 1):
+            sent.clear()
+            with psycopg.connect(address) as tx:
+                for _ in range(3):
+                    app.enqueue("t", tx=tx)
+            assert len(sent) == 3 + (checks if address != postgres_url else 0)
+
+
+def test_a_session_with_binds_needs_to_have_one_engine(app, url):
+    engines = [sqlalchemy.create_engine(url.replace("postgresql:", "postgresql+psycopg:")) for _ in range(2)]
+    tables = [Table(name, sqlalchemy.MetaData()) for name in "ab"]
+    app.migrate()
+    with Session(binds=dict.fromkeys(tables, engines[0])) as session:
+        app.enqueue("rolled back", tx=session)
+        session.rollback()
+        app.enqueue("kept", tx=session)
+        session.commit()
+    with pytest.raises(InvalidJob, match="no single engine"):
+        app.enqueue("t", tx=Session(binds=dict(zip(tables, engines, strict=True))))
+    assert [job.task for job in app.jobs.list()] == ["kept"]
+    engines[0].dispose()

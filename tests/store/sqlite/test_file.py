@@ -1,14 +1,17 @@
 """A SQLite file and its write-ahead log stay small unattended."""
 
+import os
 import sqlite3
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 
+import httpx
 import pytest
 
-from oarlock import App
+from oarlock import App, DatabaseUnavailable
 from oarlock.store.sqlite.health import OVERSIZED_WAL, wal_size
-from tests.support.helpers import advance_clock, aeventually
+from tests.support.cluster import free_port
+from tests.support.helpers import advance_clock, aeventually, eventually
 
 MEGABYTE = "x" * (2**20 - 100)
 
@@ -79,3 +82,47 @@ async def test_pruning_returns_space_to_the_file_system(app):
     advance_clock(app, 61)
     async with app.worker():
         await aeventually(lambda: pages() < full / 2)
+
+
+@pytest.mark.parametrize("fate", ["deleted", "replaced", "log deleted"])
+def test_nothing_is_acknowledged_once_the_file_is_gone(app, fate):
+    path, job = app._database.path, app.enqueue("task")
+    with closing(sqlite3.connect(path)) as tx:
+        for suffix in ["-wal"] if fate == "log deleted" else ["", "-wal", "-shm"]:
+            os.remove(f"{path}{suffix}")
+        if fate == "replaced":
+            with closing(App(path)) as other:
+                assert other.enqueue("another").id == job.id
+        for call in [lambda: app.enqueue("task")] * 2 + [
+            job.info,
+            job.cancel,
+            lambda: app.enqueue("task", tx=tx),
+        ]:
+            with pytest.raises(DatabaseUnavailable, match="was deleted or replaced while in use"):
+                call()
+    assert path.exists() == (fate != "deleted")
+
+
+def test_an_app_that_was_closed_takes_the_new_file(app):
+    app.enqueue("task")
+    app.close()
+    app._database.path.unlink()
+    app.close()
+    assert app.enqueue("task").id == 1
+
+
+@pytest.mark.slow
+def test_a_worker_and_a_server_are_not_ready_once_the_file_is_gone(app, make_project):
+    def statuses():
+        with suppress(httpx.TransportError):
+            return [httpx.get(f"http://127.0.0.1:{port}/ready").status_code for port in ports]
+
+    project, ports = make_project(app._database.url), [free_port(), free_port()]
+    project.write('app.task(name="task")(lambda: None)')
+    worker = project.worker("--health-host", "127.0.0.1", "--health-port", ports[0])
+    project.start("serve", "--host", "127.0.0.1", "--port", ports[1], "--dev")
+    eventually(lambda: statuses() == [200, 200])
+    app._database.path.unlink()
+    eventually(lambda: statuses() == [503, 503])
+    worker.await_log("was deleted or replaced")
+    assert not app._database.path.exists()

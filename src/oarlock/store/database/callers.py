@@ -23,6 +23,8 @@ class Caller(NamedTuple):
     in_transaction: bool
     # Whether a statement outside a transaction commits by itself.
     autocommit: bool
+    # The driver's own connection, which outlives the wrappers that pools and sessions put around it.
+    raw: Any
     is_async: bool = False
 
     def execute(self, step: Step) -> Rows:
@@ -52,7 +54,7 @@ def is_django(tx: object) -> bool:
 
 def adapt(tx: Any) -> Caller:
     if isinstance(tx, sqlite3.Connection):
-        return Caller("sqlite", "named", _sqlite_fetch(tx), *_sqlite_state(tx))
+        return Caller("sqlite", "named", _sqlite_fetch(tx), *_sqlite_state(tx), tx)
     if _is(tx, "psycopg", "Connection", "AsyncConnection"):
         return _psycopg(tx)
     if _is(tx, "psycopg2.extensions", "connection"):
@@ -63,11 +65,12 @@ def adapt(tx: Any) -> Caller:
             "numbered",
             lambda sql, values: tx.fetch(sql, *values),
             tx.is_in_transaction(),
-            True,
-            True,
+            autocommit=True,
+            raw=getattr(tx, "_con", tx),  # a pool hands out a new proxy each time
+            is_async=True,
         )
     if _is(tx, "sqlalchemy.orm", "Session", "scoped_session"):
-        return _sqlalchemy(tx.connection())
+        return _sqlalchemy(_connection_of_session(tx))
     if _is(tx, "sqlalchemy.engine", "Connection"):
         return _sqlalchemy(tx)
     if is_django(tx):
@@ -115,7 +118,13 @@ def _psycopg(connection: Any) -> Caller:
     is_async = isinstance(connection, psycopg.AsyncConnection)
     begun = connection.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE
     return Caller(
-        "postgresql", "numbered", afetch if is_async else fetch, begun, connection.autocommit, is_async
+        "postgresql",
+        "numbered",
+        afetch if is_async else fetch,
+        begun,
+        connection.autocommit,
+        connection,
+        is_async,
     )
 
 
@@ -128,7 +137,22 @@ def _psycopg2(connection: Any) -> Caller:
             return list(cursor.fetchall()) if cursor.description else []
 
     begun = connection.get_transaction_status() != extensions.TRANSACTION_STATUS_IDLE
-    return Caller("postgresql", "pyformat", fetch, begun, connection.autocommit)
+    return Caller("postgresql", "pyformat", fetch, begun, connection.autocommit, connection)
+
+
+def _connection_of_session(session: Any) -> Any:
+    from sqlalchemy.exc import UnboundExecutionError
+
+    try:
+        return session.connection()
+    except UnboundExecutionError:
+        session = session() if _is(session, "sqlalchemy.orm", "scoped_session") else session
+        if len(engines := set(getattr(session, "binds", {}).values())) == 1:
+            return session.connection(bind_arguments={"bind": engines.pop()})
+    raise InvalidJob(
+        "tx is a Session with no single engine: pass the connection that leads to the jobs, "
+        'such as tx=session.connection(bind_arguments={"mapper": Order})'
+    )
 
 
 def _sqlalchemy(connection: Any) -> Caller:
@@ -143,10 +167,11 @@ def _sqlalchemy(connection: Any) -> Caller:
         # below.
         connection.begin()
     pooled = connection.connection
+    raw = pooled.driver_connection
     if connection.dialect.name == "sqlite":
-        return Caller("sqlite", "named", fetch, *_sqlite_state(pooled.driver_connection))
+        return Caller("sqlite", "named", fetch, *_sqlite_state(raw), raw)
     autocommit = bool(getattr(pooled.dbapi_connection, "autocommit", False))
-    return Caller(connection.dialect.name, "named", fetch, not autocommit, autocommit)
+    return Caller(connection.dialect.name, "named", fetch, not autocommit, autocommit, raw)
 
 
 def _django(connection: Any) -> Caller:
@@ -157,13 +182,13 @@ def _django(connection: Any) -> Caller:
 
     autocommit = connection.get_autocommit()
     begun = connection.connection.in_transaction if connection.vendor == "sqlite" else not autocommit
-    return Caller(connection.vendor, "pyformat", fetch, begun, autocommit)
+    return Caller(connection.vendor, "pyformat", fetch, begun, autocommit, connection.connection)
 
 
 def run_script(tx: Any, script: str) -> None:
     """Run SQL that has no parameters, so that no driver reads a colon or a percent sign in it as one."""
     if _is(tx, "sqlalchemy.orm", "Session", "scoped_session"):
-        tx = tx.connection()
+        tx = _connection_of_session(tx)
     if _is(tx, "sqlalchemy.engine", "Connection"):
         if tx.dialect.driver == "asyncpg":  # which takes several statements only outside SQLAlchemy's cursor
             tx.exec_driver_sql("select 1")

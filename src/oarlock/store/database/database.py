@@ -15,6 +15,9 @@ from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable, InvalidJob
 from oarlock.model.findings import Finding
 from oarlock.store.database import callers
 from oarlock.store.database.callers import Caller
+from oarlock.store.database.deadline import BACKGROUND_TIMEOUT as BACKGROUND_TIMEOUT
+from oarlock.store.database.deadline import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
+from oarlock.store.database.deadline import Deadline, Timeout
 from oarlock.store.database.dialect import Dialect
 from oarlock.store.database.listener import Listener
 from oarlock.store.database.operation import Op, Rows, T, query
@@ -23,10 +26,6 @@ from oarlock.store.database.runner import BEGIN, Steps, TransactionPlan, adrive,
 from oarlock.store.database.statements import Statement
 from oarlock.store.database.thread_pool import DaemonThreadPool
 
-# How long a call waits for a connection, a lock or an answer.
-DEFAULT_TIMEOUT = 30.0
-# The timeout of background work, which is retried.
-BACKGROUND_TIMEOUT = 10.0
 KEY_WAIT_PAUSE = 0.2
 SCHEMA_RECHECK_INTERVAL = 30.0
 RECHECK_TIMEOUT = 1.0
@@ -41,7 +40,11 @@ class DatabaseSettings(NamedTuple):
 
 
 class Connection(Pooled, Protocol):
+    # How long each statement may wait, while there is no `deadline`.
     timeout: float
+
+    def share_deadline(self, deadline: Deadline | None) -> None:
+        """Have the statements that follow share one deadline, or with None, go back to `timeout`."""
 
     def execute(self, statement: Statement, parameters: Any) -> Rows:
         """Raises `DatabaseUnavailable` for any error that a retry could cure."""
@@ -79,13 +82,13 @@ class Database(ABC):
         return self.per_process(type(self).make_listener)
 
     @abstractmethod
-    def connect(self, timeout: float) -> Connection: ...
+    def connect(self, timeout: Timeout) -> Connection: ...
 
     @abstractmethod
     def make_listener(self) -> Listener: ...
 
     @abstractmethod
-    def check_schema(self, timeout: float, *, caller_may_block: bool) -> None:
+    def check_schema(self, deadline: Deadline, *, caller_may_block: bool) -> None:
         """Migrate, or raise `SchemaError` if the schema is old and `settings.migrate` is off."""
 
     @abstractmethod
@@ -95,7 +98,7 @@ class Database(ABC):
     def housekeep(self) -> None:  # noqa: B027 - a server does its own housekeeping
         pass
 
-    def check_caller(self) -> Steps[None]:
+    def check_caller(self, caller: Caller) -> Steps[None]:
         """Refuse a caller's connection that leads to some other database."""
         yield from ()
 
@@ -113,7 +116,7 @@ class Database(ABC):
         self.pool.close_idle()
 
     def run(
-        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: float = DEFAULT_TIMEOUT
+        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> T:
         """Run an operation atomically, on a pooled connection or in the caller's `tx`.
 
@@ -121,8 +124,9 @@ class Database(ABC):
         BEGIN and COMMIT are left out.
         """
         if tx is None:
-            self.ensure_schema(timeout)
-            return self.run_unchecked(op, single=single, timeout=timeout)
+            deadline = Deadline.of(timeout)
+            self.ensure_schema(deadline)
+            return self.run_unchecked(op, single=single, timeout=deadline)
         caller = None if callers.async_sqlalchemy(tx) else self._adapt(tx)
         if caller is None or caller.is_async:
             raise InvalidJob("tx is an async connection: use the call's async twin, such as aenqueue")
@@ -130,17 +134,18 @@ class Database(ABC):
         return drive(self._steps_for(caller, op, single), caller.execute)
 
     async def arun(
-        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: float = DEFAULT_TIMEOUT
+        self, op: Op[T], *, tx: object = None, single: bool = False, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> T:
-        run = partial(self.run, op, single=single, timeout=timeout)
+        deadline = Deadline.of(timeout)
+        run = partial(self.run, op, single=single, timeout=deadline)
         if tx is None:
-            return await self.per_process(_make_threads).submit(run)
+            return await self.per_process(_make_threads).submit(run, deadline)
         if callers.is_django(tx):
             from asgiref.sync import sync_to_async
 
             return await sync_to_async(lambda: run(tx=tx))()
         if not self._schema_checked or time.monotonic() > self._recheck_at:
-            await asyncio.to_thread(self.ensure_schema, timeout, caller_may_block=True)
+            await asyncio.to_thread(self.ensure_schema, deadline, caller_may_block=True)
         if async_tx := callers.async_sqlalchemy(tx):
             result: T = await async_tx.run_sync(lambda sync: run(tx=sync))
             return result
@@ -150,37 +155,40 @@ class Database(ABC):
         # loop.
         return await adrive(work, caller.aexecute) if caller.is_async else drive(work, caller.execute)
 
-    def run_keyed(self, make_op: Callable[[], Op[T]]) -> T:
+    def run_keyed(self, make_op: Callable[[], Op[T]], timeout: Timeout = DEFAULT_TIMEOUT) -> T:
         """Run an enqueue that may wait for another transaction's key.
 
         In a worker's process it gives its connection back between short waits, so that waiting calls cannot
         take up the whole pool and stall the worker.
         """
+        deadline = Deadline.of(timeout)
         if not (self.remote and self.serves_a_worker):
-            return self.run(make_op(), single=True)
+            return self.run(make_op(), single=True, timeout=deadline)
 
         def briefly() -> Op[T]:
             yield query("wait_briefly")
             return (yield from make_op())
 
-        deadline = time.monotonic() + DEFAULT_TIMEOUT
         while True:
             try:
-                return self.run(briefly())
+                return self.run(briefly(), timeout=deadline)
             except DatabaseLocked:
-                if time.monotonic() > deadline:
+                if deadline.left() < KEY_WAIT_PAUSE:
                     raise
                 time.sleep(KEY_WAIT_PAUSE)
 
     async def arun_keyed(self, make_op: Callable[[], Op[T]]) -> T:
-        return await self.per_process(_make_threads).submit(partial(self.run_keyed, make_op))
+        deadline = Deadline(DEFAULT_TIMEOUT)
+        return await self.per_process(_make_threads).submit(
+            partial(self.run_keyed, make_op, deadline), deadline
+        )
 
-    def run_unchecked(self, op: Op[T], *, single: bool = False, timeout: float = DEFAULT_TIMEOUT) -> T:
+    def run_unchecked(self, op: Op[T], *, single: bool = False, timeout: Timeout = DEFAULT_TIMEOUT) -> T:
         """Run an operation on a pooled connection, without `ensure_schema`."""
-        pool = self.pool
-        connection = pool.take(timeout)
+        pool, deadline = self.pool, Deadline.of(timeout)
+        connection = pool.take(deadline)
         try:
-            result = self.run_on(connection, op, single=single, timeout=timeout)
+            result = self.run_on(connection, op, single=single, timeout=deadline)
         except Exception as error:
             if isinstance(error, DatabaseUnavailable) and not isinstance(error, DatabaseLocked):
                 pool.close_idle()  # whatever cut this connection off has cut off the others
@@ -192,29 +200,37 @@ class Database(ABC):
         pool.give_back(connection)
         return result
 
-    def run_on(self, connection: Connection, op: Op[T], *, single: bool = False, timeout: float) -> T:
-        connection.timeout = timeout
+    def run_on(self, connection: Connection, op: Op[T], *, single: bool = False, timeout: Timeout) -> T:
         begin = None if single and self.dialect.atomic_procedures else self.begin
-        return drive(
-            steps(op, self.dialect, TransactionPlan(begin, commit=True)),
-            lambda step: connection.execute(*step),
-        )
+        connection.share_deadline(Deadline.of(timeout))
+        try:
+            return drive(
+                steps(op, self.dialect, TransactionPlan(begin, commit=True)),
+                lambda step: connection.execute(*step),
+            )
+        finally:
+            connection.share_deadline(None)
 
-    def ensure_schema(self, timeout: float = DEFAULT_TIMEOUT, *, caller_may_block: bool = False) -> None:
+    def ensure_schema(self, timeout: Timeout = DEFAULT_TIMEOUT, *, caller_may_block: bool = False) -> None:
         if not self._schema_checked:
-            with self.per_process(_make_schema_lock):
+            lock, deadline = self.per_process(_make_schema_lock), Deadline.of(timeout)
+            if not lock.acquire(timeout=deadline.left()):
+                raise DatabaseUnavailable(f"{self.label} did not answer within {deadline.seconds:g} s")
+            try:
                 if not self._schema_checked:
-                    self.check_schema(timeout, caller_may_block=caller_may_block)
+                    self.check_schema(deadline, caller_may_block=caller_may_block)
                     self._schema_checked, self._recheck_at = True, time.monotonic() + SCHEMA_RECHECK_INTERVAL
+            finally:
+                lock.release()
         elif time.monotonic() > self._recheck_at:
             with suppress(DatabaseUnavailable):  # the caller's own connection may be sound
-                self.recheck_schema(min(timeout, RECHECK_TIMEOUT))
+                self.recheck_schema(min(Deadline.of(timeout).left() / 2, RECHECK_TIMEOUT))
 
-    def recheck_schema(self, timeout: float) -> None:
+    def recheck_schema(self, timeout: Timeout) -> None:
         """Raise `SchemaError`, from now on in every call, if a newer version has made this one too old."""
         self._recheck_at = time.monotonic() + SCHEMA_RECHECK_INTERVAL
         try:
-            self.check_schema(timeout, caller_may_block=True)
+            self.check_schema(Deadline.of(timeout), caller_may_block=True)
         except SchemaError:
             self._schema_checked = False
             raise
@@ -232,7 +248,7 @@ class Database(ABC):
 
     def _steps_for(self, caller: Caller, op: Op[T], single: bool) -> Steps[T]:
         """The statements for the caller's connection. They commit only a transaction that they began."""
-        yield from self.check_caller()
+        yield from self.check_caller(caller)
         plan = TransactionPlan()
         if caller.in_transaction or (single and self.dialect.atomic_procedures):
             pass

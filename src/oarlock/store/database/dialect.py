@@ -13,6 +13,7 @@ from oarlock.model.claims import Claim, LabelFilter, LaneReport, LaneRequest, Pl
 from oarlock.model.errors import InvalidJob
 from oarlock.model.records import Spec
 from oarlock.model.secrets.encryption import Keyring
+from oarlock.store.database.encoding import NarrowEncoding
 from oarlock.store.database.query import Op, Topic
 from oarlock.store.database.statements import Statement, read_statements, writes
 
@@ -34,6 +35,10 @@ class Dialect(ABC):
     package: str
     # Whether a hot procedure is a single statement, and so atomic with no transaction around it.
     atomic_procedures: bool
+    # Goes before each migration, to set whatever its SQL relies on.
+    script_preamble = ""
+    # Set once a connection has shown that the database cannot hold all of Unicode.
+    encoding: NarrowEncoding | None = None
 
     def __init__(self, schema: str, macros: dict[str, str]) -> None:
         self.schema = schema

@@ -9,6 +9,7 @@ from importlib.resources import files
 from typing import TYPE_CHECKING, NamedTuple
 
 from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable, SchemaError
+from oarlock.store.database.deadline import Deadline, Timeout
 from oarlock.store.database.dialect import Dialect
 from oarlock.store.database.operation import Op, column, query
 from oarlock.store.database.runner import COMMIT, ROLLBACK
@@ -37,7 +38,9 @@ def shipped(dialect: Dialect) -> list[Migration]:
     for folder in sorted((files(dialect.package) / "migrations").iterdir(), key=lambda entry: entry.name):
         parts = sorted(folder.iterdir(), key=lambda entry: entry.name)
         script = "\n".join(part.read_text("utf-8") for part in parts)
-        migrations.append(Migration(int(folder.name.split("_")[0]), dialect.expand(script)))
+        migrations.append(
+            Migration(int(folder.name.split("_")[0]), dialect.script_preamble + dialect.expand(script))
+        )
     return migrations
 
 
@@ -64,14 +67,14 @@ def pending(migrations: Sequence[Migration]) -> Op[list[Migration]]:
     return [migration for migration in migrations if migration.version > version]
 
 
-def ensure(database: "Database", timeout: float, *, caller_may_block: bool) -> None:
+def ensure(database: "Database", deadline: Deadline, *, caller_may_block: bool) -> None:
     behind_caller = caller_may_block and not database.remote
     if behind_caller:
-        timeout = min(timeout, TIMEOUT_BEHIND_CALLER)
+        deadline = Deadline(min(deadline.left(), TIMEOUT_BEHIND_CALLER))
     try:
         if database.settings.migrate:
-            migrate(database, timeout=timeout)
-        elif database.run_unchecked(pending(shipped(database.dialect)), timeout=timeout):
+            migrate(database, timeout=deadline)
+        elif database.run_unchecked(pending(shipped(database.dialect)), timeout=deadline):
             raise SchemaError(f"the schema in {database.label} is missing or old: run `oarlock migrate`")
     except DatabaseLocked as error:
         if not behind_caller:
@@ -82,18 +85,19 @@ def ensure(database: "Database", timeout: float, *, caller_may_block: bool) -> N
         ) from None
 
 
-def migrate(database: "Database", migrations: Sequence[Migration] = (), *, timeout: float) -> list[int]:
+def migrate(database: "Database", migrations: Sequence[Migration] = (), *, timeout: Timeout) -> list[int]:
     """Apply what is missing, and give the versions applied. An up-to-date schema is only read."""
     migrations = migrations or shipped(database.dialect)
-    deadline = time.monotonic() + timeout
+    deadline = Deadline.of(timeout)
     applied: list[int] = []
-    while database.run_unchecked(pending(migrations), timeout=timeout):
-        connection = database.pool.take(timeout)
+    while database.run_unchecked(pending(migrations), timeout=deadline):
+        connection = database.pool.take(deadline)
         try:
-            applied += _apply_next(database, connection, migrations, timeout)
+            applied += _apply_next(database, connection, migrations, deadline)
+            deadline.restart()  # the time went on work, and not on waiting
         except DatabaseUnavailable:
             # A migration gives up its locks quickly and tries again, rather than hold up live traffic.
-            if time.monotonic() > deadline:
+            if deadline.left() < RETRY_DELAY:
                 raise
             time.sleep(RETRY_DELAY)
         except Exception as error:
@@ -121,13 +125,14 @@ def remove(database: "Database", timeout: float = 30.0) -> None:
 
 
 def _apply_next(
-    database: "Database", connection: "Connection", migrations: Sequence[Migration], timeout: float
+    database: "Database", connection: "Connection", migrations: Sequence[Migration], deadline: Deadline
 ) -> list[int]:
-    connection.timeout = timeout
+    connection.timeout = deadline.seconds
+    connection.share_deadline(deadline)
     connection.execute(database.dialect.statement("begin_migration"), {})
     try:
         # Read again under the lock: another process may have come first.
-        due = database.run_on(connection, pending(migrations), timeout=timeout)[:1]
+        due = database.run_on(connection, pending(migrations), timeout=deadline)[:1]
         for migration in due:
             connection.run_script(migration.script)
         connection.execute(COMMIT, {})

@@ -8,10 +8,16 @@ from contextlib import contextmanager
 from typing import Generic, Protocol, TypeVar
 
 from oarlock.model.errors import DatabaseUnavailable
+from oarlock.store.database.deadline import Deadline, Timeout
 
 
 class Pooled(Protocol):
-    def usable(self) -> bool: ...
+    def usable(self) -> bool:
+        """What can be told without waiting."""
+
+    def answers(self, deadline: Deadline) -> bool:
+        """Whether it still reaches the database, if it has been idle for long enough to doubt that."""
+
     def close(self) -> None: ...
 
 
@@ -21,21 +27,24 @@ C = TypeVar("C", bound=Pooled)
 class Pool(Generic[C]):
     """Connects in the thread that asks, so a wrong password is that caller's error and not a timeout."""
 
-    def __init__(self, connect: Callable[[float], C], size: int) -> None:
+    def __init__(self, connect: Callable[[Deadline], C], size: int) -> None:
         self._connect = connect
         self._idle: list[C] = []
         self._size = self._free = size
         self._lock = threading.Lock()
         self._waiting: deque[queue.SimpleQueue[None]] = deque()
 
-    def take(self, timeout: float) -> C:
-        self._reserve(timeout)
+    def take(self, timeout: Timeout) -> C:
+        deadline = Deadline.of(timeout)
+        self._reserve(deadline)
         try:
             while connection := self._pop_idle():
                 if connection.usable():
-                    return connection
+                    if connection.answers(deadline):
+                        return connection
+                    self.close_idle()  # they are older still, and each would cost the same wait
                 connection.close()
-            return self._connect(timeout)
+            return self._connect(deadline)
         except BaseException:
             self._release()
             raise
@@ -71,18 +80,17 @@ class Pool(Generic[C]):
                     self._size += 1
                 self._release()
 
-    def _reserve(self, timeout: float) -> None:
+    def _reserve(self, deadline: Deadline) -> None:
         """Reserve a connection. Waiters are served in order, so that a busy thread starves no other."""
         with self._lock:
             if self._free > 0:
                 self._free -= 1
                 return
-            turn: queue.SimpleQueue[None] = (
-                queue.SimpleQueue()
-            )  # looked up now, as gevent may have patched it
+            # The class is looked up now, as gevent may have patched it.
+            turn: queue.SimpleQueue[None] = queue.SimpleQueue()
             self._waiting.append(turn)
         try:
-            turn.get(timeout=timeout)
+            turn.get(timeout=deadline.left())
         except BaseException as error:
             with self._lock:
                 granted = turn not in self._waiting
@@ -91,7 +99,9 @@ class Pool(Generic[C]):
             if granted:
                 self._release()
             if isinstance(error, queue.Empty):
-                raise DatabaseUnavailable(f"no connection became free within {timeout:g} s") from None
+                raise DatabaseUnavailable(
+                    f"no connection became free within {deadline.seconds:g} s"
+                ) from None
             raise
 
     def _release(self) -> None:

@@ -49,10 +49,11 @@ def steps(op: Op[T], dialect: Dialect, plan: TransactionPlan) -> Steps[T]:
                 events.append(query.parameters)
                 continue
             statement = dialect.statement(query.statement)
+            parameters = dialect.encoding.fit(query.parameters) if dialect.encoding else query.parameters
             if statement.writes and plan.begin and not begun:
                 begun = True  # set before the yield, so that a cancellation just after BEGIN still rolls back
                 yield Step(plan.begin, {})
-            answer = yield Step(statement, query.parameters)
+            answer = yield Step(statement, parameters)
         if begun and plan.commit:
             yield Step(COMMIT, {})
     except GeneratorExit:

@@ -16,6 +16,8 @@ from oarlock.store.jobs.results import Ended
 
 # On a busy queue jobs end all the time, and most are of no interest.
 SHORTEST_GAP = 0.005
+# Every waiter depends on the one read, so a connection that has gone silent is soon given up.
+LOOK_TIMEOUT = 3.0
 
 
 class Waiters:
@@ -58,7 +60,7 @@ class Waiters:
     def _resolve(self, database: Database, futures: dict[Future[Ended], int]) -> None:
         answers: dict[Future[Ended], Ended | Exception | None]
         try:
-            found = database.run(results.endings_of(set(futures.values())))
+            found = database.run(results.endings_of(set(futures.values())), timeout=LOOK_TIMEOUT)
             answers = {future: found.get(job_id, JobNotFound(job_id)) for future, job_id in futures.items()}
         except DatabaseUnavailable:
             return  # waiters outlast an outage, up to their own timeouts

@@ -20,6 +20,7 @@ from oarlock.model.claims import (
 )
 from oarlock.model.records import Spec
 from oarlock.store.database.dialect import BETWEEN, Dialect, decode_claims, overgrown
+from oarlock.store.database.encoding import NarrowEncoding
 from oarlock.store.database.operation import Op, Topic, query
 
 # Whoever was woken looks again this much later, so a second wake-up need not be asked for.
@@ -51,10 +52,21 @@ def _simple_options(spec: Spec) -> dict[str, Any] | None:
     return options if Spec(**options) == spec else None
 
 
+@lru_cache(maxsize=256)
+def _fitted(spec: Spec, encoding: NarrowEncoding) -> Spec:
+    for name, value in msgspec.structs.asdict(spec).items():
+        if isinstance(value, str) and name != "meta":
+            encoding.check(
+                "the group, limit or label in" if name in ("flow", "line") else f"the {name}", value
+            )
+    return msgspec.structs.replace(spec, meta=spec.meta and encoding.escape(spec.meta))
+
+
 class PostgresDialect(Dialect):
     name = "postgresql"
     package = "oarlock.store.postgres"
     atomic_procedures = True
+    script_preamble = "set local standard_conforming_strings = on;\n"
 
     def __init__(self, schema: str, *, notify: bool) -> None:
         macros = {
@@ -93,6 +105,8 @@ class PostgresDialect(Dialect):
             yield query("notify", topic=topic)
 
     def insert(self, jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
+        if self.encoding:
+            jobs = [(_fitted(spec, self.encoding), args) for spec, args in jobs]
         if len(jobs) == 1 and not jobs[0][0].max_bytes:
             return [(yield from self._put_one(*jobs[0]))]
         specs: dict[Spec, int] = {}
@@ -156,6 +170,8 @@ class PostgresDialect(Dialect):
     def archive(
         self, jobs: Sequence[tuple[int, int, str]], state: str, reason: str | None, *, completing: bool
     ) -> Op[list[int]]:
+        if self.encoding:  # the bodies travel inside JSON, whose own escapes the server would undo
+            jobs = [(job_id, claim, self.encoding.escape(body)) for job_id, claim, body in jobs]
         usual = "null" if state == "completed" else ""
         [(moved,)] = yield query(
             "archive",

@@ -7,12 +7,13 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from oarlock.model.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
+from oarlock.store.database.deadline import Deadline
 from oarlock.store.database.operation import Rows
 from oarlock.store.database.statements import Statement
+from oarlock.store.sqlite.file import DatabaseFile, FileId
 
 OLDEST_VERSION = (3, 37)
 WAL_SIZE_LIMIT = 16 * 1024 * 1024
@@ -34,11 +35,13 @@ _FORK_PATIENCE = 5.0
 class SQLiteConnection:
     """Opens the file when it is used, and closes it for a fork."""
 
-    def __init__(self, path: Path, writer: threading.Lock, timeout: float) -> None:
+    def __init__(self, file: DatabaseFile, writer: threading.Lock, timeout: float) -> None:
         if sqlite3.sqlite_version_info < OLDEST_VERSION:
             raise ConfigurationError(f"Oarlock needs SQLite 3.37 or newer, not {sqlite3.sqlite_version}")
         self.timeout = timeout
-        self._path = path
+        self._deadline: Deadline | None = None
+        self._file, self._path = file, file.path
+        self._log_id: FileId | None = None
         self._writer = writer
         self._writing = False
         self._in_wal_mode = False
@@ -54,6 +57,9 @@ class SQLiteConnection:
         if self._raw is None:
             self._raw = self._open_file()
         return self._raw
+
+    def share_deadline(self, deadline: Deadline | None) -> None:
+        self._deadline = deadline
 
     def execute(self, statement: Statement, parameters: Any) -> Rows:
         sql = statement.text["named"]
@@ -74,6 +80,9 @@ class SQLiteConnection:
     def usable(self) -> bool:
         return not self._in_transaction
 
+    def answers(self, deadline: Deadline) -> bool:
+        return True
+
     def close(self) -> None:
         if not self._in_transaction:
             self._in_use.acquire()
@@ -83,12 +92,13 @@ class SQLiteConnection:
         self._end_turn()
 
     def _close_file(self) -> None:
-        raw, self._raw = self._raw, None
+        raw, self._raw, self._log_id = self._raw, None, None
         if raw:
             with suppress(sqlite3.Error):
                 raw.close()
 
     def _open_file(self) -> sqlite3.Connection:
+        self._file.check()  # or connecting would make an empty file in place of a deleted one
         try:
             raw = sqlite3.connect(
                 self._path,
@@ -104,6 +114,9 @@ class SQLiteConnection:
         try:
             for pragma in _PRAGMAS:
                 raw.execute(f"pragma {pragma}")
+            self._file.opened()
+            if raw.execute("pragma journal_mode").fetchall() == [("wal",)]:
+                self._log_id = self._file.log_id()
         except BaseException:
             raw.close()
             raise
@@ -114,7 +127,12 @@ class SQLiteConnection:
             self._in_use.acquire()
         try:
             raw = self.raw
-            return (raw.executemany if isinstance(values, list) else raw.execute)(sql, values).fetchall()
+            rows = (raw.executemany if isinstance(values, list) else raw.execute)(sql, values).fetchall()
+            if not raw.in_transaction:
+                self._file.check(self._log_id)  # after a commit, so that none that is lost is acknowledged
+            elif self._log_id is None and self._in_wal_mode:
+                self._log_id = self._file.log_id()
+            return rows
         finally:
             self._in_transaction = self._raw is not None and self._raw.in_transaction
             if not self._in_transaction:
@@ -122,8 +140,9 @@ class SQLiteConnection:
 
     def _await_turn(self) -> None:
         # This process's writers queue on a lock, which is fair and quick; SQLite would have them poll.
-        if not self._writer.acquire(timeout=self.timeout):
-            raise self._stayed_locked()
+        deadline = self._deadline or Deadline(self.timeout)
+        if not self._writer.acquire(timeout=deadline.left()):
+            raise self._stayed_locked(deadline)
         self._writing = True
         if not self._in_wal_mode:
             if self._run("pragma page_count", {}) == [(0,)]:
@@ -137,11 +156,12 @@ class SQLiteConnection:
             self._writer.release()
 
     def _run(self, sql: str, values: Any) -> Rows:
-        deadline = time.monotonic() + self.timeout
+        deadline = self._deadline or Deadline(self.timeout)
         while True:
             try:
                 return self._try(sql, values)
             except sqlite3.DatabaseError as error:
+                self._file.check(self._log_id)
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code == sqlite3.SQLITE_NOTADB:
                     raise ConfigurationError(f"{self._path} is not a SQLite database") from None
@@ -149,12 +169,12 @@ class SQLiteConnection:
                     raise DatabaseUnavailable(f"{self._path} is unavailable: {error}") from None
                 if code not in _LOCKED:
                     raise
-            if time.monotonic() > deadline:
-                raise self._stayed_locked()
+            if not deadline.left():
+                raise self._stayed_locked(deadline)
             time.sleep(0.0005)
 
-    def _stayed_locked(self) -> DatabaseLocked:
-        return DatabaseLocked(f"{self._path} stayed locked by another writer for {self.timeout:g} s")
+    def _stayed_locked(self, deadline: Deadline) -> DatabaseLocked:
+        return DatabaseLocked(f"{self._path} stayed locked by another writer for {deadline.seconds:g} s")
 
 
 class _Forks:

@@ -10,7 +10,9 @@ from urllib.parse import quote
 from oarlock.model.errors import DatabaseUnavailable, InvalidJob
 from oarlock.model.findings import Finding
 from oarlock.store.database import migrations
+from oarlock.store.database.callers import Caller
 from oarlock.store.database.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
+from oarlock.store.database.deadline import Deadline, Timeout
 from oarlock.store.database.listener import Listener
 from oarlock.store.database.operation import Op
 from oarlock.store.database.runner import Step, Steps
@@ -18,6 +20,7 @@ from oarlock.store.database.statements import Statement
 from oarlock.store.sqlite import health, statistics
 from oarlock.store.sqlite.connection import WAL_SIZE_LIMIT, SQLiteConnection
 from oarlock.store.sqlite.dialect import SQLiteDialect
+from oarlock.store.sqlite.file import DatabaseFile
 
 # The watch looks more often while the file keeps changing, and settles to the longest pause.
 SHORTEST_PAUSE = 0.002
@@ -33,6 +36,7 @@ class SQLite(Database):
 
     def __init__(self, path: Path, settings: DatabaseSettings) -> None:
         self.path = path
+        self._file = DatabaseFile(path)
         dialect = SQLiteDialect(settings.schema)
         self.begin = self.begin_for_caller = dialect.statement("begin")
         super().__init__(dialect, f"sqlite:///{quote(str(path))}", f"sqlite:///{path}", settings)
@@ -41,8 +45,18 @@ class SQLite(Database):
     def _writer(self) -> threading.Lock:
         return self.per_process(_make_writer_lock)
 
-    def connect(self, timeout: float) -> SQLiteConnection:
-        return SQLiteConnection(self.path, self._writer, timeout)
+    def connect(self, timeout: Timeout) -> SQLiteConnection:
+        return SQLiteConnection(self._file, self._writer, Deadline.of(timeout).seconds)
+
+    def close(self) -> None:
+        """A handle that is used again takes whatever file is then at its path."""
+        super().close()
+        if not self.serves_a_worker:
+            try:
+                self._file.check()
+            except DatabaseUnavailable:
+                self._file.forget()
+                self._schema_checked = False
 
     def examine(self, old_after: float) -> Op[list[Finding]]:
         return health.examine(self.path)
@@ -54,13 +68,14 @@ class SQLite(Database):
             with closing(self.connect(DEFAULT_TIMEOUT)) as connection, self._writer:
                 health.force_checkpoint(connection)
 
-    def check_schema(self, timeout: float, *, caller_may_block: bool) -> None:
-        migrations.ensure(self, timeout, caller_may_block=caller_may_block)
+    def check_schema(self, deadline: Deadline, *, caller_may_block: bool) -> None:
+        migrations.ensure(self, deadline, caller_may_block=caller_may_block)
 
     def make_listener(self) -> Listener:
-        return _Watch(self.path)
+        return _Watch(self._file)
 
-    def check_caller(self) -> Steps[None]:
+    def check_caller(self, caller: Caller) -> Steps[None]:
+        self._file.check()
         file = (yield Step(_FILES, {}))[0][2]
         with suppress(OSError):
             if os.path.samefile(file, self.path):
@@ -75,15 +90,15 @@ def _make_writer_lock(database: Database) -> threading.Lock:
 
 
 class _Watch(Listener):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, file: DatabaseFile) -> None:
         super().__init__()
-        self._path = path
+        self._file = file
         self._data_version = Statement("pragma data_version", writes=False)
 
     def listen(self) -> None:
-        if not self._path.exists():  # connecting would create it
-            raise DatabaseUnavailable(f"{self._path} does not exist")
-        connection = SQLiteConnection(self._path, threading.Lock(), DEFAULT_TIMEOUT)
+        if not self._file.path.exists():  # connecting would create it
+            raise DatabaseUnavailable(f"{self._file.path} does not exist")
+        connection = SQLiteConnection(self._file, threading.Lock(), DEFAULT_TIMEOUT)
         try:
             seen, changed_at, pause = None, 0.0, SHORTEST_PAUSE
             self.connected()
