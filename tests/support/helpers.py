@@ -31,6 +31,16 @@ def drain(app, **options):
     asyncio.run(app.worker(drain=True, **options).run())
 
 
+def drain_through_waits(app, job, step=3600):
+    """Drain, moving the clock past each sleep and backoff, until the job has ended. Gives its record."""
+    for _ in range(30):
+        drain(app)
+        if (info := job.info()).finished_at:
+            return info
+        advance_clock(app, step)
+    raise AssertionError(f"the job did not end: {info}")
+
+
 def sql(app, statement, **parameters):
     """Run SQL in the store's portable spelling, such as `select count(*) from {job}`."""
     return app._database.run(rows(statement, **parameters))

@@ -30,6 +30,7 @@ from oarlock.model.errors import InvalidJob, OarlockError
 from oarlock.model.records import JobInfo
 from oarlock.store.access.audit import Actor
 from oarlock.store.reports import retry_obstacles, secret_arguments
+from oarlock.store.workflows import streams
 from oarlock.telemetry.logs import printable
 
 cli = command_group("Find, inspect and change jobs.")
@@ -254,10 +255,13 @@ def stream(
 ) -> None:
     """Print each value that a job writes to its stream as a line of JSON, until the job ends."""
     app = App(database)
-    secrets = app._database.run(secret_arguments.secrets_of(app.job(job_id)))
+    known_up_to = 0
     try:
-        for value in app.jobs.handle(job_id).stream(after, timeout=timeout):
-            print(printable(msgspec.json.encode(secrets.shown(value, "stream")).decode()), flush=True)
+        for entry in app.jobs.handle(job_id).stream_entries(after, timeout=timeout):
+            if entry.offset > known_up_to:  # a step may have returned a new secret since the last look
+                known_up_to = app._database.run(streams.length(job_id))
+                secrets = app._database.run(secret_arguments.secrets_of(app.job(job_id)))
+            print(printable(msgspec.json.encode(secrets.shown(entry.value, "stream")).decode()), flush=True)
     except TimeoutError as error:
         raise OarlockError(str(error)) from None
 

@@ -79,7 +79,9 @@ def rerun(database: Database, job_id: int, step: str) -> int:
         if changed.done and (yield from finalize.lock([job_id]))[job_id].is_workflow:
             yield from graphs.mark_rerun(job_id, step)
         elif changed.done and not (yield from checkpoints.rewind(job_id, step)):
-            raise InvalidJob(f"job {job_id} has saved no step named {step!r}")
+            raise InvalidJob(
+                f"job {job_id} has saved no step named {step!r}: a plain retry resumes where it failed"
+            )
         return changed
 
     return in_batches(database, change, selection, "rerun from a step")

@@ -114,9 +114,8 @@ class CheckpointInfo(msgspec.Struct, frozen=True):
     """What a durable task has saved under one name. `value` is plain JSON."""
 
     name: str
-    # "step", "retrying" and "failed" are a step's states, and "waiting", "signalled" and "timed_out" those of
-    # a
-    # `wait_for`. The others are "spawn", "sleep", "patch" and, in the job that undoes another, "undone".
+    # A step is "step", "retrying" or "failed", and a `wait_for` is "waiting", "signalled" or "timed_out".
+    # The others are "spawn", "sleep", "patch" and, in the job that undoes another, "undone".
     kind: str
     value: Any
     saved_at: datetime | None
@@ -125,7 +124,7 @@ class CheckpointInfo(msgspec.Struct, frozen=True):
 
 
 class StreamEntry(msgspec.Struct, frozen=True):
-    """A value of a job's stream. `run` changes where a retry or a crash began the task anew."""
+    """A value of a job's stream. `run` goes up where the task began again work that had written values."""
 
     offset: int
     run: int

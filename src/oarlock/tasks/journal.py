@@ -7,11 +7,13 @@ Each durable call is written once for sync and async tasks, as a `Plan`: a gener
 import asyncio
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import msgspec
@@ -27,10 +29,14 @@ from oarlock.model.limits import Bound
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import outcomes
 from oarlock.store.jobs.results import Ended
-from oarlock.store.workflows import checkpoints
+from oarlock.store.workflows import checkpoints, streams
 from oarlock.store.workflows.checkpoints import Checkpoint
 
 T = TypeVar("T")
+
+# In an undo job, a branch of the task that has nothing more to replay waits this long for concurrent ones to
+# reach the steps that are to be undone. Unwinding at once would end them too.
+WAIT_FOR_OTHER_BRANCHES = 30.0
 
 _CALL_OF_KIND = {"retrying": "step"} | dict.fromkeys(("waiting", "signalled", "timed_out"), "wait_for")
 
@@ -101,7 +107,9 @@ class Journal:
         self.waiting = False
         # For an undo job: the undo of each step that has been replayed, by the step's name.
         self.undos: dict[str, Callable[[], Plan[Any]]] = {}
-        self._last_position = self._last_loaded = self._replayed_to = 0
+        self.last_position = self._last_loaded = self._replayed_to = 0
+        # The position from which work is being done again, until the stream's readers have been told.
+        self._redone_from: int | None = None
         self._unreplayed_without_position: set[str] = set()
         self._has_done_new_work = False
         self._failure_counts: Counter[str] = Counter()
@@ -116,10 +124,14 @@ class Journal:
             saved, endings = yield RunOp(lambda: checkpoints.load(self.claim, self.undo_of or self.claim.id))
             if not self.is_loaded:  # a concurrent branch may have come first
                 self.saved, self.endings, self.is_loaded = saved, endings, True
-                self._last_position = self._last_loaded = max(
+                self.last_position = self._last_loaded = max(
                     (c.position or 0 for c in saved.values()), default=0
                 )
                 self._unreplayed_without_position = {name for name, c in saved.items() if c.position is None}
+                done = [c.position or 0 for c in saved.values() if c.kind != "retrying"]
+                # A job that suspended at a step, to retry it or for its limits, redoes only that step.
+                resumes_at_step = len(done) < len(saved) or bool(self.holds_limits_of)
+                self.redo_from(max(done, default=0) + resumes_at_step)
 
     def enter(self) -> Plan[None]:
         """Begin any durable call."""
@@ -165,22 +177,26 @@ class Journal:
         if name not in self.saved:
             value = codec.encode(not self.was_further)
             self.saved[name] = Checkpoint(
-                "patch", value, self._replayed_to if self.was_further else self._last_position
+                "patch", value, self._replayed_to if self.was_further else self.last_position
             )
             self._unsaved_patches.append((name, self.saved[name]))  # it matters only once the task goes on
+        self.replay(name)
         return self.saved[name].value == "true"
 
     def do_new_work(self) -> Plan[int]:
         """Call where a replay ends. Gives the position for a new checkpoint."""
         if self.undo_of:
-            yield Pause(0.05)  # so that concurrent branches reach the steps that are to be undone
+            deadline = time.monotonic() + WAIT_FOR_OTHER_BRANCHES
+            while time.monotonic() < deadline:
+                yield Pause(0.02)
+                self.check_still_running()
             raise Suspended
         return self.next_position()
 
     def next_position(self, *, is_new_work: bool = True) -> int:
         self._has_done_new_work |= is_new_work
-        self._last_position += 1
-        return self._last_position
+        self.last_position += 1
+        return self.last_position
 
     # Failures that the task goes on from
 
@@ -245,6 +261,15 @@ class Journal:
                 )
         result: T = yield RunOp(make, tx, **how)
         return result
+
+    def redo_from(self, position: int) -> None:
+        if self._redone_from is None:
+            self._redone_from = position
+
+    def append_to_stream(self, value: str) -> Plan[None]:
+        append = partial(streams.append, self.claim, value, self.last_position, self._redone_from)
+        yield from self.write(append, repeatable=False)
+        self._redone_from = None
 
     def saved_in(self, tx: object, name: str) -> None:
         _last_transaction.set((self, tx, name))

@@ -20,7 +20,6 @@ from oarlock.model.errors import InvalidJob, OarlockError
 from oarlock.model.recurrence.definition import ScheduleRun, schedule_run
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import outcomes, shared_context
-from oarlock.store.workflows import streams
 from oarlock.tasks import waits
 from oarlock.tasks.durable_calls import DurableRunner
 from oarlock.tasks.journal import Journal, Plan
@@ -59,7 +58,7 @@ class StreamWriter:
         stored = dump_plain("the stream's value", value, journal.client._max_payload_bytes)
         yield from journal.load()
         if self._runner.is_in_step or not journal.is_replaying:
-            yield from journal.write(lambda: streams.append(journal.claim, stored), repeatable=False)
+            yield from journal.append_to_stream(stored)
 
 
 class RunningJob(Attempt, StepCalls):

@@ -28,6 +28,8 @@ class SavedError(msgspec.Struct, omit_defaults=True):
     # Of each attribute that is an object, its numbers, such as `response.status_code`.
     numbers: dict[str, dict[str, float | int | bool]] = {}
     members: "list[SavedError]" = []
+    # The step raised nothing, but was cancelled by its task.
+    cancelled: bool = False
 
 
 def save(error: BaseException, depth: int = 0) -> SavedError:

@@ -1,5 +1,6 @@
 """A durable task's steps: their retries, timeouts and limits, and undoing them."""
 
+import asyncio
 import functools
 import inspect
 import logging
@@ -34,6 +35,9 @@ log = logging.getLogger("oarlock")
 
 # A step waits this long for its next try in its slot. For any longer the job suspends.
 MAX_BACKOFF_IN_SLOT = 0.25
+# A step that its task once cancelled waits this long in a replay to be cancelled again, as the loser of a
+# race is. It then raises TimeoutError, which spares the replay the whole of an `asyncio.timeout`.
+WAIT_FOR_CANCELLATION = 1.0
 
 
 class StepOptions(TypedDict, total=False):
@@ -103,17 +107,34 @@ def step(
     if retried and not (yield RunOp(lambda: checkpoints.read(journal.claim, name), tx)):
         journal.used_names.discard(name)  # its last transaction was rolled back
     saved = yield from journal.begin(name, "step")
-    if saved_form := journal.replayed_failure(name):
-        error = step_errors.rebuild(msgspec.convert(saved_form, SavedError))
-        journal.note_failure(name, error, saved_form)
-        raise error
-    journal.replay(name)
-    if saved and saved.kind == "step":
-        return cast(T, (yield from _replay(journal, settings, name, function, saved)))
+    try:
+        if saved_form := journal.replayed_failure(name):
+            yield from _replay_failure(journal, name, msgspec.convert(saved_form, SavedError))
+        journal.replay(name)
+        if saved and saved.kind == "step":
+            return cast(T, (yield from _replay(journal, settings, name, function, saved)))
+        call = functools.partial(function, *args, **kwargs)
+        return cast(T, (yield from _run_and_save(journal, settings, name, call, tx)))
+    except asyncio.CancelledError:
+        # If the task itself cancelled the step, as `asyncio.timeout` does, it may go on to another branch.
+        error = TimeoutError(f"step {name!r} was cancelled when it first ran")
+        journal.note_failure(name, error, msgspec.structs.replace(step_errors.save(error), cancelled=True))
+        raise
 
+
+def _replay_failure(journal: Journal, name: str, saved: SavedError) -> Plan[None]:
+    if saved.cancelled:
+        yield Pause(WAIT_FOR_CANCELLATION)
+    error = step_errors.rebuild(saved)
+    journal.note_failure(name, error, saved)
+    raise error
+
+
+def _run_and_save(
+    journal: Journal, settings: StepSettings, name: str, function: Callable[[], Any], tx: object
+) -> Plan[Any]:
     yield from journal.do_new_work()
-    call = _call(name, functools.partial(function, *args, **kwargs), settings)
-    result, raised = yield from _run(journal, settings, name, call, tx)
+    result, raised = yield from _run(journal, settings, name, _call(name, function, settings), tx)
     if raised:
         journal.note_failure(name, raised, step_errors.save(raised))
         raise raised
@@ -127,7 +148,7 @@ def step(
     yield from journal.write(save, tx, single=not settings.undo, shielded=bool(settings.undo))
     if tx is not None:
         journal.saved_in(tx, name)
-    return cast(T, value)
+    return value
 
 
 def _replay(
@@ -162,6 +183,7 @@ def _run(
         yield from journal.suspend(None, left, step_limits=limits)
     if limits and journal.holds_limits_of != name:
         yield from journal.suspend(None, None, step_limits=limits)
+    began_at = journal.last_position
     while True:
         try:
             result = yield call
@@ -182,6 +204,7 @@ def _run(
         if limits or delay > MAX_BACKOFF_IN_SLOT:
             yield from journal.suspend(None, delay, step_limits=limits, failure=failure)
         log.warning("Retrying step %r after %s", name, failure, extra=log_fields(journal.claim))
+        journal.redo_from(began_at)
         yield Pause(delay)
     if settings.retry and not (journal.attempt._interruption or isinstance(raised, Snooze)):
         journal.permanent(raised)  # the job's own policy must not multiply the step's

@@ -11,7 +11,7 @@ from oarlock.model import checks, codec
 from oarlock.model.call import Call
 from oarlock.model.claims import Failure, Outcome
 from oarlock.model.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound
-from oarlock.model.secrets import redaction
+from oarlock.model.secrets import passing_on
 from oarlock.store.database.operation import now
 from oarlock.store.jobs import results
 from oarlock.store.jobs.results import Ended
@@ -87,9 +87,8 @@ def spawn(journal: Journal, name: str, call: Call[T]) -> Plan[Job[T]]:
     yield from journal.begin(name, "spawn")
     if not (saved := journal.replay(name)):
         position = yield from journal.do_new_work()
-        [child] = redaction.passing_on(
-            tracing.continuing([call], tracing.current()), journal.attempt._secrets()
-        )
+        [child] = tracing.continuing([call], tracing.current())
+        child = passing_on.to_child(child, journal.attempt._secrets())
         try:
             saved = yield from journal.write(
                 partial(enqueue.spawn, journal.client, journal.claim, name, child, position)

@@ -27,6 +27,7 @@ from oarlock.model.graphs import (
 )
 from oarlock.model.options import KeyWhile, OnConflict, Settings
 from oarlock.model.records import Spec
+from oarlock.model.secrets import passing_on
 from oarlock.tasks.task import Task
 
 MAX_STEPS = 10_000
@@ -247,7 +248,9 @@ class Workflow:
                     spec = spec.with_meta(has_undo=True)
                 node = msgspec.structs.replace(node, spec=spec, args={}, workflow=inner)
             nodes.append(node)
-        declared = Graph(self.name, nodes, self._context, self._metadata, self._timeout)
+        declared = Graph(
+            self.name, passing_on.between_steps(nodes), self._context, self._metadata, self._timeout
+        )
         try:
             declared.in_order()
         except CycleError as error:

@@ -169,15 +169,15 @@ def _outcome_of_error(job: RunningJob, error: BaseException) -> Outcome:
     raised = contents_of(error)
     if job.id != claim.id and any(isinstance(each, Suspended) for each in raised):
         return _undos_not_reached(job)
+    forget = job._runner.journal.to_forget() if job._runner else ()
     if any(isinstance(each, Fail) for each in raised) or (
         job._runner and job._runner.journal.would_recur(error)
     ):
-        return Outcome(claim, "failed", failure=describe(error), reason="permanent")
+        return Outcome(claim, "failed", failure=describe(error), reason="permanent", forget=forget)
     if job._interruption:
         job._hung_at = job._hung_at or describe(error).traceback
         return job._interrupted_outcome()
     delay = max((each.seconds for each in raised if isinstance(each, Snooze | RetryIn)), default=None)
-    forget = job._runner.journal.to_forget() if job._runner else ()
     if all(isinstance(each, Snooze) for each in raised):
         return Outcome(claim, "snoozed", delay=delay, forget=forget)
     errors = error.split((Snooze, RetryIn))[1] if isinstance(error, BaseExceptionGroup) else error

@@ -10,7 +10,7 @@ import pytest
 
 import oarlock
 from oarlock import Fail, JobCancelled, JobFailed, JobNotFound, Limit, Retry, Workflow
-from oarlock.model import graphs
+from oarlock.model import graph_runs
 from oarlock.store.fetching import maintenance
 from tests.store.workflows.remote import Remote, statuses
 from tests.support.helpers import advance_clock, drain, eventually, sql
@@ -184,7 +184,7 @@ def test_results_outlive_a_step_that_keeps_no_record_and_go_with_the_workflow(ap
 
 
 def test_results_past_the_limit_of_the_context_fail_their_step(app, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_CONTEXT_BYTES", 100)
+    monkeypatch.setattr(graph_runs, "MAX_CONTEXT_BYTES", 100)
     remote = Remote(app)
     job = app.start(declare(app, {"a": "", "b": ""}))
     for claim in remote.claim().values():

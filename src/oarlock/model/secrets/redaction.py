@@ -13,7 +13,6 @@ from uuid import UUID
 import msgspec
 
 from oarlock.model import codec
-from oarlock.model.call import Call
 from oarlock.model.graphs import JOB_SET_TASK, WORKFLOW_TASK, load_graph
 from oarlock.model.records import JobInfo
 
@@ -265,22 +264,6 @@ def values_in(value: Any, names: Collection[str], *place: str) -> list[Any]:
     found: list[Any] = []
     _hide_paths(value, place, names, found)
     return found
-
-
-def passing_on(calls: list[Call[T]], secrets: list[Any]) -> list[Call[T]]:
-    """The calls, with each argument that holds one of a running job's secrets marked as secret too."""
-    if not secrets:
-        return calls
-    scrubber = Scrubber(secrets)
-    marked: list[Call[T]] = []
-    for call in calls:
-        args, spec = codec.peek(call._args), call._spec
-        if spec.task != WORKFLOW_TASK and (
-            names := {name for name in args if scrubber.within(args[name]) != args[name]}
-        ):
-            spec = spec.with_meta(secret=sorted(names_of(spec.meta, names)))
-        marked.append(Call(spec, call._args, call._load_result))
-    return marked
 
 
 def names_by_step(graph: Any, marks: Marks) -> dict[str, set[str]]:

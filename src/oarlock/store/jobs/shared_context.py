@@ -1,8 +1,7 @@
 """The `_context` of a workflow's step, where its arguments do not carry one.
 
-The jobs of a wide fan-out share a copy that their step stores. In a long workflow no copy is made: the
-context
-is that of the graph, with the results that had been saved by the revision `context_at`.
+The jobs of a wide fan-out share a copy that their step stores. In a long workflow no copy is made: a step
+reads the graph's context, and the results that had been saved by the revision `context_at`.
 """
 
 import msgspec

@@ -1,10 +1,7 @@
 """Compensation. When a job with steps to undo fails for good or is cancelled, a new job undoes them.
 
-For a durable task, that job has the same task and arguments and a copy of the checkpoints. It replays the
-task
-to find the undo functions, since nothing in the database may name code. For a workflow it is another
-workflow,
-which `graphs.start_undos` makes.
+For a durable task, that job has the same task and arguments, and a copy of the checkpoints. It replays the
+task to find the undo functions, since nothing in the database may name code. `graph_undos` undoes a workflow.
 """
 
 from collections.abc import Collection

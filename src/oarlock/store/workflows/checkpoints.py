@@ -139,9 +139,8 @@ def gather(claim: Claim, ids: list[int], name: str, position: int) -> Op[Gatheri
         return (
             Gathering(endings) if all(endings.values()) else (yield from gather(claim, ids, name, position))
         )
-    yield from save(
-        claim, name, Checkpoint("gather", "null", position)
-    )  # shows `patched` how far the run got
+    # This checkpoint only shows `patched` how far the run got.
+    yield from save(claim, name, Checkpoint("gather", "null", position))
     yield query("delete_awaited", ids=[claim.id])
     yield query("await_jobs", id=claim.id, ids=[(job_id,) for job_id, _ in live])
     return Gathering(None, any(parent_id != claim.id for _, parent_id in live))

@@ -133,7 +133,9 @@ def _reset_steps(job: Locked) -> Op[None]:
     stale = run.nodes.keys() - kept | {notes.get("rerun_from", "")}
     if "undo_job" in notes:
         stale |= {name for name, node in run.nodes.items() if has_undo(node)}
-    yield query("drop_steps", id=job.id, names=list(run.graph.with_dependents(stale)))
+    # Undos follow each other only for their order, and one that has completed must not run again.
+    dropped = stale if "undo_of" in notes else run.graph.with_dependents(stale)
+    yield query("drop_steps", id=job.id, names=list(dropped))
     yield from dead_letters.hand_over_steps(job.id)
     yield query("set_meta", id=job.id, meta=job_meta.changed(job.meta, rerun_from=None, undo_job=None))
 

@@ -1,5 +1,4 @@
-"""Loading and saving a workflow's `Run`. A process keeps those of large graphs, and reads only what has
-changed.
+"""Loading and saving a workflow's `Run`. A process keeps large ones, and reads only what has changed.
 
 Each save gives its rows a new `revision`: a count in the high bits and a random number in the low. A kept run
 is valid only if a row still has its revision, which it does not after a rollback or a retry.

@@ -20,11 +20,19 @@ class Page(NamedTuple):
     is_last: bool
 
 
-def append(claim: Claim, value: str) -> Op[None]:
-    """The job's lock makes writers take turns, so offsets become visible in order and a reader skips none."""
+def append(claim: Claim, value: str, checkpoint_position: int, redone_from: int | None) -> Op[None]:
+    """The value begins a new `run` if the last one was written at or after the position `redone_from`.
+
+    The job's lock makes writers take turns, so offsets become visible in order and a reader skips none.
+    """
     job = yield from outcomes.lock_claimed(claim)
-    value = (yield from cipher_of(job.meta)).encrypt_value(value)
-    yield query("append_to_stream", id=job.id, run=job.attempts + job.crashes, value=value)
+    yield query(
+        "append_to_stream",
+        id=job.id,
+        value=(yield from cipher_of(job.meta)).encrypt_value(value),
+        checkpoint_position=checkpoint_position,
+        redone_from=redone_from,
+    )
     yield from notify("ended")  # the topic that readers of a job's outcome wait on
 
 
@@ -36,6 +44,11 @@ def read(job_id: int, after: int) -> Op[Page]:
         values = [(offset, run, cipher.decrypt_value(value)) for offset, run, value in found]
         return Page(values, bool(has_ended) and len(values) < PAGE)
     raise JobNotFound(job_id)
+
+
+def length(job_id: int) -> Op[int]:
+    [(_, last_offset)] = yield query("stream_lengths", ids=[(job_id,)])
+    return int(last_offset or 0)
 
 
 def issue_token(job_id: int, seconds: float) -> Op[str]:

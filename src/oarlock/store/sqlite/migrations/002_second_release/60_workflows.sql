@@ -12,6 +12,8 @@ create table {stream_value} (
     job_id integer not null,
     position integer not null,
     run integer not null,
+    -- How far its task had come: the last `position` given to a checkpoint.
+    checkpoint_position integer not null default 0,
     value text not null,
     primary key (job_id, position)
 );
