@@ -11,12 +11,13 @@ from pathlib import Path
 
 import msgspec
 
+from tests.chaos import network
 from tests.chaos.plan import Plan
 from tests.chaos.run import Figures, run
 from tests.chaos.sabotage import SABOTAGES
 
 FULL_SIZE = {
-    "postgres": Plan(database="postgres", jobs=1_000_000, faults=200, rounds=100, seconds=270),
+    "postgres": Plan(database="postgres", jobs=3_000_000, faults=600, rounds=300, seconds=810),
     "sqlite": Plan(database="sqlite", jobs=200_000, faults=50, rounds=30, seconds=80),
 }
 VIOLATIONS_SHOWN = 5
@@ -35,6 +36,7 @@ def main() -> int:
             rounds=math.ceil(full.rounds * options.scale),
             seconds=full.seconds * options.scale,
             seed=options.seed,
+            network=database == "postgres" and _has_network(options.no_network),
             sabotage=options.sabotage,
         )
         results.append(_run(plan, options.keep))
@@ -51,6 +53,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=1, help="decides the workload and the faults")
     parser.add_argument("--sabotage", choices=SABOTAGES, help="run a copy of Oarlock that lacks this")
     parser.add_argument("--no-faults", action="store_true", help="run the workload alone")
+    parser.add_argument("--no-network", action="store_true", help="stay on loopback, with no partitions")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the figures as JSON")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="copy the logs there, even on a failure")
     options = parser.parse_args()
@@ -59,6 +62,13 @@ def _parse() -> argparse.Namespace:
     if options.save and not options.save.parent.is_dir():
         parser.error(f"--save: there is no folder {options.save.parent}")
     return options
+
+
+def _has_network(declined: bool) -> bool:
+    if not declined and (reason := network.why_unavailable()):
+        print(f"Running without partitions or packet loss: {reason}", file=sys.stderr)
+        return False
+    return not declined
 
 
 def _run(plan: Plan, keep: Path | None) -> Figures:

@@ -14,6 +14,7 @@ from tests.chaos.plan import DISK_FULL, WRITE_REFUSED, run_folder
 # Neither has a unique index, which would hide a repeat.
 TABLES = ("orders", "effects")
 _NO_PAGE_LIMIT = 2**30
+_NOTICE_A_LOST_SERVER = {"keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15_000}
 
 _idle: deque[Any] = deque()
 
@@ -27,7 +28,7 @@ def connect(url: str) -> Any:
         return sqlite3.connect(url.removeprefix("sqlite:///"), timeout=30, check_same_thread=False)
     import psycopg
 
-    return psycopg.connect(url, target_session_attrs="read-write", connect_timeout=5)
+    return psycopg.connect(url, target_session_attrs="read-write", connect_timeout=5, **_NOTICE_A_LOST_SERVER)
 
 
 def oarlock_table(url: str, name: str) -> str:

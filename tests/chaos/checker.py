@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tests.chaos.evidence import Evidence, Stored
-from tests.chaos.log import Began, Misanswered, Saw, Ticked, Wrote
+from tests.chaos.log import Began, Followed, Misanswered, Saw, Stepped, Streamed, Ticked, Undid, Wrote
 
 # None for a case that is in order, and else what is wrong with it.
 Verdicts = Iterator[str | None]
@@ -13,7 +13,17 @@ Verdicts = Iterator[str | None]
 FINAL = ("completed", "failed", "cancelled")
 # Offers of these kinds may be answered with another offer's job, or lose theirs to a later one.
 KEYED = ("keyed", "replacing")
-FAILURES = {"doomed": "exhausted", "poison": "crashed"}
+# Why each job that is meant to fail does, by its offer's kind and its part.
+FAILURES = {
+    ("doomed", ""): "exhausted",
+    ("poison", ""): "crashed",
+    ("failing booking", ""): "permanent",
+    ("failing set", ""): "member_failed",
+    ("failing set", "bad"): "exhausted",
+}
+# Their own jobs run no task.
+CONTAINERS = ("graph", "set", "failing set")
+MEMBERS = ("opener", "flaky", "late")
 # The other jobs that an offer leads to, and those that each must wait for.
 PARTS = {
     "graph": {
@@ -26,6 +36,9 @@ PARTS = {
     "saga": {"near": (), "far": ()},
     "payment": {"receipt": ()},
     "doomed": {"copy": ()},
+    "failing booking": {"undo": ()},
+    "set": {**dict.fromkeys(MEMBERS, ()), "end": MEMBERS, "success": MEMBERS},
+    "failing set": {**dict.fromkeys(MEMBERS, ()), "bad": (), "end": MEMBERS},
 }
 
 
@@ -39,7 +52,7 @@ def lost(evidence: Evidence) -> Verdicts:
                 yield None if pruned else f"{offer.kind} job {job_id} was acknowledged, and is gone"
             elif job.tag != tag and offer.kind not in KEYED:
                 yield f"{job} was acknowledged with the tag {tag}, and has {job.tag}"
-            elif job.state == "completed" and offer.kind != "graph":
+            elif job.state == "completed" and offer.kind not in CONTAINERS:
                 ran = any(
                     run.claim == job.result and run.tag == job.tag for run in evidence.runs.get(job_id, ())
                 )
@@ -59,8 +72,8 @@ def _ended_rightly(job: Stored, evidence: Evidence) -> bool:
     if job.tag is None:
         return job.state == "completed"
     kind = evidence.offer_of(job.tag).kind
-    if kind in FAILURES and not job.part:
-        return (job.state, job.reason) == ("failed", FAILURES[kind])
+    if reason := FAILURES.get((kind, job.part)):
+        return (job.state, job.reason) == ("failed", reason)
     cancelled = evidence.cancellations.get(job.tag, False)
     if job.state == "cancelled":
         return cancelled is not False or (kind in KEYED and job.reason == "superseded")
@@ -103,15 +116,21 @@ def stale(evidence: Evidence) -> Verdicts:
 
 
 def limits(evidence: Evidence) -> Verdicts:
-    """No more live claims run at once than a limit, a key or a line allows."""
+    """No more live claims, or saved steps, run at once than a limit, a key or a line allows."""
+    spans = defaultdict(list)
     for guard, runs in evidence.guarded.items():
+        for run in runs:
+            if until := evidence.live_until.get((run.job, run.claim)):
+                spans[guard].append((run.at, until, f"job {run.job}"))
+    for step in evidence.of_type(Stepped):
+        spans[step.guard].append((step.began, step.ended, f"a step of tag {step.tag}"))
+    for guard, found in spans.items():
         if most := 1 if guard.ordered else guard.concurrency:
-            running: list[tuple[float, int]] = []
-            for run in sorted(runs, key=lambda run: run.at):
-                if until := evidence.live_until.get((run.job, run.claim)):
-                    running = [each for each in running if each[0] > run.at] + [(until, run.job)]
-                    jobs = [job for _, job in running]
-                    yield f"jobs {jobs} ran at once under {guard}" if len(jobs) > most else None
+            running: list[tuple[float, str]] = []
+            for began, until, name in sorted(found):
+                running = [each for each in running if each[0] > began] + [(until, name)]
+                names = ", ".join(name for _, name in running)
+                yield f"{names} ran at once under {guard}" if len(running) > most else None
 
 
 def rates(evidence: Evidence) -> Verdicts:
@@ -171,7 +190,7 @@ def effects(evidence: Evidence) -> Verdicts:
 
 
 def duplicates(evidence: Evidence) -> Verdicts:
-    """An enqueue, repeated or not, makes one job. So does each step, child and dead letter."""
+    """An enqueue, repeated or not, makes one job. So does each step, child, dead letter and callback."""
     for tag, jobs in evidence.tagged.items():
         repeated = len(jobs) > 1 and len({job.part for job in jobs}) < len(jobs)
         yield f"the tag {tag} has too many jobs: {[(job.id, job.part) for job in jobs]}" if repeated else None
@@ -182,11 +201,11 @@ def workflows(evidence: Evidence) -> Verdicts:
     results = {}
     for tag, kind, main, parts in _families(evidence):
         results |= {(tag, part): job.result for part, job in parts.items()} | {(tag, "signal"): tag}
-        whole = main.state == ("failed" if kind == "doomed" else "completed")
+        whole = main.state == ("failed" if (kind, "") in FAILURES else "completed")
         if whole and parts.keys() != PARTS[kind].keys():
             yield f"{kind} {main} has the parts {sorted(parts)}"
         for part, job in parts.items():
-            for before in PARTS[kind][part]:
+            for before in PARTS[kind].get(part, ()):
                 done = evidence.finished_at(parts[before]) if before in parts else None
                 early = any(done is None or run.at < done for run in evidence.runs.get(job.id, ()))
                 yield (
@@ -204,6 +223,46 @@ def _families(evidence: Evidence) -> Iterator[tuple[int, str, Stored, dict[str, 
                 parts = {job.part: job for job in evidence.tagged.get(tag, ())}
                 if main := parts.pop("", None):
                     yield tag, offer.kind, main, parts
+
+
+def undos(evidence: Evidence) -> Verdicts:
+    """The saved steps of a job that failed or was cancelled are undone, the latest first, and no others."""
+    saved, undone = defaultdict(set), defaultdict(list)
+    for each in evidence.of_type(Stepped):
+        saved[each.tag].add(each.step)
+    for each in sorted(evidence.of_type(Undid), key=lambda each: each.at):
+        undone[each.tag].append(each.step)
+    for tag in saved.keys() | undone.keys():
+        steps = list(dict.fromkeys(undone[tag]))  # an undo may run again, as any step may
+        for job in evidence.tagged.get(tag, ()):
+            if not job.part and job.state in FINAL:
+                # A step may have been saved without its worker's hearing so.
+                in_order = steps == list(range(len(steps), 0, -1)) and saved[tag] <= set(steps)
+                right = not steps if job.state == "completed" else in_order
+                yield None if right else f"{job} saved the steps {sorted(saved[tag])}, and undid {steps}"
+
+
+def streams(evidence: Evidence) -> Verdicts:
+    """A stream has every accepted value once, in order and with no gap, and its reader got just those."""
+    accepted = defaultdict(set)
+    for each in evidence.of_type(Streamed):
+        accepted[each.job].add(each.value)
+    for job_id in accepted.keys() | evidence.streams.keys():
+        entries = evidence.streams.get(job_id, [])
+        values = sorted({value for _, value in entries} | accepted[job_id])
+        whole = entries == list(enumerate(values, start=1))
+        yield None if whole else f"job {job_id} wrote {values}, and its stream has {entries}"
+    for each in evidence.of_type(Followed):
+        values = [value for _, value in evidence.streams.get(each.job, [])]
+        yield None if each.values == values else f"job {each.job} streamed {values}, read as {each.values}"
+
+
+def secrets(evidence: Evidence) -> Verdicts:
+    """A job that was to be encrypted is stored so."""
+    for offer in evidence.offers:
+        if offer.kind == "encrypted":
+            for job in (job for tag in offer.tags for job in evidence.tagged.get(tag, ())):
+                yield None if job.encrypted else f"{job} was stored in the clear"
 
 
 def schedules(evidence: Evidence) -> Verdicts:
@@ -232,7 +291,7 @@ def processes(evidence: Evidence) -> Verdicts:
 
 CHECKS: list[Callable[[Evidence], Verdicts]] = [
     *(lost, endings, rolled_back, stale, limits, rates, order, keys),
-    *(effects, duplicates, workflows, schedules, stuck, processes),
+    *(effects, duplicates, workflows, undos, streams, secrets, schedules, stuck, processes),
 ]
 
 

@@ -20,12 +20,13 @@ class NoAnswer(Exception):
 class Client:
     def __init__(self, token: str) -> None:
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
-        self._ports = load_setting().server_ports
+        self._setting = load_setting()
 
     def post(self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None) -> Any:
         """Asks either server. Gives None for an empty answer, and for the refusal of a stale token."""
         timeout = TIMEOUT + body.get("wait_secs", 0)
-        server = http.client.HTTPConnection("127.0.0.1", random.choice(self._ports), timeout=timeout)
+        port = random.choice(self._setting.server_ports)
+        server = http.client.HTTPConnection(self._setting.server_host, port, timeout=timeout)
         try:
             with closing(server):
                 server.request("POST", f"/api/v1{path}", json.dumps(body), self._headers | (headers or {}))

@@ -1,5 +1,6 @@
 """What the checker works from: the outside log, and what the database shows once the run is over."""
 
+import sys
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from oarlock import App
 from tests.chaos import log
 from tests.chaos.application import connect, oarlock_table
 from tests.chaos.log import REFUSAL, AnyRecord, Began, Cancelled, Ended, Guard, Offered, Wrote
@@ -28,6 +30,8 @@ class Stored(msgspec.Struct, gc=False):
     state: str = "completed"
     reason: str | None = None
     result: int | None = None
+    # Whether its stored arguments were unreadable without the key.
+    encrypted: bool = False
 
     def __str__(self) -> str:
         return f"job {self.id} ({self.state}{f': {self.reason}' if self.reason else ''})"
@@ -45,6 +49,8 @@ class Evidence:
     # The seconds at which each schedule came due.
     occurrences: dict[str, range] = field(default_factory=dict)
     deaths: list[str] = field(default_factory=list)
+    # The offset and value of each entry, by job.
+    streams: dict[int, list[tuple[int, tuple[int, int]]]] = field(default_factory=dict)
 
     def of_type(self, kind: type) -> list[Any]:
         return self._by_type[kind]
@@ -54,7 +60,11 @@ class Evidence:
 
     @cached_property
     def offers(self) -> list[Offered]:
-        return sorted(self.of_type(Offered), key=lambda offer: offer.first_tag)
+        """Each with its answer, if it had one."""
+        answered_last = sorted(
+            self.of_type(Offered), key=lambda each: (each.first_tag, each.fate != "unknown")
+        )
+        return list({offer.first_tag: offer for offer in answered_last}.values())
 
     @cached_property
     def runs(self) -> dict[int, list[Began]]:
@@ -68,7 +78,9 @@ class Evidence:
     @cached_property
     def guarded(self) -> dict[Guard, list[Began]]:
         tags = {tag: offer.guards for offer in self.offers if offer.guards for tag in offer.tags}
-        return _grouped((guard, run) for run in self.of_type(Began) for guard in tags.get(run.tag, ()))
+        return _grouped(
+            (guard.of(run.tag), run) for run in self.of_type(Began) for guard in tags.get(run.tag, ())
+        )
 
     @cached_property
     def cancellations(self) -> dict[int, bool | None]:
@@ -114,20 +126,37 @@ class _Arguments(msgspec.Struct, gc=False):
     part: str = ""
     # A declared workflow has its tag in here.
     metadata: dict[str, int] = {}
+    # A job set is named after its tag.
+    name: str = ""
 
 
-def collect(url: str, folder: Path, occurrences: dict[str, range], deaths: list[str]) -> Evidence:
+def collect(app: App, url: str, folder: Path, occurrences: dict[str, range], deaths: list[str]) -> Evidence:
     decode = msgspec.json.Decoder(_Arguments).decode
     with closing(connect(url)) as connection:
+        undoing = " union ".join(
+            f"select id from {oarlock_table(url, table)} where task = 'booking' and meta like '%undo_of%'"
+            for table in ("job", "history")
+        )
+        undo_jobs = {job_id for (job_id,) in connection.execute(undoing)}
         jobs = {}
-        for job_id, queue, state, reason, stored, result in connection.execute(
-            "select id, queue, state, coalesce(reason, blocked_on), cast(args as text), cast(result as text) "
-            f"from {oarlock_table(url, 'jobs')}"
+        for job_id, task, queue, state, reason, stored, result in connection.execute(
+            "select id, task, queue, state, coalesce(reason, blocked_on), cast(args as text), "
+            f"cast(result as text) from {oarlock_table(url, 'jobs')}"
         ):
             args = decode(stored)
-            tag, part = args.metadata.get("tag", args.tag), "copy" if queue == "dead" else args.part
+            if encrypted := task == "work" and args.tag is None:
+                info = app.job(job_id)
+                args, result = msgspec.convert(info.args, _Arguments), str(info.result)
+            tag = int(args.name) if args.name.isdigit() else args.metadata.get("tag", args.tag)
+            part = "copy" if queue == "dead" else "undo" if job_id in undo_jobs else args.part
             claim = int(result) if result and result.isdigit() else None
-            jobs[job_id] = Stored(job_id, tag, part, state, reason, claim)
+            jobs[job_id] = Stored(job_id, tag, part, sys.intern(state), reason, claim, encrypted)
+        streams = _grouped(
+            (job_id, (offset, tuple(msgspec.json.decode(value))))
+            for job_id, offset, value in connection.execute(
+                f"select job_id, position, value from {oarlock_table(url, 'stream_value')} order by 1, 2"
+            )
+        )
         errors = {
             (job_id, int(message.removeprefix(REFUSAL))): at
             for job_id, message, at in connection.execute(
@@ -137,4 +166,4 @@ def collect(url: str, folder: Path, occurrences: dict[str, range], deaths: list[
         }
         orders = Counter(tag for (tag,) in connection.execute("select tag from orders"))
         effects = Counter(tag for (tag,) in connection.execute("select tag from effects"))
-    return Evidence(list(log.read(folder)), jobs, errors, orders, effects, occurrences, deaths)
+    return Evidence(list(log.read(folder)), jobs, errors, orders, effects, occurrences, deaths, streams)

@@ -4,10 +4,11 @@ import random
 import signal
 import subprocess
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -17,7 +18,8 @@ import psycopg
 
 from tests.chaos.application import connect
 from tests.chaos.fleet import GRACE, Fleet, Member
-from tests.chaos.plan import DISK_FULL, LEASE, WRITE_REFUSED
+from tests.chaos.network import Host, Network, chance
+from tests.chaos.plan import DIE_IN_ENQUEUE, DISK_FULL, LEASE, VICTIM_ROLE, WRITE_REFUSED
 from tests.chaos.replication import Pair
 
 # A worker is promised to exit this long after its grace period, and gets as long again for a busy machine.
@@ -93,13 +95,27 @@ def freeze_child(member: Member, dice: Dice) -> bool:
     return _strike_child(lambda child: _freeze(child.send_signal, dice), member, dice)
 
 
-def process_faults(fleet: Fleet) -> list[list[Fault]]:
+def kill_in_enqueue(folder: Path, member: Member, dice: Dice) -> bool:
+    """The producer times the blow itself, as only it knows when a call is under way."""
+    (folder / DIE_IN_ENQUEUE).touch()
+    with suppress(subprocess.TimeoutExpired):
+        member.process.wait(5 * LEASE)
+    struck = member.process.returncode == -signal.SIGKILL
+    assert struck or member.process.returncode is None, f"{member.name} died: {member.output[-1500:]}"
+    (folder / DIE_IN_ENQUEUE).unlink()
+    kill(member, dice)
+    return struck
+
+
+def process_faults(fleet: Fleet, folder: Path) -> list[list[Fault]]:
     """For each kind, the faults to choose from."""
     kinds = {
         "kill -9 of a child": (kill_child, fleet.workers),
         "kill -9 of a supervisor": (kill, fleet.workers),
         "kill -9 of a server": (kill, fleet.servers),
         "kill -9 of an HTTP worker": (kill, fleet.http_workers),
+        "kill -9 in an enqueue": (partial(kill_in_enqueue, folder), fleet.victims),
+        "SIGSTOP of a producer": (freeze, fleet.victims),
         "SIGSTOP of a child": (freeze_child, fleet.workers),
         "SIGSTOP of a supervisor": (freeze, fleet.workers),
         "SIGSTOP of a whole worker": (freeze_machine, fleet.workers),
@@ -113,7 +129,28 @@ def process_faults(fleet: Fleet) -> list[list[Fault]]:
     ]
 
 
-def postgres_faults(pair: Pair) -> list[list[Fault]]:
+def network_faults(network: Network) -> list[list[Fault]]:
+    def disturb(to_hub: bool, losses: tuple[int, int] | None, host: Host, dice: Dice) -> None:
+        share = chance(dice.randint(*losses)) if losses else ""
+        with ExitStack() as stack:
+            stack.enter_context(host.dropping(f"ip saddr {network.hub.address} {share}"))
+            if to_hub:
+                stack.enter_context(network.hub.dropping(f"ip saddr {host.address} {share}"))
+            # Some outlast the 10 s after which PostgreSQL ends a transaction of Oarlock's.
+            dice.linger(*((5, 8) if dice.random() < 0.2 else (0.5, 3)))
+
+    kinds = {
+        "partition": partial(disturb, True, None),
+        "one-way partition": partial(disturb, False, None),
+        "packet loss": partial(disturb, True, (5, 40)),
+    }
+    return [
+        [Fault(kind, host.struck, partial(strike, host)) for host in network.hosts]
+        for kind, strike in kinds.items()
+    ]
+
+
+def postgres_faults(pair: Pair, victim: Member, network: Network | None) -> list[list[Fault]]:
     def crash(dice: Dice) -> None:
         pair.primary.stop("immediate")
         dice.linger(0, 1.2)
@@ -124,6 +161,32 @@ def postgres_faults(pair: Pair) -> list[list[Fault]]:
         pair.primary.stop("immediate")
         pair.promote_standby()
         pair.build_standby()
+
+    def fail_over_silently(dice: Dice) -> None:
+        """The primary's machine vanishes, so no connection to it is closed or refused."""
+        port = pair.primary.port
+        with network.hub.dropping(f"tcp dport {port}", f"tcp sport {port}"), ExitStack() as stack:
+            for host in network.hosts:
+                stack.enter_context(host.dropping(f"tcp sport {port}"))
+            dice.linger(0, 1)
+            pair.primary.stop("immediate")
+            pair.promote_standby()
+            dice.linger(1, 4)
+        pair.build_standby()
+
+    def kill_in_commit(dice: Dice) -> bool:
+        if not victim.struck.acquire(blocking=False):
+            return False
+        try:
+            with pair.commits_held():
+                give_up = time.monotonic() + LEASE
+                while not pair.is_committing(VICTIM_ROLE):
+                    if dice.abandoned.wait(0.1) or time.monotonic() > give_up:
+                        return False
+                kill(victim, dice)
+        finally:
+            victim.struck.release()
+        return True
 
     def drop_replies(dice: Dice) -> bool:
         dropped = 0
@@ -153,6 +216,8 @@ def postgres_faults(pair: Pair) -> list[list[Fault]]:
     return [
         [Fault("immediate stop of PostgreSQL", server, crash)],
         [Fault("promotion of the standby", server, fail_over)],
+        *([[Fault("promotion in a partition", server, fail_over_silently)]] if network else []),
+        [Fault("kill -9 in a commit", server, kill_in_commit)],
         [Fault("dropped replies", network, drop_replies)],
         [Fault("silent network", network, go_silent)],
         [Fault("held snapshot", reader, hold_snapshot)],
@@ -220,7 +285,7 @@ class Storm:
         for future in [future for future in self._under_way if future.done()]:
             fault, dice = self._under_way.pop(future)
             if future.result() is False:
-                self._hand.insert(0, (fault, dice))
+                self._hand.append((fault, dice))
             else:
                 self.struck[fault.kind] += 1
         return self.struck.total() + len(self._under_way)

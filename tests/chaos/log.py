@@ -27,6 +27,15 @@ class Guard(msgspec.Struct, frozen=True):
     concurrency: int | None = None
     rate: int | None = None
     ordered: bool = False
+    # If above 1, it stands for this many limits, among which the tags are dealt.
+    spread: int = 1
+
+    def of(self, tag: int) -> "Guard":
+        return (
+            self
+            if self.spread == 1
+            else msgspec.structs.replace(self, name=f"{self.name}/{tag % self.spread}", spread=1)
+        )
 
 
 class Record(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -34,7 +43,10 @@ class Record(msgspec.Struct, tag=True, array_like=True, gc=False):
 
 
 class Offered(Record):
-    """One call that enqueues, all or none. `ids` is empty unless it was acknowledged."""
+    """One call that enqueues, all or none. `ids` is empty unless it was acknowledged.
+
+    It is noted first with no answer, in case the producer is killed, and again if there is one.
+    """
 
     kind: str
     first_tag: int
@@ -90,6 +102,36 @@ class Saw(Record):
     result: int
 
 
+class Stepped(Record):
+    """A step that has an undo was saved. Its function had run from `began` to `ended`, under `guard`."""
+
+    tag: int
+    step: int
+    guard: Guard
+    began: float
+    ended: float
+
+
+class Undid(Record):
+    tag: int
+    step: int
+    at: float
+
+
+class Streamed(Record):
+    """Oarlock accepted this value for the job's stream."""
+
+    job: int
+    value: tuple[int, int]
+
+
+class Followed(Record):
+    """All that a reader got, who followed the stream until the job had ended."""
+
+    job: int
+    values: list[tuple[int, int]]
+
+
 class Ticked(Record):
     schedule: str
     due_at: int
@@ -102,7 +144,20 @@ class Misanswered(Record):
     text: str
 
 
-AnyRecord = Offered | Cancelled | Began | Ended | Wrote | Saw | Ticked | Misanswered
+AnyRecord = (
+    Offered
+    | Cancelled
+    | Began
+    | Ended
+    | Wrote
+    | Saw
+    | Stepped
+    | Undid
+    | Streamed
+    | Followed
+    | Ticked
+    | Misanswered
+)
 
 _encode = msgspec.json.Encoder().encode
 

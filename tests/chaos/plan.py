@@ -8,13 +8,17 @@ import msgspec
 
 # Short, so that a fault of a few seconds outlasts it.
 LEASE = 2
+# Those that are never killed. One more is, and has this number and, on PostgreSQL, this role.
 PRODUCERS = 2
+VICTIM, VICTIM_ROLE = PRODUCERS, "victim"
+ENCRYPTION_KEY = "the chaos run's own encryption key"
 TENANTS = ("acme", "bolt")
 WORKER_TOKEN = "chaos-worker"
 FOLDER_VARIABLE = "CHAOS_FOLDER"
 
 # Files whose presence in the folder tells the processes something.
 ALL_STRUCK = "all-struck"
+DIE_IN_ENQUEUE = "die-in-enqueue"
 DISK_FULL = "disk-full"
 WRITE_REFUSED = "write-refused"
 
@@ -29,17 +33,20 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     rounds: int
     seconds: float
     seed: int = 1
+    # Whether each worker and producer has a network namespace, whose link is struck too.
+    network: bool = False
     sabotage: str | None = None
     # Once the faults are over, jobs are stuck if none ends for this long.
     patience: float = 45.0
 
     @property
     def time_limit(self) -> float:
-        return 4 * self.seconds + 240
+        return 6 * self.seconds + 400
 
 
 class Setting(msgspec.Struct, frozen=True):
     plan: Plan
+    server_host: str
     server_ports: list[int]
 
     def save(self, folder: Path) -> None:

@@ -1,296 +1,76 @@
-"""The workload: rounds that use every feature, topped up with plain jobs to keep the planned pace."""
+"""A producer: rounds that use every feature, topped up with plain jobs to keep the planned pace."""
 
 import math
 import os
-import random
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
 
-from oarlock import Call, Limit, Retry, ScheduleExists, Workflow
-from tests.chaos import tasks
-from tests.chaos.application import add_row, oarlock_table, transaction
-from tests.chaos.client import Client, job_number
-from tests.chaos.log import Cancelled, Guard, Offered, note
-from tests.chaos.offering import OUTAGE, Offers, RolledBack, insist
-from tests.chaos.plan import ALL_STRUCK, PRODUCERS, TENANTS, load_setting, publish, published, run_folder
-from tests.chaos.tasks import app, plain, work
+from tests.chaos.application import oarlock_table, transaction
+from tests.chaos.features import Features
+from tests.chaos.offering import insist
+from tests.chaos.plan import (
+    ALL_STRUCK,
+    PRODUCERS,
+    VICTIM,
+    Plan,
+    load_setting,
+    publish,
+    published,
+    run_folder,
+)
+from tests.chaos.tasks import app
 
 PAUSE = 0.25
 # Once the planned rounds are over, more follow at this interval for as long as the faults last.
 EXTRA_ROUND_SECONDS = 2.0
-# Limits and keys get new names this often. A wake-up that is lost then leaves a job stuck for
-# good, where later traffic under the same name would have covered it up.
-EPOCH_SECONDS = 4
 MAX_BULK = 5000
 # Producers hold back at these backlogs, so that jobs run among the faults and not after them.
 BULK_BACKLOG = 30_000
-OTHER_BACKLOG = 600
+OTHER_BACKLOG = 900
 # Jobs are enqueued no further than this many faults ahead of their share.
 FAULTS_AHEAD = 5
-POISON_ROUND = 20
-LANES = 150
-MANY_LANES_EVERY = 8
-QUEUES = ("default", "red", "blue", "remote")
-HTTP_CONFIG = {"max_retries": 1000, "retry_delay_secs": 0}
 
 
 def main(number: str) -> None:
-    Producer(int(number)).run()
+    plan = load_setting().plan
+    features = Features(int(number), plan.seed)
+    insist(app.migrate)
+    if int(number) == VICTIM:
+        _produce_until_killed(features)
+    else:
+        _produce(features, int(number), plan)
 
 
-class Producer:
-    def __init__(self, number: int) -> None:
-        self._number = number
-        self._plan = load_setting().plan
-        self._random = random.Random(f"{self._plan.seed} producer {number}")
-        self._offers = Offers(number)
-        self._clients = {tenant: Client(f"key-of-{tenant}") for tenant in TENANTS}
-        self._rounds = 0
-        self._tenant = TENANTS[0]
-        self._next_round: list[Callable[[], object]] = []
-
-    def run(self) -> None:
-        insist(app.migrate)
-        insist(self._create_schedule)
-        share, rounds = self._plan.jobs / PRODUCERS, self._plan.rounds
-        began = last_round = time.monotonic()
-        while self._offers.jobs < share or self._rounds < rounds or not (run_folder() / ALL_STRUCK).exists():
-            self._follow_up()
-            due = self._progress_due(time.monotonic() - began)
-            bulk, others = insist(_backlogs)
-            extra = due == 1 and time.monotonic() > last_round + EXTRA_ROUND_SECONDS
-            if others < OTHER_BACKLOG and (self._rounds < due * rounds or extra):
-                self._use_every_feature()
-                last_round = time.monotonic()
-            if (
-                bulk < BULK_BACKLOG
-                and (count := min(math.ceil(due * share) - self._offers.jobs, MAX_BULK)) > 0
-            ):
-                self._enqueue("plain", count, plain.bind)
-            publish(run_folder(), "jobs", self._offers.jobs, self._number)
-            time.sleep(PAUSE)
-        self._follow_up()
-
-    def _progress_due(self, seconds: float) -> float:
+def _produce(features: Features, number: int, plan: Plan) -> None:
+    insist(features.create_schedule)
+    offers, share = features.offers, plan.jobs / PRODUCERS
+    began = last_round = time.monotonic()
+    while offers.jobs < share or features.rounds < plan.rounds or not _all_struck():
+        features.follow_up()
         faults = published(run_folder(), "faults") + FAULTS_AHEAD
-        return min(1.0, seconds / self._plan.seconds, faults / max(self._plan.faults, 1))
-
-    def _use_every_feature(self) -> None:
-        self._rounds += 1
-        features = [
-            self._many_lanes,
-            *(self._limits, self._rates, self._lines, self._keys, self._batches, self._retries),
-            *(self._transactions, self._payments, self._graph, self._saga, self._over_http, self._pause),
-        ]
-        self._random.shuffle(features)
-        for feature in features:
-            self._tenant = self._random.choice(TENANTS)
-            feature()
-
-    def _follow_up(self) -> None:
-        while self._next_round:
-            insist(self._next_round.pop())
-
-    def _create_schedule(self) -> None:
-        with suppress(ScheduleExists):
-            app.schedules.create(
-                f"created-{self._number}",
-                "* * * * * *",
-                tasks.tick.bind(),
-                tenant=TENANTS[self._number],
-                catch_up=tasks.EVERY_MISSED,
-            )
-
-    def _enqueue(
-        self, kind: str, count: int, bind: Callable[[int], Call[Any]], guards: Sequence[Guard] = ()
-    ) -> Offered:
-        return self._offers.make(kind, count, lambda tags: _ids(map(bind, tags)), guards)
-
-    def _name(self, stem: str) -> str:
-        return f"{stem}-{int(time.time() / EPOCH_SECONDS)}"
-
-    def _limit(self, stem: str, *, shared: bool = False, **bounds: Any) -> tuple[Limit, Guard]:
-        name = self._name(stem)
-        limit = Limit(name, shared=shared, **bounds)
-        return limit, Guard(name if shared else f"{self._tenant}/{name}", **bounds)
-
-    def _scattered(self, **options: Any) -> Any:
-        """The task `work`, in any queue, group and priority: one limit then spans many lanes and claimers."""
-        choice = self._random.choice
-        place = {"queue": choice(QUEUES), "group": choice("xyz"), "priority": choice((0, 0, 1))}
-        return work.using(tenant=self._tenant, **place, **options)
-
-    def _sometimes(self, chance: float) -> int:
-        return int(self._random.random() < chance)
-
-    def _many_lanes(self) -> None:
-        """More lanes than one claim looks at, each job with a key, a group, its group's limit and a shared
-        rate.
-        """
-        rate, rate_guard = self._limit("wide", rate=500, shared=True)
-        own = [self._limit(f"customer{n}", concurrency=1)[0] for n in range(LANES)]
-
-        def bind(tag: int) -> Call[Any]:
-            limit = own[tag % LANES]
-            options = {"key": f"order {tag}", "group": limit.name, "labels": [f"user {tag}"]}
-            return work.using(tenant=self._tenant, limits=[limit, rate], **options).bind(tag)
-
-        if self._rounds % MANY_LANES_EVERY == 1:
-            self._enqueue("limited", 2 * LANES, bind, [rate_guard])
-
-    def _limits(self) -> None:
-        pool, pool_guard = self._limit("pool", concurrency=3, shared=True)
-        own, own_guard = self._limit("own", concurrency=1)
-        for limits, guards in [
-            ([pool], [pool_guard]),
-            ([own], [own_guard]),
-            ([own, pool], [own_guard, pool_guard]),
-        ]:
-            self._enqueue(
-                "limited",
-                4,
-                lambda tag, limits=limits: self._scattered(limits=limits).bind(tag, seconds=0.05),
-                guards,
-            )
-        stubborn = tasks.stubborn.using(tenant=self._tenant, limits=[pool])
-        offered = self._enqueue("limited", 1, lambda tag: stubborn.bind(tag, 0.9), [pool_guard])
-        self._cancel_sometimes(offered)
-
-    def _rates(self) -> None:
-        limit, guard = self._limit("rate", rate=5, shared=True)
-        self._enqueue("rated", 4, lambda tag: self._scattered(limits=[limit]).bind(tag), [guard])
-
-    def _lines(self) -> None:
-        limit, guard = self._limit("line", ordered=True)
-
-        def bind(tag: int) -> Call[int]:
-            return self._scattered(limits=[limit]).bind(tag, seconds=0.01, failures=self._sometimes(0.2))
-
-        def send(tags: range) -> list[int]:
-            with transaction() as tx:
-                ids = _ids(map(bind, tags), tx)
-                time.sleep(0.02)  # so that the other producer's higher ids may commit first
-            return ids
-
-        self._offers.make("ordered", 4, send, [guard])
-
-    def _keys(self) -> None:
-        key = self._name("key")
-        guards = [Guard(f"{self._tenant}/{key}", concurrency=1)]
-        for kind, options in self._random.sample(
-            [
-                ("keyed", {}),
-                ("keyed", {"key_while": "waiting"}),
-                ("replacing", {"on_conflict": "replace"}),
-                ("replacing", {"on_conflict": "preserve_run_at"}),
-                ("replacing", {"debounce": 0.1}),
-            ],
-            3,
-        ):
-            task, failures = self._scattered(key=key, **options), self._sometimes(0.3)
-            self._enqueue(kind, 1, lambda tag, t=task, n=failures: t.bind(tag, "", 0.2, n), guards)
-
-    def _batches(self) -> None:
-        limit, guard = self._limit("batches", concurrency=6)
-        self._enqueue("batched", 10, tasks.batched.using(tenant=self._tenant, limits=[limit]).bind, [guard])
-
-    def _retries(self) -> None:
-        self._enqueue("flaky", 2, lambda tag: self._scattered().bind(tag, failures=2))
-        doomed = work.using(retry=Retry(attempts=2, delay=0.1), dead_letter="dead")
-        self._enqueue("doomed", 1, lambda tag: doomed.bind(tag, failures=2))
-        self._enqueue("hesitant", 1, tasks.hesitant.bind)
-        self._enqueue("fleeting", 4, plain.using(retention=self._random.choice((0, 1))).bind)
-        delayed = self._scattered(delay=self._random.uniform(0.1, 1.0))
-        self._cancel_sometimes(self._enqueue("delayed", 1, lambda tag: delayed.bind(tag, seconds=0.5)), 1.0)
-        if self._number == 0 and self._rounds == POISON_ROUND:
-            self._enqueue("poison", 1, tasks.poison.bind)
-
-    def _transactions(self) -> None:
-        for commits in (True, False):
-
-            def send(tags: range, commits: bool = commits) -> list[int]:
-                with transaction() as tx:
-                    for tag in tags:
-                        add_row(tx, "orders", tag)
-                    ids = _ids(map(plain.using(tenant=self._tenant).bind, tags), tx)
-                    if not commits:
-                        time.sleep(0.01)
-                        tx.rollback()
-                if not commits:
-                    raise RolledBack
-                return ids
-
-            self._offers.make("ordering", 5, send)
-
-    def _payments(self) -> None:
-        def bind(tag: int) -> Call[int]:
-            return tasks.pay.bind(tag, self._random.uniform(0, 0.8), self._sometimes(0.3))
-
-        self._cancel_sometimes(self._enqueue("payment", 3, bind))
-
-    def _graph(self) -> None:
-        def start(tags: range) -> list[int]:
-            [tag] = tags
-            flow = Workflow("graph", metadata={"tag": tag})
-            first = flow.add("first", work.bind(tag, "first", failures=self._sometimes(0.3)))
-            far = flow.add("far", work.using(queue="remote").bind(tag, "far"), after=[first])
-            fan = flow.map(
-                "fan", work, over=["fan-0", "fan-1"], item="part", args={"tag": tag}, after=[first]
-            )
-            flow.add("last", work.using(group="x").bind(tag, "last"), after=[far, fan])
-            return [app.start(flow, tenant=self._tenant).id]
-
-        self._cancel_sometimes(self._offers.make("graph", 1, start))
-
-    def _saga(self) -> None:
-        def start(tags: range) -> list[int]:
-            call = tasks.saga.using(tenant=self._tenant, idempotency_key=f"saga-{tags[0]}").bind(tags[0])
-            return insist(lambda: _ids([call]))
-
-        offered = self._offers.make("saga", 1, start)
-        self._next_round.append(lambda: app.signal(offered.ids[0], "go", offered.first_tag))
-        self._cancel_sometimes(offered)
-
-    def _over_http(self) -> None:
-        post = self._clients[self._tenant].post
-
-        def job(task: str, queue: str, **payload: object) -> dict[str, object]:
-            return {"task_name": task, "payload": payload, "config": HTTP_CONFIG | {"queue": queue}}
-
-        def send_many(tags: range) -> list[int]:
-            jobs = [job("work", self._random.choice(QUEUES), tag=tag) for tag in tags]
-            return [job_number(uuid) for uuid in post("/jobs/batch", {"jobs": jobs})["job_ids"]]
-
-        def send_twice(tags: range) -> list[int]:
-            body, key = job("work", "remote", tag=tags[0], late=True), {"Idempotency-Key": str(tags[0])}
-            post("/jobs", body, key)
-            return [job_number(post("/jobs", body, key)["job_id"])]
-
-        self._offers.make("posted", 6, send_many)
-        self._offers.make("late", 1, send_twice)
-
-    def _pause(self) -> None:
-        if self._sometimes(0.1):
-            queue, tenant = self._random.choice(("bulk", *QUEUES)), self._tenant
-            insist(lambda: app.queues.pause(queue, tenant=tenant))
-            self._next_round.append(lambda: app.queues.resume(queue, tenant=tenant))
-
-    def _cancel_sometimes(self, offered: Offered, chance: float = 0.2) -> None:
-        def cancel() -> None:
-            try:
-                answer = app.jobs.handle(offered.ids[0]).cancel()
-            except OUTAGE:
-                answer = None
-            note(Cancelled(offered.first_tag, answer))
-
-        if offered.ids and self._sometimes(chance):
-            self._next_round.append(cancel)
+        due = min(1.0, (time.monotonic() - began) / plan.seconds, faults / max(plan.faults, 1))
+        bulk, others = insist(_backlogs)
+        extra = due == 1 and time.monotonic() > last_round + EXTRA_ROUND_SECONDS
+        if others < OTHER_BACKLOG and (features.rounds < due * plan.rounds or extra):
+            features.use_all()
+            last_round = time.monotonic()
+        if bulk < BULK_BACKLOG and (count := min(math.ceil(due * share) - offers.jobs, MAX_BULK)) > 0:
+            features.enqueue_plain(count)
+        publish(run_folder(), "jobs", offers.jobs, number)
+        time.sleep(PAUSE)
+    features.follow_up()
+    features.await_readers(plan.patience)
 
 
-def _ids(calls: Any, tx: object = None) -> list[int]:
-    return [job.id for job in app.enqueue_many(calls, tx=tx)]
+def _produce_until_killed(features: Features) -> None:
+    while not _all_struck():
+        if insist(_backlogs)[1] < OTHER_BACKLOG / 2:
+            features.use_one_that_is_self_contained()
+        features.enqueue_plain(20)
+        time.sleep(2 * PAUSE)
+
+
+def _all_struck() -> bool:
+    return (run_folder() / ALL_STRUCK).exists()
 
 
 def _backlogs() -> tuple[int, int]:

@@ -1,11 +1,16 @@
 """A throwaway primary with a synchronous standby, each also reachable through a proxy."""
 
+import os
 import shutil
-from contextlib import ExitStack
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import psycopg
 
+from tests.chaos.network import LOOPBACK
+from tests.chaos.plan import VICTIM_ROLE
 from tests.support.cluster import SUPERUSER, Cluster
 from tests.support.helpers import eventually
 from tests.support.proxy import Proxy
@@ -18,19 +23,30 @@ SETTINGS = {
     "max_wal_size": "256MB",
     "wal_keep_size": "512MB",
     "wal_retrieve_retry_interval": "100ms",
+    # As docs/guarantees.md advises, for the application's transactions whose machine has vanished.
+    "idle_in_transaction_session_timeout": "30s",
 }
 
 
 class Pair:
+    def __init__(self, host: str) -> None:
+        """`host` is the address at which the fleet reaches the servers."""
+        self._host = host
+
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self.primary = stack.enter_context(Cluster(SETTINGS))
-            self.standby = Cluster(SETTINGS)
+            settings = SETTINGS | {"listen_addresses": ",".join({LOOPBACK, self._host})}
+            self.primary = stack.enter_context(Cluster(settings))
+            with (self.primary.data_dir / "pg_hba.conf").open("a") as rules:
+                rules.write(f"host all all {self._host}/24 trust\n")
+            _ask(self.primary, "select pg_reload_conf()")
+            _ask(self.primary, f"create role {VICTIM_ROLE} login superuser")
+            self.standby = Cluster(settings)
             stack.callback(self.standby.destroy)
             nodes = (self.primary, self.standby)
-            self._proxies = {node: stack.enter_context(Proxy(node.port)) for node in nodes}
-            self.direct_url = _url([node.port for node in nodes])
-            self.proxied_url = _url([proxy.port for proxy in self._proxies.values()])
+            self._proxies = {node: stack.enter_context(Proxy(node.port, self._host)) for node in nodes}
+            self.direct_url = _url(self._host, [node.port for node in nodes])
+            self.proxied_url = _url(self._host, [proxy.port for proxy in self._proxies.values()])
             self._stack = stack.pop_all()
         return self
 
@@ -61,6 +77,24 @@ class Pair:
         # Asking the standby raises if it has gone, as it does when the run is interrupted.
         eventually(lambda: _ask(self.standby, "select") and _ask(self.primary, caught_up), timeout=120)
 
+    @contextmanager
+    def commits_held(self) -> Iterator[None]:
+        """Commits wait for the standby, written on the primary but neither visible nor answered."""
+        [(pid,)] = _ask(self.standby, "select pid from pg_stat_wal_receiver")
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    def is_committing(self, role: str) -> bool:
+        return bool(
+            _ask(
+                self.primary,
+                f"select from pg_stat_activity where usename = '{role}' and wait_event = 'SyncRep'",
+            )
+        )
+
     def promote_standby(self) -> None:
         """Call once the primary has stopped. The new one commits alone until it has a standby."""
         _wait_for_standbys(self.standby, "")
@@ -68,8 +102,8 @@ class Pair:
         self.primary, self.standby = self.standby, self.primary
 
 
-def _url(ports: list[int]) -> str:
-    return f"postgresql://{SUPERUSER}@{','.join(f'127.0.0.1:{port}' for port in ports)}/postgres"
+def _url(host: str, ports: list[int]) -> str:
+    return f"postgresql://{SUPERUSER}@{','.join(f'{host}:{port}' for port in ports)}/postgres"
 
 
 def _ask(node: Cluster, statement: str) -> list[Any]:

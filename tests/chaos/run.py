@@ -13,10 +13,11 @@ from oarlock import App
 from tests.chaos import checker, faults, sabotage
 from tests.chaos.application import TABLES, connect, oarlock_table
 from tests.chaos.evidence import Evidence, collect
-from tests.chaos.fleet import Fleet
+from tests.chaos.fleet import Fleet, address_of
 from tests.chaos.log import Began
+from tests.chaos.network import Network
 from tests.chaos.offering import OUTAGE, T
-from tests.chaos.plan import ALL_STRUCK, PRODUCERS, Plan, publish, published
+from tests.chaos.plan import ALL_STRUCK, ENCRYPTION_KEY, PRODUCERS, Plan, publish, published
 from tests.chaos.replication import Pair
 
 TICK = 0.05
@@ -49,22 +50,32 @@ def run(plan: Plan, folder: Path, say: Callable[[str], object] = lambda _: None)
     began = time.monotonic()
     source = sabotage.source_for(plan.sabotage, folder)
     with ExitStack() as stack:
+        network = stack.enter_context(Network()) if plan.network else None
         if plan.database == "postgres":
-            pair = stack.enter_context(Pair())
-            urls, kinds = [pair.proxied_url, pair.direct_url], faults.postgres_faults(pair)
+            pair = stack.enter_context(Pair(address_of(network and network.hub)))
+            urls = [pair.proxied_url, pair.direct_url]
         else:
             urls = [f"sqlite:///{folder}/jobs.db"] * 2
-            kinds = faults.sqlite_faults(urls[1], folder)
         _create_tables(urls[1])
-        with Fleet(plan, urls, source, folder) as fleet, closing(App(urls[1], migrate=False)) as app:
+        app = stack.enter_context(closing(App(urls[1], migrate=False, encryption_keys=[ENCRYPTION_KEY])))
+        with Fleet(plan, urls, source, folder, network) as fleet:
+
+            def kinds_of_fault() -> list[list[faults.Fault]]:
+                kinds = faults.process_faults(fleet, folder) + (
+                    faults.network_faults(network) if network else []
+                )
+                if plan.database == "postgres":
+                    return kinds + faults.postgres_faults(pair, fleet.victims[0], network)
+                return kinds + faults.sqlite_faults(urls[1], folder)
+
             fleet.start_workers_and_servers()
             if plan.database == "postgres" and plan.faults:
                 pair.build_standby()
-            with faults.Storm(faults.process_faults(fleet) + kinds, plan.seed) as storm:
-                occurrences, deaths = _Conductor(plan, fleet, storm, app, urls[1], say).conduct(folder)
+            conductor = _Conductor(plan, fleet, app, urls[1], say)
+            occurrences, deaths = conductor.conduct(folder, kinds_of_fault)
         say("checking")
-        evidence = collect(urls[1], folder, occurrences, deaths)
-    return _figures(plan, evidence, storm.struck, began)
+        evidence = collect(app, urls[1], folder, occurrences, deaths)
+    return _figures(plan, evidence, conductor.struck, began)
 
 
 def _create_tables(url: str) -> None:
@@ -75,23 +86,25 @@ def _create_tables(url: str) -> None:
 
 
 class _Conductor:
-    def __init__(
-        self, plan: Plan, fleet: Fleet, storm: faults.Storm, app: App, url: str, say: Callable[[str], object]
-    ) -> None:
+    def __init__(self, plan: Plan, fleet: Fleet, app: App, url: str, say: Callable[[str], object]) -> None:
         self._plan = plan
         self._fleet = fleet
-        self._storm = storm
+        self.struck: Counter[str] = Counter()
         self._app = app
         self._url = url
         self._say = say
         self._deadline = time.monotonic() + plan.time_limit
 
-    def conduct(self, folder: Path) -> tuple[dict[str, range], list[str]]:
+    def conduct(
+        self, folder: Path, kinds_of_fault: Callable[[], list[list[faults.Fault]]]
+    ) -> tuple[dict[str, range], list[str]]:
         """Gives the occurrences of the schedules, and whatever cut the run short."""
         try:
             self._until(self._fleet.has_started, "the fleet to start")
             self._fleet.start_producers()
-            self._strike(folder)
+            with faults.Storm(kinds_of_fault(), self._plan.seed) as storm:
+                self.struck = storm.struck
+                self._strike(storm, folder)
             (folder / ALL_STRUCK).touch()
             self._until(self._fleet.producers_are_done, "the producers to finish")
             self._say("draining")
@@ -117,15 +130,15 @@ class _Conductor:
             except OUTAGE:
                 self._wait(TICK, "the database")
 
-    def _strike(self, folder: Path) -> None:
+    def _strike(self, storm: faults.Storm, folder: Path) -> None:
         """Faults and jobs keep step with each other, so that they mix alike on a slow machine."""
-        plan, storm = self._plan, self._storm
+        plan = self._plan
         gaps = random.Random(f"{plan.seed} gaps")
         while (dealt := storm.count_dealt()) < plan.faults or storm.struck.total() < dealt:
             due = dealt < plan.faults and dealt / plan.faults <= published(folder, "jobs") / plan.jobs
             if due and (kind := storm.strike()):
                 publish(folder, "faults", dealt + 1)
-                self._say(f"fault {dealt + 1}: {kind}")
+                self._say(f"fault {dealt + 1}, after {published(folder, 'jobs'):,} jobs: {kind}")
                 self._wait(gaps.uniform(0, 1.5) * plan.seconds / plan.faults, "the faults")
             else:
                 self._wait(TICK, "the faults")

@@ -8,7 +8,7 @@ import time
 import oarlock
 from oarlock import App, Limit, Retry, RunningJob
 from tests.chaos.application import add_row, transaction, use_fillable_disk
-from tests.chaos.log import REFUSAL, Began, Ended, Saw, Ticked, Wrote, note
+from tests.chaos.log import REFUSAL, Began, Ended, Guard, Saw, Stepped, Streamed, Ticked, Undid, Wrote, note
 
 # Outages fail attempts too, and must not use them up.
 PERSISTENT = Retry(attempts=1000, backoff="fixed", delay=0.1)
@@ -132,6 +132,59 @@ def saga(tag: int) -> int:
     results = job.gather([job.spawn(part, call) for part, call in calls.items()])
     for part, result in zip(calls, results, strict=True):
         note(Saw(tag, part, result))
+    return end(job)
+
+
+@app.task(name="booking", retry=PERSISTENT)
+def booking(tag: int, desk: str, fails: bool) -> int:
+    """Two steps with undos, the first with a retry policy and both with a limit."""
+    job = oarlock.current()
+    claim = begin(job, tag)
+    for step in (1, 2):
+        times: list[float] = []
+
+        def book(step: int = step, times: list[float] = times) -> int:
+            if step == 1 and claim < 3:
+                raise ConnectionError("not yet")
+            times.append(time.time())
+            time.sleep(0.05)
+            times.append(time.time())
+            return step
+
+        limit = Limit(desk, concurrency=1, shared=True)
+        options = job.using(
+            retry=PERSISTENT, limits=[limit], undo=lambda step: note(Undid(tag, step, time.time()))
+        )
+        options.step(f"book-{step}", book)
+        if times:
+            note(Stepped(tag, step, Guard(desk, concurrency=1), *times))
+        job.sleep(f"rest-{step}", 0.1)
+    if fails:
+        raise oarlock.Fail("no room")
+    return end(job)
+
+
+@app.task(name="opener", retry=PERSISTENT)
+def opener(tag: int, part: str) -> int:
+    """Adds a member to its own job set, and closes the set."""
+    job = oarlock.current()
+    begin(job, tag, part)
+    late = work.using(job_set=job.job_set.id, tenant=job.tenant, idempotency_key=f"late-{tag}")
+    late.enqueue(tag, "late", 0.05)
+    job.job_set.close()
+    return end(job)
+
+
+@app.task(name="talk", retry=PERSISTENT)
+async def talk(tag: int) -> int:
+    job = oarlock.current()
+    claim = begin(job, tag)
+    for n in range(6):
+        asked_at = time.time()
+        await job.stream.awrite([claim, n])
+        note(Streamed(job.id, (claim, n)))
+        note(Wrote(job.id, claim, asked_at))
+        await asyncio.sleep(0.05)
     return end(job)
 
 

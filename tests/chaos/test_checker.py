@@ -6,7 +6,21 @@ import pytest
 
 from tests.chaos.checker import CHECKS, check
 from tests.chaos.evidence import Evidence, Stored
-from tests.chaos.log import Began, Cancelled, Ended, Guard, Misanswered, Offered, Saw, Ticked, Wrote
+from tests.chaos.log import (
+    Began,
+    Cancelled,
+    Ended,
+    Followed,
+    Guard,
+    Misanswered,
+    Offered,
+    Saw,
+    Stepped,
+    Streamed,
+    Ticked,
+    Undid,
+    Wrote,
+)
 
 ONE_AT_ONCE = Guard("pool", concurrency=1)
 ONE_A_SECOND = Guard("rate", rate=1)
@@ -146,6 +160,85 @@ def step_changed(broken):
     return history([Saw(1, "choice", 1), Saw(1, "choice", 1 + broken)])
 
 
+def a_set(kind, main, *parts):
+    jobs = [
+        Stored(n, 1, part, result=1) for n, part in enumerate(("opener", "flaky", "late", *parts), start=2)
+    ]
+    return [offer(kind, 1), *(each for member in (2, 3, 4) for each in ran(member, tag=1))], main, *jobs
+
+
+def callback_twice(broken):
+    return history(*a_set("set", Stored(1, 1), "end", "success", *["end"] * broken))
+
+
+def callback_too_early(broken):
+    records, *jobs = a_set("set", Stored(1, 1), "end", "success")
+    return history([*records, *ran(5, 2.5 - broken, 3, tag=1)], *jobs)
+
+
+def success_of_a_set_that_failed(broken):
+    failed = Stored(1, 1, "", "failed", "member_failed")
+    bad = Stored(9, 1, "bad", "failed", "exhausted")
+    return history(*a_set("failing set", failed, "end", *["success"] * broken), bad)
+
+
+def booked(state, *undone):
+    steps = [Stepped(1, n, ONE_AT_ONCE, n, n + 0.5) for n in (1, 2)]
+    undos = [Undid(1, step, at) for at, step in enumerate(undone, start=5)]
+    records = [offer("booking", 1), *ran(1), Cancelled(1, state == "cancelled"), *steps, *undos]
+    return history(records, Stored(1, 1, "", state, result=1))
+
+
+def undo_missed(broken):
+    return booked("cancelled", *([1] if broken else [2, 2, 1]))
+
+
+def undos_out_of_order(broken):
+    return booked("cancelled", *([1, 2] if broken else [2, 1]))
+
+
+def success_undone(broken):
+    return booked("completed", *([2, 1] if broken else []))
+
+
+def steps_overlap(broken):
+    return history([Stepped(1, 1, ONE_AT_ONCE, 1, 2.5 + broken), Stepped(2, 1, ONE_AT_ONCE, 3, 4)])
+
+
+def overlap_in_one_of_many_lanes(broken):
+    guard = Guard("customer", concurrency=1, spread=2)
+    records = [offer("limited", 1, 3, guard=guard), *ran(1, 1, 2.5 + broken), *ran(2, 1, 4), *ran(3, 3, 4)]
+    return history(records, done(1), done(2), done(3))
+
+
+def answered_after_being_noted(broken):
+    return history([offer("plain", 1, fate="unknown"), *([offer("plain", 1)] if broken else [])])
+
+
+def streamed(records, *values):
+    return history(records, streams={1: list(enumerate(values, start=1))})
+
+
+def value_lost(broken):
+    return streamed([Streamed(1, (1, 0)), Streamed(1, (1, 1))], (1, 0), *([] if broken else [(1, 1)]))
+
+
+def value_repeated(broken):
+    return streamed([], (1, 0), (1, 1 - broken))
+
+
+def value_of_a_stale_claim(broken):
+    return streamed([], (2, 0), (1, 1) if broken else (2, 1))
+
+
+def value_skipped_by_a_reader(broken):
+    return streamed([Followed(1, [(1, 0), (1, 1)][broken:])], (1, 0), (1, 1))
+
+
+def stored_in_the_clear(broken):
+    return history([offer("encrypted", 1), *ran(1)], Stored(1, 1, result=1, encrypted=not broken))
+
+
 def ticks(*filed):
     return history([Ticked("each", *each) for each in filed], occurrences={"each": range(10, 12)})
 
@@ -171,17 +264,26 @@ def server_error(broken):
 
 
 CAUGHT_BY = {
-    "lost": [job_gone, completed_unrun, pruned_unrun],
+    "lost": [job_gone, completed_unrun, pruned_unrun, answered_after_being_noted],
     "endings": [failed_for_nothing, cancellation_ignored, cancelled_unasked],
     "rolled_back": [rollback_ran, half_a_bulk, job_without_its_order],
     "stale": [stale_result, claimed_twice, stale_write, stale_error],
-    "limits": [overlap, overlap_with_a_claim_that_was_lost],
+    "limits": [overlap, overlap_with_a_claim_that_was_lost, steps_overlap, overlap_in_one_of_many_lanes],
     "rates": [burst],
     "order": [overtaking],
     "keys": [replacement_unrun],
     "effects": [paid_twice, never_paid],
-    "duplicates": [enqueued_twice],
-    "workflows": [dead_letter_missing, step_too_early, step_changed],
+    "duplicates": [enqueued_twice, callback_twice],
+    "workflows": [
+        dead_letter_missing,
+        step_too_early,
+        step_changed,
+        callback_too_early,
+        success_of_a_set_that_failed,
+    ],
+    "undos": [undo_missed, undos_out_of_order, success_undone],
+    "streams": [value_lost, value_repeated, value_of_a_stale_claim, value_skipped_by_a_reader],
+    "secrets": [stored_in_the_clear],
     "schedules": [occurrence_twice, occurrence_missed, occurrence_invented],
     "stuck": [left_waiting],
     "processes": [server_error],

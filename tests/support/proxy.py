@@ -17,10 +17,10 @@ REPLY_ENDINGS = tuple(b"Z\x00\x00\x00\x05" + status for status in (b"I", b"T", b
 class Proxy:
     """Forwards `port` to `target_port`, adding `latency` seconds in each direction."""
 
-    def __init__(self, target_port: int) -> None:
+    def __init__(self, target_port: int, host: str = LOOPBACK) -> None:
         self.target_port = target_port
         self.latency = 0.0
-        self._listener = socket.create_server((LOOPBACK, 0))
+        self._listener = socket.create_server((host, 0))
         self.port: int = self._listener.getsockname()[1]
         self._acceptor = threading.Thread(target=self._accept, name="proxy", daemon=True)
         self._lock = threading.Lock()
@@ -36,7 +36,7 @@ class Proxy:
     def __exit__(self, *exc_info: object) -> None:
         self._closing = True
         # Closing a listener does not interrupt accept(); a connection does.
-        socket.create_connection((LOOPBACK, self.port)).close()
+        socket.create_connection(self._listener.getsockname()).close()
         self._acceptor.join()
         self._listener.close()
         self.drop_connections()

@@ -38,6 +38,7 @@ TRIXIE_PGBOUNCER = ("pgbouncer", "libc6", "libcares2", "libevent-2.1-7t64")
 PROGRAM_NAMES = {
     "chromium": ("chromium", "chromium-browser", "google-chrome"),
     "pgbouncer": ("pgbouncer",),
+    **({"nftables": ("nft",)} if sys.platform == "linux" else {}),
 }
 INSTALL_COMMANDS = {
     "apt-get": [
