@@ -156,7 +156,9 @@ def test_no_table_or_column_is_left_behind(old, new, move, file, postgres_url):
         columns = ", ".join(f'"{name}"' for name in row)
         assert tuple(row.values()) in execute(postgres_url, f"select {columns} from oarlock.{table}")
     # Every sequence that numbers rows has passed the one that was moved.
-    for name, last in execute(postgres_url, "select sequencename, last_value from pg_sequences"):
+    for name, last in execute(
+        postgres_url, "select sequencename, last_value from pg_sequences where schemaname = 'oarlock'"
+    ):
         table, numbers_rows, _ = name.partition("_id")
         assert not numbers_rows or last == rows[table]["id"]
 

@@ -16,9 +16,15 @@ def connect(url, worker):
     return psycopg.connect(url, host=host, port=port, autocommit=True)
 
 
-def release(node, template):
-    """Citus keeps a daemon in every database that has been used, and a database in use cannot be copied."""
-    node.execute("select pg_terminate_backend(pid) from pg_stat_activity where datname = %s", [template])
+def execute_alone(node, statement, database):
+    """Citus keeps starting a daemon in a database that has been used, which stops a copy or a drop of it."""
+    for tries_left in reversed(range(5)):
+        node.execute("select pg_terminate_backend(pid) from pg_stat_activity where datname = %s", [database])
+        try:
+            return node.execute(statement)
+        except psycopg.errors.ObjectInUse:
+            if not tries_left:
+                raise
 
 
 def join(url, wanted):

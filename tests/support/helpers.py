@@ -55,17 +55,16 @@ def new_database(server_url, template="template1"):
         admin = stack.enter_context(psycopg.connect(server_url, autocommit=True))
         workers = citus.workers(admin)
         nodes = [admin, *(stack.enter_context(citus.connect(server_url, each)) for each in workers)]
+        execute = citus.execute_alone if workers else lambda node, statement, _: node.execute(statement)
         # From 15 on, the default is to log every page, which is slower than copying the files.
         strategy = "strategy file_copy" if admin.info.server_version >= 150000 else ""
         for node in nodes:
-            if workers:
-                citus.release(node, template)
-            node.execute(f"create database {name} template {template} {strategy}")
+            execute(node, f"create database {name} template {template} {strategy}", template)
         if workers:
             citus.join(url, workers)
         yield url
         for node in nodes:
-            node.execute(f"drop database {name} with (force)")
+            execute(node, f"drop database {name} with (force)", name)
 
 
 def advance_clock(app, seconds):

@@ -1,36 +1,31 @@
 """Most tests share one server for each database, and keep apart by having a tenant and a queue each."""
 
-import uuid
-from urllib.parse import urlsplit
+from contextlib import ExitStack
 
-import psycopg
 import pytest
 
 from tests.server.api.support import CREDENTIALS, Served, Tenant
+from tests.support.helpers import new_database
 from tests.support.project import Project
 
 
 @pytest.fixture(scope="session")
 def shared_servers(request, tmp_path_factory):
-    servers = {}
+    servers, databases = {}, ExitStack()
 
     def server_on(engine):
         if engine not in servers:
             folder = tmp_path_factory.mktemp("served")
-            url = f"sqlite:///{folder}/jobs.db" if engine == "sqlite" else new_database(request)
+            url = f"sqlite:///{folder}/jobs.db"
+            if engine == "postgres":
+                url = databases.enter_context(new_database(request.getfixturevalue("server_url")))
             servers[engine] = Served(Project(folder / "project", url), *CREDENTIALS)
         return servers[engine]
 
     yield server_on
     for served in servers.values():
         served.project.close()
-
-
-def new_database(request):
-    server_url, name = request.getfixturevalue("server_url"), f"test_{uuid.uuid4().hex}"
-    with psycopg.connect(server_url, autocommit=True) as admin:
-        admin.execute(f"create database {name}")
-    return urlsplit(server_url)._replace(path=f"/{name}").geturl()
+    databases.close()
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
