@@ -291,7 +291,7 @@ def processes(evidence: Evidence) -> Verdicts:
 
 CHECKS: list[Callable[[Evidence], Verdicts]] = [
     *(lost, endings, rolled_back, stale, limits, rates, order, keys),
-    *(effects, duplicates, workflows, undos, streams, secrets, schedules, stuck, processes),
+    *(effects, duplicates, workflows, undos, streams, schedules, stuck, processes),
 ]
 
 

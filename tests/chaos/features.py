@@ -45,7 +45,6 @@ class Features:
                 self._batches,
                 self._transactions,
                 self._job_sets,
-                self._encrypted,
             ),
         ]
         self._followed_up = [

@@ -16,15 +16,15 @@ def connect(url, worker):
     return psycopg.connect(url, host=host, port=port, autocommit=True)
 
 
-def execute_alone(node, statement, database):
+def execute_alone(node, statement, database, tries=5):
     """Citus keeps starting a daemon in a database that has been used, which stops a copy or a drop of it."""
-    for tries_left in reversed(range(5)):
-        node.execute("select pg_terminate_backend(pid) from pg_stat_activity where datname = %s", [database])
-        try:
-            return node.execute(statement)
-        except psycopg.errors.ObjectInUse:
-            if not tries_left:
-                raise
+    node.execute("select pg_terminate_backend(pid) from pg_stat_activity where datname = %s", [database])
+    try:
+        node.execute(statement)
+    except psycopg.errors.ObjectInUse:
+        if tries == 1:
+            raise
+        execute_alone(node, statement, database, tries - 1)
 
 
 def join(url, wanted):
