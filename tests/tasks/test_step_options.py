@@ -180,7 +180,10 @@ def insert(session, n):
     session.execute(sqlalchemy.text(f"insert into ledger values ({n})"))
 
 
-def test_middleware_commits_the_steps_that_came_before_a_wait(app, engine):
+@pytest.mark.parametrize(
+    ("url", "with_tx"), [("sqlite", True), ("postgres", True), ("postgres", False)], indirect=["url"]
+)
+def test_middleware_commits_the_steps_that_came_before_a_wait(app, engine, with_tx):
     current_session = ContextVar("session")
 
     @app.middleware
@@ -192,7 +195,7 @@ def test_middleware_commits_the_steps_that_came_before_a_wait(app, engine):
     @app.task
     def book(n: int):
         job, session = oarlock.current(), current_session.get()
-        job.step("insert", insert, session, n, tx=session)
+        job.step("insert", insert, session, n, tx=session if with_tx else None)
         job.progress("inserted")
         job.stream.write("inserted")
         job.step("without tx", int)

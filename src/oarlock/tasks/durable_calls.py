@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import logging
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -12,11 +13,13 @@ from typing import Any, TypeVar
 
 from oarlock.background import on_event_loop, start_call
 from oarlock.model.control_flow import Suspended
-from oarlock.model.errors import DatabaseUnavailable
+from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable
 from oarlock.store.database.runner import adrive, drive
 from oarlock.tasks.journal import CallStep, Journal, Pause, Plan, RunOp
+from oarlock.telemetry.logs import log_fields
 
 T = TypeVar("T")
+log = logging.getLogger("oarlock")
 
 # Giving up on a checkpoint would run its step again, so it is retried through an outage this long.
 OUTAGE_RETRY_SECONDS = 300.0
@@ -137,8 +140,8 @@ class DurableRunner:
         while True:
             try:
                 return self._database.run(request.make(), tx=request.tx, single=request.single)
-            except DatabaseUnavailable:
-                if self._gives_up(request, began):
+            except DatabaseUnavailable as error:
+                if self._gives_up(request, began, error):
                     raise
             time.sleep(RETRY_PAUSE)
 
@@ -147,12 +150,18 @@ class DurableRunner:
         while True:
             try:
                 return await self._database.arun(request.make(), tx=request.tx, single=request.single)
-            except DatabaseUnavailable:
-                if self._gives_up(request, began):
+            except DatabaseUnavailable as error:
+                if self._gives_up(request, began, error):
                     raise
             await asyncio.sleep(RETRY_PAUSE)
 
-    def _gives_up(self, request: RunOp, began: float) -> bool:
+    def _gives_up(self, request: RunOp, began: float, error: DatabaseUnavailable) -> bool:
+        if isinstance(error, DatabaseLocked) and request.tx is None:
+            log.warning(
+                "Cannot save to the job, as the database is locked. If the task's own transaction holds the "
+                "lock, commit it in the step or pass it as step(..., tx=)",
+                extra=log_fields(self.journal.claim),
+            )
         return (
             request.tx is not None
             or not request.repeatable
