@@ -88,7 +88,7 @@ def readme_tasks():
     return re.search(r"```python\n# tasks.py\n.*?```\n", opening("README.md"), re.S)[0]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/from-celery.md", "docs/testing.md"])
 def test_the_whole_page_runs(reader, page):
     reader.follow((ROOT / page).read_text())
 
@@ -97,13 +97,12 @@ def test_the_whole_page_runs(reader, page):
     "page",
     [
         "flow-recipes",
-        "from-celery",
         "from-queueflow",
         "guarantees",
         "integrations",
         "reference",
         "schedules",
-        "testing",
+        "workflows",
         pytest.param("server", marks=WITH_CURL),
     ],
 )
@@ -112,7 +111,7 @@ def test_the_opening_example_runs(reader, page):
 
 
 @WITH_CURL
-@pytest.mark.parametrize("page", ["operations", "telemetry"])
+@pytest.mark.parametrize("page", ["deployment", "operations", "telemetry"])
 def test_the_opening_example_runs_with_the_readmes_tasks(reader, page):
     reader.follow(readme_tasks() + opening(f"docs/{page}.md"))
 
