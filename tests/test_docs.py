@@ -137,6 +137,14 @@ def test_every_public_name_is_documented():
     assert [name for name in oarlock.__all__ if not re.search(rf"\b{name}\b", text)] == []
 
 
+def test_the_architecture_names_every_folder_and_only_paths_that_exist():
+    source = ROOT / "src" / "oarlock"
+    paths = set(re.findall(r"`(\w[\w/]*(?:/|\.py|\.sql))`", (ROOT / "docs" / "architecture.md").read_text()))
+    packages = [*source.glob("*/__init__.py"), *source.glob("store/*/__init__.py")]
+    assert {f"{package.parent.relative_to(source)}/" for package in packages} <= paths
+    assert [path for path in paths if not (source / path).exists() and not (ROOT / path).exists()] == []
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!\w+:)([^)# ]*)#?([^) ]*)", page.read_text()):

@@ -1,4 +1,4 @@
--- The same model as PostgreSQL's, which store/postgres/schema.sql explains. With one writer at a time, a lane and
+-- The same model as PostgreSQL's, which docs/architecture.md explains. With one writer at a time, a lane and
 -- a limit each have exactly one row. Tables are copied and not altered, because renaming or dropping a column
 -- fails on any broken view of the application's.
 
