@@ -1,10 +1,12 @@
 """A durable job queue whose jobs are rows in SQLite or PostgreSQL."""
 
 from oarlock.app import App
+from oarlock.client.encryption import Rotation
 from oarlock.client.job import Job
 from oarlock.client.job_sets import JobSet
 from oarlock.model.call import Call
 from oarlock.model.control_flow import Fail, RetryIn, Snooze
+from oarlock.model.declarations.versions import Declaration
 from oarlock.model.dependencies import Depends
 from oarlock.model.errors import (
     ClaimLost,
@@ -24,6 +26,7 @@ from oarlock.model.records import (
     JobInfo,
     JobSetCounts,
     LimitInfo,
+    PauseInfo,
     QueueInfo,
     StreamEntry,
     Subscription,
@@ -31,6 +34,7 @@ from oarlock.model.records import (
 )
 from oarlock.model.recurrence.definition import ScheduleRun
 from oarlock.model.retry import Retry
+from oarlock.store.jobs.erasure import Erasure
 from oarlock.store.reports.workflow_reads import StepInfo, WorkflowInfo
 from oarlock.store.schedules.schedules import ScheduleExists, ScheduleInfo, ScheduleNotFound
 from oarlock.tasks.batch import current_batch
@@ -47,7 +51,9 @@ __all__ = [
     "ClaimLost",
     "ConfigurationError",
     "DatabaseUnavailable",
+    "Declaration",
     "Depends",
+    "Erasure",
     "Fail",
     "InvalidJob",
     "Job",
@@ -62,10 +68,12 @@ __all__ = [
     "Limit",
     "LimitInfo",
     "OarlockError",
+    "PauseInfo",
     "QueueInfo",
     "Registry",
     "Retry",
     "RetryIn",
+    "Rotation",
     "RunningJob",
     "ScheduleExists",
     "ScheduleInfo",

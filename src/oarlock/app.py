@@ -6,6 +6,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from oarlock.client.client import Client
+from oarlock.client.declarations import Declarations
+from oarlock.client.encryption import Encryption
 from oarlock.client.job import Job
 from oarlock.client.job_sets import JobSets
 from oarlock.client.jobs import Jobs
@@ -13,6 +15,7 @@ from oarlock.client.limits import Limits
 from oarlock.client.queues import Queues
 from oarlock.client.schedules import Schedules
 from oarlock.client.subscriptions import Subscriptions
+from oarlock.client.tenants import Tenants
 from oarlock.client.workers import Workers
 from oarlock.client.workflows import Workflows
 from oarlock.model import checks, codec
@@ -72,6 +75,9 @@ class App(Client, Registry):
         self._binding.join(self, Hooks(self._events))
         # By name and by alias.
         self.tasks: Mapping[str, Task[..., Any, Any]] = MappingProxyType(self._tasks)
+        self.declarations = Declarations(self, self._published)
+        self.encryption = Encryption(self)
+        self.tenants = Tenants(self)
         self.jobs = Jobs(self)
         self.job_sets = JobSets(self)
         self.queues = Queues(self)

@@ -67,6 +67,20 @@ def duration_option(help: str) -> Any:
     return typer.Option(parser=parse_duration, metavar="DURATION", help=help)
 
 
+ForOption = Annotated[
+    float | None, typer.Option("--for", parser=parse_duration, metavar="DURATION", help="How long it lasts.")
+]
+UntilOption = Annotated[
+    str | None, typer.Option(metavar="TIME", help="When it ends, in ISO 8601 with an offset.")
+]
+
+
+def pause_end(duration: float | None, until: str | None) -> tuple[dict[str, Any], str]:
+    """The arguments of a `pause` call, and the words for them."""
+    words = f" until {until}" if until else f" for {duration:,g} s" if duration else ""
+    return {"duration": duration, "until": parse_time("--until", until)}, words
+
+
 def parse_time(option: str, text: str | None, *, needs_zone: bool = True) -> datetime | None:
     try:
         moment = None if text is None else datetime.fromisoformat(text)

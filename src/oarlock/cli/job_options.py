@@ -16,7 +16,7 @@ from oarlock.model.unset import given
 
 Command = Callable[..., None]
 
-_BOUND = re.compile(r",(?:(concurrency|rate)=(\d{1,10})|(per)=(\d[\w.]*)|(ordered|shared))$")
+_BOUND = re.compile(r",(?:(concurrency|rate|cost)=(\d{1,10})|(per|on_failure)=([\w.]+)|(ordered|shared))$")
 
 
 def with_shared_flags(flags: Callable[..., object]) -> Callable[[Command], Command]:
@@ -43,6 +43,10 @@ def job_options(
     delay: Annotated[float | None, duration_option("How long until it is due.")] = None,
     run_at: Annotated[str | None, typer.Option(help="An ISO 8601 time with its offset.")] = None,
     attempts: Annotated[int | None, typer.Option(help="At most this many, the first included.")] = None,
+    retry_delays: Annotated[
+        list[str] | None,
+        typer.Option(metavar="DURATION,...", help="The waits between attempts. The last repeats."),
+    ] = None,
     timeout: Annotated[float | None, duration_option("Time for one attempt.")] = None,
     expires: Annotated[float | None, duration_option("Time until it may no longer start.")] = None,
     key: Annotated[str | None, typer.Option(help="Only one unfinished job may have it.")] = None,
@@ -58,7 +62,8 @@ def job_options(
     limit: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME,BOUND,...", help="Bounds: concurrency=N, rate=N, per=DURATION, ordered, shared."
+            metavar="NAME,BOUND,...",
+            help="Bounds: concurrency=N, rate=N, per=DURATION, cost=N, ordered, on_failure=continue, shared.",
         ),
     ] = None,
     group: Annotated[str | None, typer.Option(help="Groups in a queue take turns.")] = None,
@@ -71,11 +76,14 @@ def job_options(
     encrypt: Annotated[bool | None, typer.Option(help="With the first of $OARLOCK_ENCRYPTION_KEYS.")] = None,
 ) -> dict[str, Any]:
     options = given(**locals())  # the flags not converted below have their options' names and types
-    for flag in ("attempts", "limit", "labels"):
+    for flag in ("attempts", "retry_delays", "limit", "labels"):
         options.pop(flag, None)
+    retry = given(
+        attempts=attempts, delay=[parse_duration(each) for each in comma_list(retry_delays)] or None
+    )
     return options | given(
         run_at=parse_time("--run-at", run_at),
-        retry=None if attempts is None else Retry(attempts),
+        retry=Retry(**retry) if retry else None,
         limits=[_parse_limit(text) for text in limit] if limit else None,
         labels=comma_list(labels) or None,
     )
@@ -86,9 +94,10 @@ def _parse_limit(text: str) -> Limit:
     name = text
     bounds: dict[str, Any] = {}
     while found := _BOUND.search(name):
-        counted, count, per, seconds, flag = found.groups()
-        bounds[counted or per or flag] = int(count) if counted else parse_duration(seconds) if per else True
+        counted, count, field, value, flag = found.groups()
+        value = int(count) if counted else parse_duration(value) if field == "per" else value or True
+        bounds[counted or field or flag] = value
         name = name[: found.start()]
-    if not bounds or re.search(r",\s*(concurrency|rate|per)=", name):
+    if not bounds or re.search(r",\s*(concurrency|rate|per|cost|on_failure)=", name):
         raise InvalidJob(f"--limit must be a name and its bounds, such as mail,rate=5,per=60, not {text!r}")
     return Limit(name, **bounds)

@@ -7,16 +7,20 @@ import typer
 from oarlock.app import App
 from oarlock.cli.common import (
     DatabaseOption,
+    ForOption,
     JsonOption,
+    UntilOption,
+    cell,
     command_group,
     duration_option,
+    pause_end,
     print_json,
     print_table,
 )
 from oarlock.model.errors import OarlockError
 from oarlock.model.records import LimitInfo
 
-cli = command_group("See limits at work, and change their bounds.")
+cli = command_group("See limits at work, change their bounds, and pause them.")
 
 Tenant = Annotated[str | None, typer.Option(help="The tenant whose limit it is, unless it is shared.")]
 
@@ -29,7 +33,7 @@ def list_limits(
     database: DatabaseOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the limits that are in use or overridden."""
+    """List the limits that are in use, paused or overridden."""
     found = App(database).limits.list(prefix=prefix, tenant=tenant, limit=limit)
     if as_json:
         return print_json(found)
@@ -61,11 +65,32 @@ def reset(name: str, tenant: Tenant = None, database: DatabaseOption = None) -> 
     print(f"{name} has the bounds that its jobs declare.")
 
 
+@cli.command()
+def pause(
+    name: str,
+    tenant: Tenant = None,
+    duration: ForOption = None,
+    until: UntilOption = None,
+    database: DatabaseOption = None,
+) -> None:
+    """Have workers start no more jobs under a limit. Running jobs finish."""
+    end, words = pause_end(duration, until)
+    App(database).limits.pause(name, tenant=tenant, **end)
+    print(f"{name} is paused{words}.")
+
+
+@cli.command()
+def resume(name: str, tenant: Tenant = None, database: DatabaseOption = None) -> None:
+    """Lift a limit's pause."""
+    print(f"{name} {'is resumed' if App(database).limits.resume(name, tenant=tenant) else 'was not paused'}.")
+
+
 def _bounds(limit: LimitInfo) -> str:
     parts = [
         limit.ordered and "ordered",
         limit.concurrency and f"{limit.concurrency} at once",
         limit.rate and f"{limit.rate} per {limit.per:g} s",
         limit.overridden and "overridden",
+        limit.paused and (f"paused until {cell(limit.paused_until)}" if limit.paused_until else "paused"),
     ]
     return ", ".join(part for part in parts if isinstance(part, str))

@@ -9,9 +9,13 @@ import typer
 from oarlock.app import App
 from oarlock.cli.common import (
     DatabaseOption,
+    ForOption,
     JsonOption,
+    UntilOption,
+    cell,
     comma_list,
     duration_option,
+    pause_end,
     print_json,
     print_table,
 )
@@ -47,17 +51,28 @@ def list_queues(database: DatabaseOption = None, as_json: JsonOption = False) ->
 
 
 @cli.command()
-def pause(name: str, tenant: Tenant = None, database: DatabaseOption = None) -> None:
+def pause(
+    name: str,
+    tenant: Tenant = None,
+    duration: ForOption = None,
+    until: UntilOption = None,
+    database: DatabaseOption = None,
+) -> None:
     """Have workers claim no more of a queue's jobs. Running jobs finish."""
-    changed = App(database).queues.pause(name, tenant)
-    print(f"{_whose(name, tenant)} {'is' if changed else 'was already'} paused.")
+    end, words = pause_end(duration, until)
+    changed = App(database).queues.pause(name, tenant, **end)
+    print(f"{_whose(name, tenant)} {'is' if changed else 'was already'} paused{words}.")
 
 
 @cli.command()
 def resume(name: str, tenant: Tenant = None, database: DatabaseOption = None) -> None:
     """Lift a pause."""
-    changed = App(database).queues.resume(name, tenant)
+    queues = App(database).queues
+    changed = queues.resume(name, tenant)
     print(f"{_whose(name, tenant)} {'is resumed' if changed else 'was not paused'}.")
+    for other in queues.pauses():
+        if other.queue in (None, name) and (not tenant or other.tenant in (None, tenant)):
+            print(f"{_whose(other.queue or 'Every queue', other.tenant)} is still paused.")
 
 
 @cli.command()
@@ -108,7 +123,7 @@ def _age(queue: QueueInfo) -> str | None:
 
 def _warning(queue: QueueInfo) -> str | None:
     if queue.paused:
-        return "paused"
+        return f"paused until {cell(queue.paused_until)}" if queue.paused_until else "paused"
     if queue.paused_tenants:
         return f"paused for {', '.join(queue.paused_tenants)}"
     return f"no live worker for {', '.join(queue.unserved_tasks)}" if queue.unserved_tasks else None

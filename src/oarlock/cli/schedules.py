@@ -2,7 +2,6 @@
 
 import time
 from datetime import datetime
-from itertools import islice
 from typing import Annotated, Any
 
 import msgspec
@@ -13,6 +12,7 @@ from oarlock.cli.common import (
     DatabaseOption,
     JsonOption,
     command_group,
+    duration_option,
     parse_time,
     print_fields,
     print_json,
@@ -20,6 +20,7 @@ from oarlock.cli.common import (
 )
 from oarlock.cli.enqueue import AppOption, Arguments, open_producer, parse_arguments
 from oarlock.cli.job_options import job_options, with_shared_flags
+from oarlock.client.schedules import MAX_PREVIEW
 from oarlock.model import checks, recurrence
 from oarlock.model.errors import InvalidJob
 from oarlock.model.recurrence.definition import Overlap
@@ -29,8 +30,6 @@ from oarlock.model.unset import given
 from oarlock.store.reports import secret_arguments
 from oarlock.store.schedules.schedules import ScheduleInfo
 from oarlock.telemetry.logs import printable
-
-MAX_PREVIEW = 1000
 
 cli = command_group("Create, change and inspect recurring jobs.")
 
@@ -44,6 +43,9 @@ CatchUpOption = Annotated[
     str | None, typer.Option(metavar="POLICY", help="For missed times: none, latest, or a period such as 2d.")
 ]
 OverlapOption = Annotated[Overlap | None, typer.Option(help="While the last job is unfinished.")]
+Jitter = Annotated[float | None, duration_option("Make each job due a random time later, up to this.")]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="When it ends, in ISO 8601, or never.")]
+MinInterval = Annotated[float | None, duration_option("Refuse a rule that fires more often. 0 allows any.")]
 
 
 @cli.command()
@@ -63,7 +65,9 @@ def preview(
     start = time.time()
     if moment := parse_time("--after", after, needs_zone=False):
         start = checks.timestamp("--after", moment.replace(tzinfo=moment.tzinfo or parsed.zone))
-    times = [datetime.fromtimestamp(at, parsed.zone) for at in islice(parsed.between(start), count)]
+    times = App().schedules.preview(
+        _rule(rule), tz=tz, count=count, after=datetime.fromtimestamp(start, parsed.zone)
+    )
     if not times:
         raise InvalidJob(f"the rule never fires after {datetime.fromtimestamp(int(start), parsed.zone)}")
     if as_json:
@@ -125,6 +129,9 @@ def create(
     tz: Zone = None,
     catch_up: CatchUpOption = None,
     overlap: OverlapOption = None,
+    jitter: Jitter = None,
+    until: Until = None,
+    min_interval: MinInterval = None,
     app: AppOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -133,7 +140,9 @@ def create(
     call = producer.bind(task, parse_arguments(args, producer), **job)
     _show(
         producer,
-        producer.schedules.create(name, _rule(rule), call, **_options(tz, catch_up, overlap)),
+        producer.schedules.create(
+            name, _rule(rule), call, **_options(tz, catch_up, overlap, jitter, until, min_interval)
+        ),
         as_json,
     )
 
@@ -148,6 +157,9 @@ def update(
     tz: Zone = None,
     catch_up: CatchUpOption = None,
     overlap: OverlapOption = None,
+    jitter: Jitter = None,
+    until: Until = None,
+    min_interval: MinInterval = None,
     task: Annotated[str | None, typer.Option(help="Replace the job, with its arguments and options.")] = None,
     args: Annotated[str | None, typer.Option(help="A JSON object.")] = None,
     app: AppOption = None,
@@ -158,7 +170,7 @@ def update(
         raise InvalidJob("a schedule's job is replaced whole: give --task with its --args and options")
     producer = open_producer(app, database)
     call = None if task is None else producer.bind(task, parse_arguments(args or "{}", producer), **job)
-    options = _options(tz, catch_up, overlap) | given(tenant=job.get("tenant"))
+    options = _options(tz, catch_up, overlap, jitter, until, min_interval) | given(tenant=job.get("tenant"))
     _show(producer, producer.schedules.update(name, rule and _rule(rule), call, **options), as_json)
 
 
@@ -199,7 +211,14 @@ def _brief(rule: str) -> str:
     return line if len(line) <= 60 else line[:57] + "..."
 
 
-def _options(tz: str | None, catch_up: str | None, overlap: str | None) -> dict[str, Any]:
+def _options(
+    tz: str | None,
+    catch_up: str | None,
+    overlap: str | None,
+    jitter: float | None,
+    until: str | None,
+    min_interval: float | None,
+) -> dict[str, Any]:
     policy: str | int | None = catch_up
     if catch_up not in (None, "none", "latest"):
         try:
@@ -208,7 +227,10 @@ def _options(tz: str | None, catch_up: str | None, overlap: str | None) -> dict[
             raise checks.refuse(
                 "--catch-up", "none, latest, or a period such as 90m or 2d", catch_up
             ) from None
-    return given(tz=tz, catch_up=policy, overlap=overlap)
+    options = given(tz=tz, catch_up=policy, overlap=overlap, jitter=jitter)
+    if until is not None:
+        options["until"] = None if until == "never" else parse_time("--until", until)
+    return options if min_interval is None else options | {"min_interval": min_interval or None}
 
 
 def _without_secrets(app: App, schedules: list[ScheduleInfo]) -> list[ScheduleInfo]:
@@ -220,7 +242,6 @@ def _show(app: App, stored: ScheduleInfo, as_json: bool) -> None:
     [schedule] = _without_secrets(app, [stored])
     if as_json:
         return print_json(schedule)
-    words = None if schedule.error else recurrence.parse(schedule.rule, schedule.tz).explain()
     catch_up = (
         schedule.catch_up if isinstance(schedule.catch_up, str) else f"within {schedule.catch_up:,.0f} s"
     )
@@ -231,12 +252,15 @@ def _show(app: App, stored: ScheduleInfo, as_json: bool) -> None:
             ("state", schedule.state + (", declared by workers" if schedule.declared else "")),
             ("error", schedule.error),
             ("rule", " ".join(schedule.rule.split())),
-            ("meaning", words and f"{words} ({schedule.tz})"),
+            ("meaning", schedule.description and f"{schedule.description} ({schedule.tz})"),
             ("task", schedule.task),
             ("queue", schedule.queue),
             ("args", msgspec.json.encode(schedule.args).decode()),
             ("catch up", catch_up),
             ("overlap", schedule.overlap + (f" ({schedule.skipped} skipped)" if schedule.skipped else "")),
+            ("jitter", f"up to {schedule.jitter:,g} s" if schedule.jitter else None),
+            ("min interval", schedule.min_interval and f"{schedule.min_interval:,g} s"),
+            ("until", schedule.until),
             ("next", schedule.next_at),
             ("last", schedule.last_filed_at),
             ("last job", schedule.last_job_id),

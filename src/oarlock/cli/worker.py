@@ -14,7 +14,13 @@ from oarlock.cli.common import DatabaseOption, comma_list, duration_option
 from oarlock.model.errors import ConfigurationError, DatabaseLocked, DatabaseUnavailable
 from oarlock.telemetry.logs import LogFormat, configure_logging
 from oarlock.worker.loading import load_app
-from oarlock.worker.settings import DEFAULT_CONCURRENCY, DEFAULT_GRACE, DEFAULT_LEASE, WorkerSettings
+from oarlock.worker.settings import (
+    DEFAULT_CONCURRENCY,
+    DEFAULT_DEPLOY_WINDOW,
+    DEFAULT_GRACE,
+    DEFAULT_LEASE,
+    WorkerSettings,
+)
 
 log = logging.getLogger("oarlock")
 
@@ -31,7 +37,12 @@ def _parse_size(text: str) -> int:
 
 
 def worker(
-    target: Annotated[str, typer.Argument(metavar="MODULE:APP", help="Where the App is.")],
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODULE:APP", help="Where the App is. A folder, such as ./tasks, runs the programs in it."
+        ),
+    ],
     database: DatabaseOption = None,
     queues: Annotated[
         list[str] | None,
@@ -71,6 +82,9 @@ def worker(
             parser=_parse_size, metavar="SIZE", help="Replace a process that uses more, such as 512MB."
         ),
     ] = None,
+    deploy_window: Annotated[
+        float, duration_option("How long to leave a job for a newer worker, if its arguments do not fit.")
+    ] = DEFAULT_DEPLOY_WINDOW,
 ) -> None:
     """Run jobs."""
     from oarlock.worker.health import HealthServer
@@ -85,6 +99,7 @@ def worker(
             "concurrency": concurrency,
             "lease": lease,
             "grace": grace,
+            "deploy_window": deploy_window,
             "drain": drain,
             "crontab": crontab,
             "max_jobs_per_process": max_jobs_per_process,

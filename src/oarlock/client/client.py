@@ -5,10 +5,12 @@ import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
 from oarlock.client import enqueue
+from oarlock.client.declared import Declared
 from oarlock.client.job import Job, read_job
 from oarlock.model import checks, codec
 from oarlock.model.call import Call
@@ -49,9 +51,10 @@ class Client:
         self._opened: Database | None = None
         self._opening = threading.Lock()
         self._events = Events()
+        self._declared = Declared()
 
     def bind(self, task: str, args: Mapping[str, Any] | None = None, **options: Unpack[Options]) -> Call[Any]:
-        """A call of a task by name. The task's declaration applies if this app has it."""
+        """A call of a task by name. The task's declaration applies if this app has it, or it is published."""
         name = unreserved(checks.name("a task's name", task))
         if not isinstance(args, Mapping | None) or not all(isinstance(field, str) for field in args or ()):
             raise checks.refuse("args", "a mapping from parameter names to values", args)
@@ -149,16 +152,20 @@ class Client:
     def _point_at(self, url: str, schema: str | None = None) -> None:
         """Use another database than the one the code names, as `--database` asks."""
         self.close()
-        self._url, self._opened = url, None
+        self._url, self._opened, self._declared = url, None, Declared()
         self._settings = self._settings._replace(schema=schema or self._settings.schema)
 
     def _make_call(self, task: str, args: Mapping[str, Any], options: Options) -> Call[Any]:
         """App overrides this to apply the declaration of a task that it has."""
         stored = dump_unchecked_arguments(task, args, self._max_payload_bytes)
-        return Call(Settings().overridden(options).spec(task), stored)
+        return Call(Settings().overridden(options).spec(task), stored, given=options)
 
     def _send(self, calls: Iterable[Call[R]], tx: object, *, advance: bool = False) -> list[Job[R]]:
-        pieces, keyed = enqueue.in_pieces(calls)
+        pieces, keyed, by_name = enqueue.in_pieces(calls)
+        if by_name and self._declared.is_stale:
+            self._database.run(self._declared.refresh(before_writing=tx is not None), tx=tx)
+        if by_name and self._declared.tasks:
+            pieces, keyed, _ = enqueue.in_pieces(map(self._declared.apply, chain(*pieces)))
         insert = partial(enqueue.insert, self, pieces, advance=advance)
         single = len(pieces) == 1 and not advance and not enqueue.job_sets_of(pieces)
         with tracing.sending(self._events, pieces) as sent:
@@ -170,7 +177,11 @@ class Client:
         return jobs
 
     async def _asend(self, calls: Iterable[Call[R]], tx: object, *, advance: bool = False) -> list[Job[R]]:
-        pieces, keyed = enqueue.in_pieces(calls)
+        pieces, keyed, by_name = enqueue.in_pieces(calls)
+        if by_name and self._declared.is_stale:
+            await self._database.arun(self._declared.refresh(before_writing=tx is not None), tx=tx)
+        if by_name and self._declared.tasks:
+            pieces, keyed, _ = enqueue.in_pieces(map(self._declared.apply, chain(*pieces)))
         insert = partial(enqueue.insert, self, pieces, advance=advance)
         single = len(pieces) == 1 and not advance and not enqueue.job_sets_of(pieces)
         with tracing.sending(self._events, pieces) as sent:
@@ -194,6 +205,8 @@ class Client:
                 self.bind(task, args, **from_plain(codec.peek(options) | overrides))
                 for _, task, options in (yield query("subscriptions_to", event=event))
             ]
+            for n, call in enumerate(calls):
+                calls[n] = yield from self._declared.applied(call)
             pieces = [tracing.continuing(calls, trace)] if calls else []
             return (yield from enqueue.insert(self, pieces))
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Protocol, TypeVar
 
+from oarlock.client.declared import Declared
 from oarlock.client.job import HasDatabase, Job
 from oarlock.model import checks, codec, job_meta
 from oarlock.model.call import Call
@@ -25,13 +26,14 @@ class Producer(HasDatabase, Protocol):
     """A `Client`."""
 
     _max_payload_bytes: int
+    _declared: Declared
 
 
-def in_pieces(calls: Iterable[Call[R]]) -> tuple[list[list[Call[R]]], bool]:
-    """The calls split into one list for each statement, and whether any call has a key."""
+def in_pieces(calls: Iterable[Call[R]]) -> tuple[list[list[Call[R]]], bool, bool]:
+    """The calls in one list for each statement, whether any has a key, and whether any is by name alone."""
     pieces: list[list[Call[R]]] = []
     size = _PIECE_BYTES
-    keyed = False
+    keyed = by_name = False
     for call in calls:
         if type(call) is not Call:
             raise checks.refuse(
@@ -43,8 +45,9 @@ def in_pieces(calls: Iterable[Call[R]]) -> tuple[list[list[Call[R]]], bool]:
         pieces[-1].append(call)
         size += len(call._args) + _PIECE_BYTES // _PIECE_JOBS
         keyed = keyed or call._spec.key is not None or call._spec.idempotency_key is not None
+        by_name = by_name or call._given is not None
     # Keys are locked in order only within a piece, so two pieces could deadlock with another producer.
-    return [[call for piece in pieces for call in piece]] if keyed else pieces, keyed
+    return [[call for piece in pieces for call in piece]] if keyed else pieces, keyed, by_name
 
 
 def timeout_for(pieces: list[list[Call[R]]]) -> float:
@@ -83,7 +86,8 @@ def spawn(client: Producer, parent: Claim, name: str, call: Call[Any], position:
     """Enqueue a child of a running job, once for each `name`. The checkpoint holds `[id, created]`."""
 
     def insert_child() -> Op[Checkpoint]:
-        child: Call[Any] = Call(as_child(call._spec, parent.id, parent.tenant), call._args)
+        spec = (yield from client._declared.applied(call))._spec
+        child: Call[Any] = Call(as_child(spec, parent.id, parent.tenant), call._args)
         [job] = yield from insert(client, [[child]])
         return Checkpoint("spawn", codec.encode([job.id, job.created]))
 

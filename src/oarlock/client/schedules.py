@@ -1,7 +1,11 @@
 """`app.schedules`, and the declarations that `app.schedule` collects."""
 
 import builtins
+import time
 from collections.abc import Mapping
+from datetime import datetime
+from functools import partial
+from itertools import islice
 from typing import Any, Protocol, TypedDict, Unpack, get_args
 
 import msgspec
@@ -26,6 +30,8 @@ class _Bindable(Protocol):
     def bind(self) -> Call[Any]: ...
 
 
+MAX_PREVIEW = 1000
+
 # A bound call, or what binds to one with no arguments: a task or a workflow.
 Target = Call[Any] | _Bindable
 # Cron, an RRULE, `@every 5m`, or an interval.
@@ -36,6 +42,12 @@ class ScheduleOptions(TypedDict, total=False):
     tz: str
     catch_up: CatchUp | checks.Duration
     overlap: Overlap
+    # Each job is due a random time after its occurrence, up to this.
+    jitter: checks.Duration
+    # Nothing fires after this.
+    until: datetime | None
+    # A rule that fires more often is refused, also in a later `update`.
+    min_interval: checks.Duration | None
     tenant: str | None
 
 
@@ -52,7 +64,7 @@ class Schedules(Manager):
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
         """Store a schedule, whose first occurrence is the first after now. Raises ScheduleExists."""
-        return self._database.run(schedules.create(define(name, rule, call, options)), tx=tx)
+        return self._database.run(self._create(name, rule, call, options), tx=tx)
 
     async def acreate(
         self,
@@ -63,26 +75,43 @@ class Schedules(Manager):
         tx: object = None,
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
-        return await self._database.arun(schedules.create(define(name, rule, call, options)), tx=tx)
+        return await self._database.arun(self._create(name, rule, call, options), tx=tx)
 
     def update(
         self,
         schedule: str | int,
         rule: RuleLike | None = None,
         call: Target | None = None,
+        *,
+        tx: object = None,
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
         """Change what is given and keep the rest. A new rule or zone counts from now."""
-        return self._database.run(_update(schedule, rule, call, options))
+        return self._database.run(self._update(schedule, rule, call, options), tx=tx)
 
     async def aupdate(
         self,
         schedule: str | int,
         rule: RuleLike | None = None,
         call: Target | None = None,
+        *,
+        tx: object = None,
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
-        return await self._database.arun(_update(schedule, rule, call, options))
+        return await self._database.arun(self._update(schedule, rule, call, options), tx=tx)
+
+    def preview(
+        self, rule: RuleLike, *, tz: str = "UTC", count: int = 5, after: datetime | None = None
+    ) -> builtins.list[datetime]:
+        """A rule's next times, in its zone. Needs no database, and raises InvalidJob as `create` would."""
+        parsed = _parsed(rule, tz)
+        start = time.time() if after is None else checks.timestamp("after", after)
+        times = islice(parsed.between(start), checks.integer("count", count, 1, MAX_PREVIEW))
+        return [datetime.fromtimestamp(at, parsed.zone) for at in times]
+
+    def describe(self, rule: RuleLike, *, tz: str = "UTC") -> str:
+        """A rule in English words. Needs no database."""
+        return _parsed(rule, tz).explain()
 
     def get(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
         return self._database.run(schedules.get(schedule, tenant))
@@ -90,25 +119,31 @@ class Schedules(Manager):
     async def aget(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
         return await self._database.arun(schedules.get(schedule, tenant))
 
-    def pause(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
-        return self._database.run(schedules.set_paused(schedule, tenant, True))
+    def pause(self, schedule: str | int, *, tenant: str | None = None, tx: object = None) -> ScheduleInfo:
+        return self._database.run(schedules.set_paused(schedule, tenant, True), tx=tx)
 
-    async def apause(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
-        return await self._database.arun(schedules.set_paused(schedule, tenant, True))
+    async def apause(
+        self, schedule: str | int, *, tenant: str | None = None, tx: object = None
+    ) -> ScheduleInfo:
+        return await self._database.arun(schedules.set_paused(schedule, tenant, True), tx=tx)
 
-    def resume(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
+    def resume(self, schedule: str | int, *, tenant: str | None = None, tx: object = None) -> ScheduleInfo:
         """Carry on from now. What came due during the pause is not caught up."""
-        return self._database.run(schedules.set_paused(schedule, tenant, False))
+        return self._database.run(schedules.set_paused(schedule, tenant, False), tx=tx)
 
-    async def aresume(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
-        return await self._database.arun(schedules.set_paused(schedule, tenant, False))
+    async def aresume(
+        self, schedule: str | int, *, tenant: str | None = None, tx: object = None
+    ) -> ScheduleInfo:
+        return await self._database.arun(schedules.set_paused(schedule, tenant, False), tx=tx)
 
-    def trigger(self, schedule: str | int, *, tenant: str | None = None) -> Job[Any]:
+    def trigger(self, schedule: str | int, *, tenant: str | None = None, tx: object = None) -> Job[Any]:
         """File one extra job now, even if the schedule is paused or its last job is unfinished."""
-        return Job(self._client, *self._database.run(schedules.trigger(schedule, tenant)))
+        return Job(self._client, *self._database.run(schedules.trigger(schedule, tenant), tx=tx))
 
-    async def atrigger(self, schedule: str | int, *, tenant: str | None = None) -> Job[Any]:
-        return Job(self._client, *await self._database.arun(schedules.trigger(schedule, tenant)))
+    async def atrigger(
+        self, schedule: str | int, *, tenant: str | None = None, tx: object = None
+    ) -> Job[Any]:
+        return Job(self._client, *await self._database.arun(schedules.trigger(schedule, tenant), tx=tx))
 
     def delete(self, schedule: str | int, *, tenant: str | None = None, tx: object = None) -> None:
         """The jobs that it has filed stay."""
@@ -144,6 +179,35 @@ class Schedules(Manager):
     async def acount(self, **filters: Unpack[ScheduleFilter]) -> int:
         return await self._database.arun(schedule_reads.count(filters))
 
+    def _create(
+        self, name: str, rule: RuleLike, call: Target, options: Mapping[str, Any]
+    ) -> Op[ScheduleInfo]:
+        given = bound(call)
+        definition = define(
+            name, rule, given, options
+        )  # here, so that bad input is refused before any SQL runs
+
+        def create() -> Op[ScheduleInfo]:
+            declared = yield from self._client._declared.applied(given)
+            return (
+                yield from schedules.create(
+                    definition if declared is given else define(name, rule, declared, options)
+                )
+            )
+
+        return create()
+
+    def _update(
+        self, schedule: str | int, rule: RuleLike | None, call: Target | None, options: Mapping[str, Any]
+    ) -> Op[ScheduleInfo]:
+        declared = None if call is None else (yield from self._client._declared.applied(bound(call)))
+        change = partial(_changed, rule=rule, call=declared, options=options)
+        return (yield from schedules.update(schedule, options.get("tenant"), change))
+
+
+def _parsed(rule: RuleLike, tz: object) -> recurrence.Rule:
+    return recurrence.parse(recurrence.rule_text(rule), checks.name("tz", getattr(tz, "key", tz)))
+
 
 def define(
     name: str, rule: RuleLike, call: Target, options: Mapping[str, Any], *, cron_argument: bool = False
@@ -165,13 +229,17 @@ def _changed(
                 "A job's options go in task.using(...).bind(...)"
             )
     text = old.rule if rule is None else recurrence.rule_text(rule)
-    tz = options.get("tz", old.tz)
-    zone = recurrence.parse(text, checks.name("tz", getattr(tz, "key", tz))).zone
+    parsed, policy = _parsed(text, options.get("tz", old.tz)), _changed_policy(old, options)
+    if policy.min_interval and (gap := parsed.shortest_gap(time.time())) < policy.min_interval:
+        raise InvalidJob(
+            f"the rule fires twice within {gap:,.0f} s, and the shortest interval allowed is "
+            f"{policy.min_interval:,.0f} s"
+        )
     spec, args = (old.spec, old.args) if call is None else _stored_call(bound(call), old.tenant)
-    return Definition(old.tenant, old.name, text, zone.key, _stored_policy(old, options), spec, args)
+    return Definition(old.tenant, old.name, text, parsed.zone.key, codec.encode(policy), spec, args)
 
 
-def _stored_policy(old: Definition, options: Mapping[str, Any]) -> str:
+def _changed_policy(old: Definition, options: Mapping[str, Any]) -> Policy:
     try:
         policy = old.read_policy()
     except UNREADABLE:  # `update` must be able to repair a schedule with an unreadable policy
@@ -179,12 +247,16 @@ def _stored_policy(old: Definition, options: Mapping[str, Any]) -> str:
     catch_up = options.get("catch_up", policy.catch_up)
     if isinstance(catch_up, str) and catch_up not in get_args(CatchUp):
         raise checks.refuse("catch_up", "'none', 'latest', seconds or a timedelta", catch_up)
-    policy = msgspec.structs.replace(
+    for option, check in ("until", checks.timestamp), ("min_interval", checks.positive_duration):
+        if option in options:
+            value: Any = None if options[option] is None else check(option, options[option])
+            policy = msgspec.structs.replace(policy, **{option: value})
+    return msgspec.structs.replace(
         policy,
+        jitter=checks.duration("jitter", options.get("jitter", policy.jitter)),
         catch_up=catch_up if isinstance(catch_up, str) else checks.positive_duration("catch_up", catch_up),
         overlap=checks.choice("overlap", options.get("overlap", policy.overlap), get_args(Overlap)),
     )
-    return codec.encode(policy)
 
 
 def bound(call: Target, what: str = "what a schedule runs") -> Call[Any]:
@@ -205,12 +277,6 @@ def _stored_call(call: Call[Any], tenant: str) -> tuple[str, str]:
         raise InvalidJob(f"the call is for tenant {spec.tenant!r}, but the schedule is not")
     line = line_of(spec.flow, tenant)
     return codec.encode(msgspec.structs.replace(spec, tenant=tenant, line=line)), call._args
-
-
-def _update(
-    schedule: str | int, rule: RuleLike | None, call: Target | None, options: Mapping[str, Any]
-) -> Op[ScheduleInfo]:
-    return schedules.update(schedule, options.get("tenant"), lambda old: _changed(old, rule, call, options))
 
 
 def _page(filters: Mapping[str, Any], limit: int, offset: int, oldest_first: bool) -> Op[list[ScheduleInfo]]:

@@ -1,6 +1,6 @@
 """A job that is ready to be enqueued."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from oarlock.model import codec
@@ -12,9 +12,17 @@ Result = TypeVar("Result", covariant=True)
 class Call(Generic[Result]):
     """A task with its arguments and options, checked and ready to be enqueued."""
 
-    __slots__ = ("_args", "_load_result", "_spec")
+    __slots__ = ("_args", "_given", "_load_result", "_spec")
 
-    def __init__(self, spec: Spec, args: str, load_result: Callable[[str], Any] = codec.peek) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        args: str,
+        load_result: Callable[[str], Any] = codec.peek,
+        given: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`given` has the options of a call made without its task's code, for `Declared.apply`."""
+        self._given = given
         self._spec = spec
         self._args = args
         self._load_result = load_result

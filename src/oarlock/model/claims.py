@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from oarlock.model.limits import Bound
+from oarlock.model.limits import Bound, Pause
 
 # Larger arguments are fetched apart from the claim, so that no batch is unbounded.
 INLINE_ARGUMENT_BYTES = 16384
@@ -91,6 +91,8 @@ class LabelFilter(msgspec.Struct, frozen=True):
     # Ends the ids of lanes whose jobs this filter has turned down. Empty if it excludes only dead-letter
     # copies.
     mark: str
+    # The ids of the encryption keys that the worker has.
+    keys: list[str] = []
 
     def accepts(self, labels: Collection[str]) -> bool:
         return all(each in labels for each in self.required) and not any(
@@ -165,6 +167,16 @@ class Failure(msgspec.Struct, frozen=True):
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
+class Misfit(msgspec.Struct):
+    """Why a job's arguments, which do not fit the task here, may fit another version of it."""
+
+    # The digest of the signature that they do not fit.
+    signature: str
+    has_new_argument: bool
+    # For how long the job may be left for a worker that has another version.
+    deploy_window: float = 0.0
+
+
 class Outcome(msgspec.Struct, gc=False):
     """How an attempt ended.
 
@@ -193,6 +205,10 @@ class Outcome(msgspec.Struct, gc=False):
     forget: tuple[str, ...] = ()
     # For an error: the arguments of the next attempt, if only a part of the work is left.
     args: str | None = None
+    pauses: tuple[Pause, ...] = ()
+    # What the attempt really used of its limits, by name.
+    costs: tuple[tuple[str, int], ...] = ()
+    misfit: Misfit | None = None
 
 
 UNSTARTED = "unstarted"

@@ -1,8 +1,10 @@
 """What decides when a job may start besides its time and priority: limits, a group and labels."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal, get_args
 
 import msgspec
 
@@ -14,12 +16,16 @@ SEPARATOR = "\x1f"
 # Marks the copies in a dead-letter queue, which a worker takes only if it names the queue.
 DEAD_LETTER_LABEL = "oarlock.dead_letter"
 
+OnFailure = Literal["hold", "continue"]
+
 
 @dataclass(frozen=True, init=False)
 class Limit:
     """A bound on all the jobs that name it, across every task and worker.
 
-    A limit belongs to the job's tenant, unless it is `shared` by all tenants.
+    A limit belongs to the job's tenant, unless it is `shared` by all tenants. A job counts as `cost` jobs,
+    which on `@app.task` may be a template such as "{tokens}". A job that fails for good holds up an ordered
+    limit, unless `on_failure` is "continue".
     """
 
     name: str
@@ -28,6 +34,8 @@ class Limit:
     per: float | None
     ordered: bool
     shared: bool
+    cost: int | str
+    on_failure: OnFailure
 
     def __init__(
         self,
@@ -38,6 +46,8 @@ class Limit:
         per: checks.Duration | None = None,
         ordered: bool = False,
         shared: bool = False,
+        cost: float | str = 1,
+        on_failure: OnFailure = "hold",
     ) -> None:
         checks.name("a limit's name", name)
         label = f"Limit({name!r})"
@@ -52,9 +62,22 @@ class Limit:
         if rate is not None:
             rate = checks.integer(f"{label} rate", rate)
             per = checks.positive_duration(f"{label} per", 1 if per is None else per)
-        vars(self).update(
-            name=name, concurrency=concurrency, rate=rate, per=per, ordered=bool(ordered), shared=bool(shared)
-        )
+        if checks.choice(f"{label} on_failure", on_failure, get_args(OnFailure)) != "hold" and not ordered:
+            raise InvalidJob(f"{label} has on_failure but is not ordered")
+        if not (isinstance(cost, str) and "{" in cost):
+            cost = checked_cost(name, cost, concurrency, rate)
+        if ordered and cost != 1:
+            raise InvalidJob(f"{label} is ordered, so it has no cost: give the cost to a second limit")
+        vars(self).update(name=name, concurrency=concurrency, rate=rate, per=per, cost=cost)
+        vars(self).update(ordered=bool(ordered), shared=bool(shared), on_failure=on_failure)
+
+
+def checked_cost(limit: str, cost: object, *bounds: int | None) -> int:
+    """A fraction is rounded up."""
+    whole = math.ceil(checks.number(f"Limit({limit!r}) cost", cost, 0, checks.MAX_INTEGER))
+    if whole > (most := min(filter(None, bounds), default=whole)):
+        raise InvalidJob(f"a cost of {whole:,} can never fit in Limit({limit!r}), which allows {most:,}")
+    return whole
 
 
 class Bound(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -66,6 +89,8 @@ class Bound(msgspec.Struct, frozen=True, omit_defaults=True):
     per: float | None = None
     ordered: bool = False
     shared: bool = False
+    cost: int = 1
+    on_failure: OnFailure = "hold"
 
     def identity(self, tenant: str) -> str:
         return limit_identity(self.name, "" if self.shared else tenant)
@@ -81,6 +106,15 @@ class Override(msgspec.Struct, frozen=True, omit_defaults=True):
     concurrency: int | None = None
     rate: int | None = None
     per: float | None = None
+
+
+class Pause(msgspec.Struct, frozen=True):
+    """What an attempt asks to have paused as it ends. True stands for its job's own queue or tenant."""
+
+    seconds: float
+    limit: str | None = None
+    queue: str | bool = False
+    tenant: str | bool = False
 
 
 class Flow(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -118,7 +152,8 @@ def with_limits(stored: str | None, added: Iterable[Bound]) -> str | None:
 
 @lru_cache(maxsize=4096)
 def dump_bound(bound: Bound) -> str:
-    return msgspec.json.encode(bound).decode()
+    """As a row of `limiter` has it, which is without any one job's cost."""
+    return msgspec.json.encode(msgspec.structs.replace(bound, cost=1)).decode()
 
 
 @lru_cache(maxsize=4096)

@@ -3,7 +3,7 @@
 import difflib
 import re
 import string
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, Literal, TypedDict, get_args
@@ -13,7 +13,7 @@ import msgspec
 from oarlock.model import checks, codec
 from oarlock.model.checks import Duration
 from oarlock.model.errors import InvalidJob
-from oarlock.model.limits import Bound, Flow, Limit, dump_flow
+from oarlock.model.limits import Bound, Flow, Limit, checked_cost, dump_flow
 from oarlock.model.records import Spec
 from oarlock.model.retry import Retry, dump_retry
 
@@ -83,6 +83,7 @@ def _items(option: str, value: object, most: int) -> list[Any]:
 
 
 def _limits(option: str, value: object) -> tuple[Bound, ...]:
+    """A cost that is a template stays one in its Bound, until `SpecTemplate` fills it in."""
     limits = _items(option, value, MAX_LIMITS)
     if not all(isinstance(limit, Limit) for limit in limits):
         raise checks.refuse(option, "a list of Limit", value)
@@ -199,6 +200,8 @@ class Settings:
         """The Spec as it stands, with any templates not filled in."""
         values = dict(self.values)
         if not values.keys().isdisjoint(_OF_FLOW):
+            if "limits" in values and "limits" not in self.templates:
+                refuse_cost_templates(values["limits"])
             parts = [values.pop(option, default) for option, default in _OF_FLOW.items()]
             values["flow"], values["line"] = _stored_flow(values.get("tenant", ""), *parts)
         if isinstance(values.get("expires"), datetime):
@@ -235,13 +238,34 @@ class SpecTemplate:
     def _spec_with_flow(self, *texts: str) -> Spec:
         filled, values = iter(texts), dict(self._values)
         for option in self._of_flow:
-            names = tuple(checks.name(option, next(filled)) for _ in _texts(values[option]))
             if option == "limits":
-                pairs = zip(values[option], names, strict=True)
-                values[option] = tuple(msgspec.structs.replace(bound, name=name) for bound, name in pairs)
+                values[option] = tuple(_filled_bound(bound, filled) for bound in values[option])
             else:
+                names = tuple(checks.name(option, next(filled)) for _ in _texts(values[option]))
                 values[option] = names if option == "labels" else names[0]
         return Settings(values).spec(self._spec.task)
+
+
+def refuse_cost_templates(bounds: Iterable[Bound]) -> None:
+    for bound in bounds:
+        if not isinstance(bound.cost, int):
+            raise InvalidJob(
+                f"Limit({bound.name!r}) has a template for its cost, which only @app.task fills in: "
+                "give a number"
+            )
+
+
+def _filled_bound(bound: Bound, texts: Iterator[str]) -> Bound:
+    name, cost = checks.name("limits", next(texts)), bound.cost
+    if not isinstance(cost, int):
+        text = next(texts)
+        try:
+            cost = float(text)
+        except ValueError:
+            raise checks.refuse(f"Limit({name!r}) cost", "a number", text) from None
+    return msgspec.structs.replace(
+        bound, name=name, cost=checked_cost(name, cost, bound.concurrency, bound.rate)
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -287,7 +311,8 @@ def _check_combination(values: Mapping[str, Any]) -> None:
 def _texts(value: str | tuple[str | Bound, ...]) -> list[str]:
     if isinstance(value, str):
         return [value]
-    return [item if isinstance(item, str) else item.name for item in value]
+    parts = [(item,) if isinstance(item, str) else (item.name, item.cost) for item in value]
+    return [text for part in parts for text in part if isinstance(text, str)]
 
 
 def _check_template(option: str, template: str, accepts: Callable[[str], bool]) -> None:

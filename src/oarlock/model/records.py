@@ -156,6 +156,8 @@ class JobFilter(TypedDict, total=False):
     reason: str | None
     replayed: bool | None
     parent_id: int | None
+    # The id of the schedule that filed it.
+    schedule: int | None
     created_after: datetime | None
     created_before: datetime | None
     finished_before: datetime | None
@@ -192,10 +194,12 @@ class QueueInfo(msgspec.Struct, frozen=True, kw_only=True):
     capped: list[State] = []
     # How many of the failed jobs have been replayed.
     replayed: int = 0
+    # When `paused` ends, if it is a timed pause.
+    paused_until: datetime | None = None
 
 
 class LimitInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """A limit that is in use or overridden, with the bounds in force."""
+    """A limit that is in use, paused or overridden, with the bounds in force."""
 
     name: str
     tenant: str | None
@@ -204,10 +208,24 @@ class LimitInfo(msgspec.Struct, frozen=True, kw_only=True):
     per: float | None
     ordered: bool
     overridden: bool
+    # Each running job counts as its cost.
     running: int
     blocked: int
     # The job that an ordered limit runs next, or is held up by.
     head: int | None
+    paused: bool = False
+    # None for a pause that lasts until it is lifted.
+    paused_until: datetime | None = None
+
+
+class PauseInfo(msgspec.Struct, frozen=True):
+    """A pause of a queue, a tenant, or one tenant's jobs in a queue. `until` is None if it has no end."""
+
+    queue: str | None
+    tenant: str | None
+    until: datetime | None
+    # The tenant made it, and so may lift it.
+    by_tenant: bool
 
 
 class Subscription(msgspec.Struct, frozen=True):

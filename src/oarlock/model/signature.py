@@ -1,5 +1,6 @@
 """A task's parameters and return type, as the schema of its stored arguments and result."""
 
+import hashlib
 import reprlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -148,6 +149,39 @@ class Signature:
 
     def missing(self, arguments: Mapping[str, Any]) -> set[str]:
         return self.parameters.keys() - self.defaults.keys() - arguments.keys()
+
+    def lacks_a_parameter_for(self, stored: str) -> bool:
+        with suppress(*UNDECODABLE):
+            return not all(self.accepts(name) or name.startswith("_") for name in codec.load_fields(stored))
+        return False
+
+    @cached_property
+    def json_schema(self) -> dict[str, Any]:
+        """What the stored arguments must be. A parameter that JSON Schema cannot describe takes anything."""
+        try:
+            usable = self.usable_converters
+        except InvalidJob:
+            usable = {}
+        definitions: dict[str, Any] = {}
+        properties = {
+            name: usable[name].json_schema(name, definitions) if name in usable else {}
+            for name in self.parameters
+        }
+        return {
+            "type": "object",
+            "properties": properties,
+            "required": [
+                name for name in self.parameters if not (self.is_optional(name) or name.startswith("_"))
+            ],
+            # A schedule, a workflow or the HTTP protocol adds these.
+            "patternProperties": {"^_": {}},
+            "additionalProperties": self._star_kwargs is not None,
+        } | ({"$defs": definitions} if definitions else {})
+
+    @cached_property
+    def digest(self) -> str:
+        """Differs between versions of the task that take different arguments."""
+        return hashlib.sha256(codec.encode(self.json_schema).encode()).hexdigest()[:12]
 
     def lacked_an_argument(self, error: BaseException) -> bool:
         """Whether the error says that neither the job nor a decorator supplied a parameter."""

@@ -20,7 +20,7 @@ import msgspec
 
 from oarlock.background import on_event_loop
 from oarlock.client.client import Client
-from oarlock.model import checks, codec, job_meta
+from oarlock.model import checks, codec, job_meta, limits
 from oarlock.model.attempt import Attempt
 from oarlock.model.claims import Failure, Outcome
 from oarlock.model.control_flow import Suspended, contents_of
@@ -310,6 +310,7 @@ class Journal:
         *,
         step_limits: tuple[str, tuple[Bound, ...]] | None = None,
         failure: Failure | None = None,
+        pauses: tuple[limits.Pause, ...] = (),
     ) -> Plan[Any]:
         last = _last_transaction.get()
         is_open = last and last[0] is self and (yield from self._is_open(*last[1:]))
@@ -317,6 +318,7 @@ class Journal:
             self.claim, "suspended", reason=blocked_on, delay=delay, failure=failure, step_limits=step_limits
         )
         earlier = self.attempt._outcome = self.attempt._outcome or outcome
+        earlier.pauses += pauses
         if last and is_open:
             earlier.requires = last[2]
         # Of concurrent branches, the one that can go on first decides when the job wakes.

@@ -1,5 +1,6 @@
 """`Registry`: the declared tasks and schedules."""
 
+import os
 import sys
 from collections.abc import Callable, Coroutine, Sequence
 from copy import copy
@@ -8,9 +9,11 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 from oarlock.client.client import Client, unreserved
 from oarlock.client.schedules import RuleLike, ScheduleOptions, Target, define
 from oarlock.model import checks
+from oarlock.model.declarations.versions import Published, published
 from oarlock.model.errors import InvalidJob
 from oarlock.model.options import Options
 from oarlock.model.recurrence.definition import Definition
+from oarlock.tasks import executables
 from oarlock.tasks.batch import Batching, BatchTask, DeclareBatch
 from oarlock.tasks.hooks import Hooks
 from oarlock.tasks.task import Binding, RetryRule, Task
@@ -75,6 +78,14 @@ class Registry:
             return self._register(Task(self._binding, function, name, retry_on, options), aliases)
 
         return declare if function is None else declare(function)
+
+    def executables(self, folder: str | os.PathLike[str], **options: Unpack[Options]) -> None:
+        """Declare a task for each executable file in the folder, named by its path with no extension.
+
+        The program reads `{"payload": ARGUMENTS}` from standard input, and exits with 0 for success.
+        """
+        for name, path in executables.find(folder).items():
+            self._register(Task(self._binding, executables.runner(path), name, None, options), ())
 
     def schedule(self, name: str, rule: RuleLike, call: Target, **options: Unpack[ScheduleOptions]) -> None:
         """Declare a schedule. It is checked now, and stored by each of this app's workers as it starts."""
@@ -155,6 +166,15 @@ class Registry:
             raise InvalidJob(f"two schedules are named {definition.name!r}")
         for includer in self._includers:
             includer._register_schedule(definition)
+
+    def _published(self) -> list[Published]:
+        rows = []
+        for name, task in self._tasks.items():
+            settings, signature = task._settings, task._signature
+            if self._client._keyring.by_default and "encrypt" not in settings.values:
+                settings = settings.overridden({"encrypt": True})
+            rows.append(published(name, settings, signature.json_schema, signature.defaults))
+        return rows
 
     def _family(self) -> list["Registry"]:
         """This registry, and those that it includes at any depth."""

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, Literal, TypeVar, overload
 
@@ -17,6 +17,7 @@ from oarlock.model.claims import Claim
 from oarlock.model.control_flow import Suspended
 from oarlock.model.conversion.converters import dump_plain
 from oarlock.model.errors import InvalidJob, OarlockError
+from oarlock.model.limits import checked_cost
 from oarlock.model.recurrence.definition import ScheduleRun, schedule_run
 from oarlock.store.database.operation import Op
 from oarlock.store.jobs import outcomes, shared_context
@@ -73,6 +74,7 @@ class RunningJob(Attempt, StepCalls):
     _timed_from = 0.0
     _context: dict[str, Any] | None = None
     _runner: DurableRunner | None = None
+    _reported_costs: Mapping[str, int] = {}
 
     def __init__(self, task: Task[..., Any, Any], claim: Claim) -> None:
         self._task = task
@@ -152,6 +154,13 @@ class RunningJob(Attempt, StepCalls):
 
     async def aprogress(self, value: Any = None, /, **fields: Any) -> None:
         await self._durable.arun_anywhere(self._progress(value, fields))
+
+    def report_cost(self, limit: str, used: float) -> None:
+        """Have one of the job's rate limits count what this attempt really used, in place of its cost."""
+        self._durable.run_anywhere(self._report_cost(limit, used))
+
+    async def areport_cost(self, limit: str, used: float) -> None:
+        await self._durable.arun_anywhere(self._report_cost(limit, used))
 
     def complete(self, *, tx: object, result: Any = None) -> None:
         """Complete the job inside your transaction, so that it and your writes commit together.
@@ -237,6 +246,13 @@ class RunningJob(Attempt, StepCalls):
         yield from self._durable.journal.write(
             lambda: outcomes.save_progress(self._claim, stored), repeatable=False
         )
+
+    def _report_cost(self, limit: str, used: float) -> Plan[None]:
+        cost, counted = checked_cost(limit, used), self._reported_costs.get(limit)
+        yield from self._durable.journal.write(
+            lambda: outcomes.report_cost(self._claim, limit, cost, counted), repeatable=False
+        )
+        self._reported_costs = {**self._reported_costs, limit: cost}
 
     def _complete(self, result: Any) -> Op[None]:
         if self._outcome or self.id != self._claim.id:

@@ -11,7 +11,7 @@ import msgspec
 
 from oarlock.model import checks, codec
 from oarlock.model.claims import Failure, Outcome
-from oarlock.model.control_flow import Fail, RetryIn, Snooze
+from oarlock.model.control_flow import Fail, RetryIn, Snooze, pauses_of
 from oarlock.model.conversion import annotations, converters
 from oarlock.model.conversion.converters import Converter
 from oarlock.model.errors import InvalidJob
@@ -201,15 +201,18 @@ def _run(
         yield from journal.write(
             functools.partial(checkpoints.save, journal.claim, name, retrying), single=True
         )
-        if limits or delay > MAX_BACKOFF_IN_SLOT:
-            yield from journal.suspend(None, delay, step_limits=limits, failure=failure)
+        if limits or pauses_of(raised) or delay > MAX_BACKOFF_IN_SLOT:
+            yield from journal.suspend(
+                None, delay, step_limits=limits, failure=failure, pauses=pauses_of(raised)
+            )
         log.warning("Retrying step %r after %s", name, failure, extra=log_fields(journal.claim))
         journal.redo_from(began_at)
         yield Pause(delay)
     if settings.retry and not (journal.attempt._interruption or isinstance(raised, Snooze)):
         journal.permanent(raised)  # the job's own policy must not multiply the step's
         yield from journal.write(lambda: checkpoints.forget(journal.claim, name))
-    if tx is None and not journal.attempt._interruption:
+    # An error that pauses a limit keeps it, or another job could take its place before the pause begins.
+    if tx is None and not (journal.attempt._interruption or pauses_of(raised)):
         yield from _release_limits(journal, name, None)
     return None, raised
 
@@ -247,7 +250,7 @@ def _undo_all(journal: Journal) -> Plan[None]:
         if not (saved := journal.saved.get(undo_name)) or saved.kind == "retrying":
             _, raised = yield from journal.undos[name]()
             if isinstance(raised, Snooze):
-                journal.end(Outcome(journal.claim, "snoozed", delay=raised.seconds))
+                journal.end(Outcome(journal.claim, "snoozed", delay=raised.seconds, pauses=pauses_of(raised)))
             value = codec.encode({"error": str(describe(raised))} if raised else None)
             saved = Checkpoint("failed" if raised else "step", value, journal.next_position())
             yield from journal.write(functools.partial(_save_undo, journal, name, saved))

@@ -11,8 +11,8 @@ import msgspec
 
 from oarlock.model import codec, job_meta
 from oarlock.model.attempt import UNCOMMITTED, running_job
-from oarlock.model.claims import MAX_MESSAGE, Failure, Outcome
-from oarlock.model.control_flow import Fail, RetryIn, Snooze, Suspended, contents_of
+from oarlock.model.claims import MAX_MESSAGE, Failure, Misfit, Outcome
+from oarlock.model.control_flow import Fail, RetryIn, Snooze, Suspended, contents_of, pauses_of
 from oarlock.model.errors import InvalidJob
 from oarlock.tasks import contexts, steps
 from oarlock.tasks.running_job import RunningJob
@@ -159,13 +159,19 @@ def _outcome_of_items(job: RunningJob, results: list[Any]) -> Outcome | None:
 
 
 def _outcome_of_error(job: RunningJob, error: BaseException) -> Outcome:
+    outcome = _judge_error(job, error)
+    outcome.pauses += pauses_of(error)
+    return outcome
+
+
+def _judge_error(job: RunningJob, error: BaseException) -> Outcome:
     claim = job._claim
     if job._outcome:
         return _made_storable(job._outcome)
     if isinstance(error, _UnfitArguments) or job._signature.lacked_an_argument(error):
-        return Outcome(
-            claim, "failed", failure=Failure("InvalidJob", message_of(error)), reason="invalid_arguments"
-        )
+        failure = Failure("InvalidJob", message_of(error))
+        misfit = Misfit(job._signature.digest, job._signature.lacks_a_parameter_for(claim.args))
+        return Outcome(claim, "failed", failure=failure, reason="invalid_arguments", misfit=misfit)
     raised = contents_of(error)
     if job.id != claim.id and any(isinstance(each, Suspended) for each in raised):
         return _undos_not_reached(job)

@@ -35,11 +35,15 @@ Saved = Callable[[Sequence[Outcome], Sequence[Verdict]], None]
 class Completer:
     """Sends all pending outcomes as soon as the previous batch is saved, and retries through an outage."""
 
-    def __init__(self, database: Database, lease: int, on_saved: Saved) -> None:
+    def __init__(self, database: Database, lease: int, on_saved: Saved, deploy_window: float) -> None:
         self._database = database
         self._lease = lease
         self._on_saved = on_saved
         self.count_waiting: Callable[[], int] = lambda: 0
+        self.hand_back_waiting: Callable[[], object] = lambda: None
+        # The last outcome that asked for a pause. A claim begun before it was saved may break the pause.
+        self.last_pausing: Outcome | None = None
+        self._deploy_window = deploy_window
         self._held: set[Claim] = set()
         self._claiming = threading.Lock()
         self._unconfirmed_until = 0.0
@@ -71,7 +75,12 @@ class Completer:
         self._held.update(claims)
 
     def report(self, outcome: Outcome) -> None:
+        if outcome.misfit:
+            outcome.misfit.deploy_window = self._deploy_window
         self._pending.append(outcome)
+        if outcome.pauses:
+            self.last_pausing = outcome
+            self.hand_back_waiting()
         if not self._wake.is_set():
             self._wake.set()
 

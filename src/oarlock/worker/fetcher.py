@@ -105,6 +105,8 @@ class Fetcher:
         if self.slots.missed_a_start:
             self.slots.missed_a_start = False
             self.claimer.missed_a_start()
+        if pausing := self._completer.last_pausing:
+            self._completer.await_saving([pausing.claim], HAND_BACK_WAIT)
         started = time.monotonic()
         with self._completer.claiming() as lease:
             claims = self.claimer.claim(lease, wanted, free_slots)
@@ -113,7 +115,7 @@ class Fetcher:
         if claims:
             self._claim_seconds = min(self._looked_at - started, MAX_SLOT_WAIT)
             self._received_at = self._looked_at
-            if self._stopping:
+            if self._stopping or self._completer.last_pausing is not pausing:
                 self._completer.release(claims)
             else:
                 self.slots.accept(claims)

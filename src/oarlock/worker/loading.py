@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
@@ -13,7 +14,14 @@ from oarlock.tasks.registry import Registry
 
 
 def load_app(target: str) -> Any:
-    """Import an App. `target` may be a file's path, and may omit `:app` if the module has just one."""
+    """Import an App. `target` may be a file's path, and may omit `:app` if the module has just one.
+
+    A folder's path, with a slash in it, stands for an App of the programs there.
+    """
+    if "/" in target and os.path.isdir(target):
+        programs = pkgutil.resolve_name("oarlock:App")()  # by name, as nothing below App may import it
+        programs.executables(target)
+        return programs
     module_name, _, attribute = target.partition(":")
     root = Path.cwd()
     if module_name.endswith(".py"):

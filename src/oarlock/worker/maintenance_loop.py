@@ -2,14 +2,15 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from oarlock.background import start_loop, suppress_and_log
+from oarlock.model.declarations.versions import Published
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.operation import Op, now
 from oarlock.store.fetching import maintenance
 from oarlock.store.fetching.positions import Sweep
-from oarlock.store.flow import limits
+from oarlock.store.flow import declarations, limits
 from oarlock.worker.scheduler import Scheduler
 
 INTERVAL = 1.0
@@ -52,13 +53,17 @@ class _FullScan:
 
 
 class MaintenanceLoop:
-    def __init__(self, database: Database, scheduler: Scheduler | None = None) -> None:
+    def __init__(
+        self, database: Database, scheduler: Scheduler | None = None, published: Sequence[Published] = ()
+    ) -> None:
         self._database = database
         self._scheduler = scheduler or Scheduler(database)
         self._tasks: list[_MaintenanceTask | _FullScan] = [
             *map(_MaintenanceTask, (maintenance.expire, maintenance.prune)),
             *map(_FullScan, (limits.audit, limits.forget_idle)),
         ]
+        if published:
+            self._tasks.append(_FullScan(lambda: declarations.publish(published)))
         self._stopping = threading.Event()
         self._scheduling: threading.Thread | None = None
 

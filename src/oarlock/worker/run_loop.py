@@ -73,10 +73,11 @@ class RunLoop:
         self._lease = lease
         self._supervisor = supervisor
         self._abandoned = False
+        self._published = registry._published() if registry._shares_declarations else []
         self._loop = asyncio.get_running_loop()
         self._attempt_log = AttemptLog()
         self._recorder = recorder
-        self._completer = Completer(self._database, lease.id, self._saved)
+        self._completer = Completer(self._database, lease.id, self._saved, settings.deploy_window)
         report = self._completer.report
         yield_every = YIELD_EVERY if self._database.remote else YIELD_EVERY_ON_SQLITE
         all_slots = [
@@ -93,6 +94,7 @@ class RunLoop:
         ]
         self._all_slots = [fetcher.slots for fetcher in self._fetchers]
         self._completer.count_waiting = lambda: sum(len(slots.waiting) for slots in self._all_slots)
+        self._completer.hand_back_waiting = lambda: [slots.hand_back() for slots in self._all_slots]
         self._allowance = Allowance(settings)
         if supervisor and (settings.max_jobs_per_process or settings.max_memory):
             for slots in self._all_slots:
@@ -117,7 +119,7 @@ class RunLoop:
 
     async def run(self) -> list[Outcome]:
         """Return the outcomes that are still unsaved, including those of attempts that would not stop."""
-        maintenance_loop = MaintenanceLoop(self._database, self._scheduler)
+        maintenance_loop = MaintenanceLoop(self._database, self._scheduler, self._published)
         watchdog = Watchdog(self._all_slots, self._check_lease, self._give_up_on, self._abandon)
         with ExitStack() as stack:
             stack.callback(self._close)

@@ -14,6 +14,7 @@ from oarlock.model.limits import DEAD_LETTER_LABEL
 DEFAULT_CONCURRENCY = 32
 DEFAULT_LEASE = 15.0
 DEFAULT_GRACE = 25.0
+DEFAULT_DEPLOY_WINDOW = 900.0
 MAX_CONCURRENCY = 100_000
 
 
@@ -25,6 +26,8 @@ class WorkerOptions(TypedDict, total=False):
     concurrency: int
     lease: checks.Duration
     grace: checks.Duration
+    # How long a job whose arguments do not fit is left for a worker with another version of its task.
+    deploy_window: checks.Duration
     drain: bool
     crontab: str | os.PathLike[str] | None
     max_jobs_per_process: int | None
@@ -39,6 +42,7 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     concurrency: int = DEFAULT_CONCURRENCY
     lease: float = DEFAULT_LEASE
     grace: float = DEFAULT_GRACE
+    deploy_window: float = DEFAULT_DEPLOY_WINDOW
     drain: bool = False
     # The text of the file, so that every process of a worker reads the same.
     crontab: str | None = None
@@ -89,6 +93,6 @@ def _check(option: str, value: Any) -> Any:
             return checks.integer(option, value)
         case "max_memory" if value is not None:
             return checks.integer(f"{option}, in bytes,", value, 2**20, 2**50)
-        case "grace":
+        case "grace" | "deploy_window":
             return checks.duration(option, value)
     return value

@@ -12,6 +12,7 @@ from oarlock.background import in_thread, log_retried_error, start_loop
 from oarlock.model.claims import Outcome
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
+from oarlock.store.flow import declarations
 from oarlock.store.jobs import leases
 from oarlock.store.reports import secret_arguments
 from oarlock.tasks.registry import Registry
@@ -116,8 +117,11 @@ class Worker:
     async def _open_lease(self, renewer: LeaseRenewer) -> Lease | None:
         settings, database = self._settings, self._registry._client._database
         queues = None if settings.queues is None else sorted(settings.queues)
+        signatures = {name: task._signature.digest for name, task in self._registry._tasks.items()}
         about = leases.About(
-            socket.gethostname(), os.getpid(), queues, sorted(self._registry._tasks), settings.concurrency
+            *(socket.gethostname(), os.getpid(), queues, sorted(signatures), settings.concurrency),
+            signatures,
+            database.dialect.keyring.ids,
         )
         scheduler = Scheduler.of_worker(self._registry, settings)
 
@@ -126,6 +130,8 @@ class Worker:
         def start() -> tuple[int, float]:
             scheduler.prepare()
             database.run(secret_arguments.declare(secrets), timeout=BACKGROUND_TIMEOUT)
+            if self._registry._shares_declarations:
+                database.run(declarations.publish(self._registry._published()), timeout=BACKGROUND_TIMEOUT)
             valid_until = time.monotonic() + settings.lease
             lease = database.run(
                 leases.open_lease("worker", settings.lease, about), timeout=BACKGROUND_TIMEOUT

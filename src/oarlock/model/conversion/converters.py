@@ -81,6 +81,31 @@ class Converter:
             fidelity.check_intact(value, arrived)
         return stored, arrived
 
+    def json_schema(self, name: str, definitions: dict[str, Any]) -> dict[str, Any]:
+        """Adds what it refers to to `definitions`, under names that begin with `name`."""
+
+        def placed(schema: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]:
+            definitions.update({f"{name}.{part}": _without_defaults(each) for part, each in parts.items()})
+            return schema
+
+        def of_pydantic(generate: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+            schema = generate(ref_template=f"#/$defs/{name}.{{model}}")
+            return _without_defaults(placed(schema, schema.pop("$defs", {})))
+
+        def of_custom(kind: Any) -> dict[str, Any]:
+            is_model = codec.is_pydantic_model(kind)
+            return of_pydantic(kind.model_json_schema) if is_model else {"title": kind.__name__}
+
+        try:
+            if self._adapter:
+                return of_pydantic(self._adapter.json_schema)
+            [schema], parts = msgspec.json.schema_components(
+                [self.decodable], schema_hook=of_custom, ref_template=f"#/$defs/{name}.{{name}}"
+            )
+        except Exception:  # a library that cannot describe a type must not keep a worker from starting
+            return {}
+        return placed(schema, parts)
+
     def _use_pydantic(self, annotation: Any) -> None:
         import pydantic
 
@@ -89,6 +114,13 @@ class Converter:
         except pydantic.PydanticUserError as error:
             raise TypeError(error.message) from None
         self.decodable = _decoded_by(adapter.validate_json)
+
+
+def _without_defaults(schema: dict[str, Any]) -> dict[str, Any]:
+    """A field's default may be a secret, or differ from one process to the next."""
+    for field in schema.get("properties", {}).values():
+        field.pop("default", None)
+    return schema
 
 
 def dump_plain(what: str, value: object, max_bytes: int) -> str:

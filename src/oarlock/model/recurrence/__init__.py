@@ -7,7 +7,7 @@ from oarlock.model import checks
 from oarlock.model.errors import InvalidJob
 from oarlock.model.recurrence.cron import Cron
 from oarlock.model.recurrence.interval import Interval, interval_text
-from oarlock.model.recurrence.rule import Rule, find_zone
+from oarlock.model.recurrence.rule import Ending, Rule, find_zone
 
 __all__ = ["Rule", "parse", "rule_text"]
 
@@ -24,8 +24,10 @@ def rule_text(rule: object) -> str:
 
 
 @lru_cache(maxsize=2048)
-def parse(text: str, tz: str = "UTC") -> Rule:
+def parse(text: str, tz: str = "UTC", until: float | None = None) -> Rule:
     """Raises InvalidJob for a bad rule or zone, and for a rule that has no occurrence at all."""
+    if until is not None:
+        return Ending(parse(text, tz), until)
     zone = find_zone(tz)
     rule: Rule
     try:

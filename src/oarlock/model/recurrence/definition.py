@@ -1,6 +1,7 @@
 """A schedule as its author gave it, and the jobs that its occurrences become."""
 
 import hashlib
+import random
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ import msgspec
 from oarlock.model import codec
 from oarlock.model.records import Spec
 from oarlock.model.recurrence.rule import Rule
+from oarlock.model.secrets.encryption import Keyring
 
 CatchUp = Literal["none", "latest"]
 Overlap = Literal["allow", "skip"]
@@ -28,6 +30,10 @@ class Policy(msgspec.Struct, frozen=True, omit_defaults=True):
     overlap: Overlap = "allow"
     # Whether the arguments gain graphile-worker's `_cron`.
     cron_argument: bool = False
+    # Each job is due up to this many seconds after its occurrence.
+    jitter: float = 0.0
+    until: float | None = None
+    min_interval: float | None = None
 
     def owed(self, rule: Rule, due: float, missed_until: float, now: float, most: int) -> list[Occurrence]:
         """The first `most` occurrences to file, from `due` to `now`. Those to `missed_until` were missed."""
@@ -65,19 +71,31 @@ class Definition(msgspec.Struct, frozen=True):
     def read_spec(self) -> Spec:
         return msgspec.json.decode(self.spec, type=Spec)
 
-    def jobs(self, schedule_id: int, occurrences: list[Occurrence]) -> list[tuple[Spec, str]]:
-        spec, cron_argument = self.read_spec(), self.read_policy().cron_argument
+    def encrypted(self, keyring: Keyring) -> "Definition":
+        """As it is stored. The ciphertext is repeatable, or no two workers' fingerprints would match."""
+        spec, args = keyring.encrypt_job(self.read_spec(), self.args, repeatably=True)
+        return (
+            self if args is self.args else msgspec.structs.replace(self, spec=codec.encode(spec), args=args)
+        )
+
+    def jobs(
+        self, schedule_id: int, occurrences: list[Occurrence], *, jitter: bool = True
+    ) -> list[tuple[Spec, str]]:
+        spec, policy = self.read_spec(), self.read_policy()
         arguments = codec.load_fields(self.args)
         jobs = []
         for due_at, catch_up in occurrences:
             about = {"id": schedule_id, "name": self.name, "due_at": due_at, "catch_up": catch_up}
-            changes: dict[str, Any] = {}
-            if spec.delay is None:
-                changes["run_at"] = due_at
+            late = random.uniform(0, policy.jitter) if jitter else 0.0
+            changes: dict[str, Any] = (
+                {"run_at": due_at + late} if spec.delay is None else {"delay": spec.delay + late}
+            )
+            if spec.expires:  # which counts from the enqueue, and so could pass before the job is due
+                changes["expires"] = spec.expires + late
             if spec.idempotency_key:  # or every occurrence would be a repeat of the first
                 changes["idempotency_key"] = f"{spec.idempotency_key}:{due_at:.15g}"
             args = self.args
-            if cron_argument:
+            if policy.cron_argument:
                 stamp = datetime.fromtimestamp(due_at, UTC).isoformat(timespec="milliseconds")
                 cron = {"ts": stamp.replace("+00:00", "Z"), "backfilled": catch_up}
                 args = codec.encode({**arguments, "_cron": cron})

@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
-from itertools import islice
+from itertools import islice, pairwise
 from zoneinfo import ZoneInfo, available_timezones
 
 from oarlock.model.errors import InvalidJob
@@ -18,6 +18,7 @@ DAY = 86400
 # A search for the next occurrence gives up after this long, which is what bounds its cost.
 HORIZON_YEARS = 50
 LAST_YEAR = 9900
+GAPS_CHECKED = 500
 
 _EPOCH = datetime(1970, 1, 1)  # noqa: DTZ001 - a wall time
 _SECOND = timedelta(seconds=1)
@@ -38,6 +39,14 @@ class Rule(ABC):
         while (found := self.after(start)) is not None and found <= end:
             yield (start := found)
 
+    def shortest_gap(self, start: float) -> float:
+        """Between any two of the next occurrences. A day that a clock change shortens is still a day."""
+        gaps = (
+            max(later - earlier, wall_at(later, self.zone) - wall_at(earlier, self.zone))
+            for earlier, later in pairwise(islice(self.between(start), GAPS_CHECKED + 1))
+        )
+        return min(gaps, default=math.inf)
+
     def latest(self, count: int, start: float, end: float) -> list[int]:
         """The last `count` of those, oldest first, without walking through all the others."""
         found: list[int] = []
@@ -51,6 +60,20 @@ class Rule(ABC):
             else:
                 found, end, width = some + found, end - width, 2 * width
         return found
+
+
+class Ending(Rule):
+    """A rule with no occurrence after `until`."""
+
+    def __init__(self, rule: Rule, until: float) -> None:
+        self.zone, self._rule, self._until = rule.zone, rule, until
+
+    def after(self, instant: float) -> int | None:
+        found = self._rule.after(instant)
+        return found if found is not None and found <= self._until else None
+
+    def explain(self) -> str:
+        return self._rule.explain()
 
 
 def find_zone(name: str) -> ZoneInfo:

@@ -11,11 +11,12 @@ from msgspec import Meta
 
 from oarlock.model import checks
 from oarlock.model.call import Call
+from oarlock.model.declarations.versions import Versions
 from oarlock.model.errors import InvalidJob
-from oarlock.model.limits import Limit
+from oarlock.model.limits import Limit, OnFailure
 from oarlock.model.options import MAX_LABELS, MAX_LIMITS, MAX_WEIGHT, KeyWhile, OnConflict, Settings
 from oarlock.model.records import Spec
-from oarlock.model.retry import Backoff, Retry, load_retry
+from oarlock.model.retry import MAX_DELAYS, Backoff, Retry, load_retry
 from oarlock.model.signature import dump_arguments
 from oarlock.model.unset import given
 from oarlock.server.api.ids import parse_id
@@ -43,6 +44,8 @@ class LimitRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     per_secs: Seconds | None = None
     ordered: bool | None = None
     shared: bool | None = None
+    cost: Annotated[float, Meta(ge=0, le=checks.MAX_INTEGER)] | None = None
+    on_failure: OnFailure | None = None
 
 
 class ConfigRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -57,6 +60,7 @@ class ConfigRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     retry_max_delay_secs: _RetryDelay | None = None
     jitter_factor: Annotated[float, Meta(ge=0, le=1)] | None = None
     # The fields below are Oarlock's additions to QueueFlow's protocol.
+    retry_delays_secs: Annotated[tuple[Seconds, ...], Meta(min_length=1, max_length=MAX_DELAYS)] | None = None
     delay_secs: Seconds | None = None
     expires_secs: Seconds | None = None
     retention_secs: Seconds | None = None
@@ -84,11 +88,13 @@ class Config(msgspec.Struct, frozen=True, omit_defaults=True):
     retry_max_delay_secs: int
     jitter_factor: float
     timeout_secs: int | None = None
+    retry_delays_secs: tuple[float, ...] | None = None
 
 
 _NO_CONFIG = ConfigRequest()
 _NO_POLICY = QueuePolicy()
 _SAME_NAME = (
+    "queue",
     "priority",
     "dead_letter",
     "key",
@@ -100,7 +106,7 @@ _SAME_NAME = (
     "labels",
     "encrypt",
 )
-_IN_SECONDS = ("delay", "expires", "debounce", "max_wait", "throttle")
+_IN_SECONDS = ("delay", "expires", "debounce", "max_wait", "throttle", "retention")
 
 
 @lru_cache(maxsize=1024)
@@ -110,7 +116,8 @@ def describe_config(priority: int, stored_retry: str | None, timeout: float | No
         priority=priority,
         max_retries=retry.attempts - 1,
         retry_backoff=retry.backoff,
-        retry_delay_secs=round(retry.delay),
+        retry_delay_secs=round(retry._first_delay),
+        retry_delays_secs=retry.delay if isinstance(retry.delay, tuple) else None,
         retry_max_delay_secs=round(retry.max_delay),
         jitter_factor=retry.jitter,
         timeout_secs=None if timeout is None else max(1, round(timeout)),
@@ -129,7 +136,10 @@ def strict_queue_name(name: str) -> str:
 
 
 class Binder(NamedTuple):
-    """Builds one request's `Call`s. Options come from the request, else the queue, else the protocol."""
+    """Builds one request's `Call`s. Options come from the request, else the queue, else the protocol.
+
+    A published declaration comes after the request, and the protocol's defaults then do not apply.
+    """
 
     request: ApiRequest
     policies: dict[str, QueuePolicy]
@@ -148,9 +158,13 @@ class Binder(NamedTuple):
             raise HttpError(403, "only the admin token may use a limit that is shared between tenants")
         if config.encrypt and not service.app._keyring.ids:
             raise InvalidJob("this server has no encryption key")
-        queue = config.queue or service.settings.default_queue
-        policy = self.policies.get(queue, _NO_POLICY)
-        spec = _spec(task, principal.tenant, queue, config, policy, service.settings.retention, run_at)
+        args = dump_arguments(task, payload or {}, service.app._max_payload_bytes)
+        if versions := service.app._declared.tasks.get(task):
+            spec = self._declared_spec(task, versions, args, config, run_at)
+        else:
+            queue = config.queue or service.settings.default_queue
+            policy = self.policies.get(queue, _NO_POLICY)
+            spec = _spec(task, principal.tenant, queue, config, policy, service.settings.retention, run_at)
         if spec.append and not isinstance((payload or {}).get(spec.append), list):
             raise InvalidJob(f"append needs the payload's {spec.append!r} to be a list")
         if idempotency_key:
@@ -159,19 +173,36 @@ class Binder(NamedTuple):
             # they never collide.
             stored = f"job:{key}" if key.startswith(("workflow:", "job:")) else key
             spec = msgspec.structs.replace(spec, idempotency_key=stored).with_meta(idempotency_key=key)
-        return Call(spec, dump_arguments(task, payload or {}, service.app._max_payload_bytes))
+        return Call(spec, args)
+
+    def _declared_spec(
+        self, task: str, versions: Versions, args: str, config: ConfigRequest, run_at: datetime | None
+    ) -> Spec:
+        service = self.request.service
+        settings = versions.settings(args, _requested(self.request.user.tenant, config, run_at))
+        if settings.values.get("encrypt") and not service.app._keyring.ids:
+            raise InvalidJob(f"{task} is declared with encrypt, and this server has no encryption key")
+        policy = self.policies.get(settings.values.get("queue", "default"), _NO_POLICY)
+        if changes := _retry_changes(config):
+            base = load_retry(settings.values.get("retry", policy.retry))
+            settings = settings.overridden({"retry": _changed_retry(base, changes)})
+        if "retention" not in settings.values and policy.retention is None:
+            settings = settings.overridden({"retention": service.settings.retention})
+        return settings.spec(task)
 
     def bind_for_later(
         self, task: str, payload: dict[str, Any] | None, config: ConfigRequest | None, queue: str | None
     ) -> Call[Any]:
         """Bind a schedule's or a step's job. There, a config without `jitter_factor` means no jitter."""
         changes: dict[str, Any] = {"queue": queue} if queue else {}
-        if config and config.jitter_factor is None:
+        if config and config.jitter_factor is None and task not in self.request.service.app._declared.tasks:
             changes["jitter_factor"] = 0.0
         return self.bind(task, payload, msgspec.structs.replace(config or _NO_CONFIG, **changes))
 
 
 async def binder(request: ApiRequest) -> Binder:
+    if (declared := request.service.app._declared).is_stale:
+        await request.service.run(declared.refresh())
     return Binder(request, await request.service.policies())
 
 
@@ -185,29 +216,50 @@ def _spec(
     retention: checks.Duration | None,
     run_at: datetime | None,
 ) -> Spec:
-    retry = {
-        "attempts": None if config.max_retries is None else config.max_retries + 1,
-        "backoff": config.retry_backoff,
-        "delay": config.retry_delay_secs,
-        "max_delay": config.retry_max_delay_secs,
-        "jitter": config.jitter_factor,
+    defaults = {
+        "queue": queue,
+        "retry": _changed_retry(
+            load_retry(policy.retry) if policy.retry else DEFAULT_RETRY, _retry_changes(config)
+        ),
+        "timeout": policy.timeout or DEFAULT_TIMEOUT,
+        "retention": retention if policy.retention is None else policy.retention,
     }
-    base = load_retry(policy.retry) if policy.retry else DEFAULT_RETRY
-    options = {
+    options = given(**defaults) | _requested(tenant, config, run_at)
+    return Settings().overridden(options).spec(checks.name("task_name", task))
+
+
+def _requested(tenant: str, config: ConfigRequest, run_at: datetime | None) -> dict[str, Any]:
+    """The options that the request gives, but for its retry policy."""
+    return given(
         **{name: getattr(config, name) for name in _SAME_NAME},
         **{name: getattr(config, f"{name}_secs") for name in _IN_SECONDS},
-        "queue": queue,
-        "tenant": tenant or None,
-        "run_at": run_at,
-        "job_set": config.job_set and (parse_id(config.job_set) or config.job_set),
-        "retry": Retry(**dataclasses.asdict(base) | given(**retry)),
-        "timeout": config.timeout or config.timeout_secs or policy.timeout or DEFAULT_TIMEOUT,
-        "retention": next(
-            (r for r in (config.retention_secs, policy.retention, retention) if r is not None), None
-        ),
-        "limits": [_limit(limit) for limit in config.limits or ()],
-    }
-    return Settings().overridden(given(**options)).spec(checks.name("task_name", task))
+        tenant=tenant or None,
+        run_at=run_at,
+        job_set=config.job_set and (parse_id(config.job_set) or config.job_set),
+        timeout=config.timeout or config.timeout_secs,
+        limits=None if config.limits is None else [_limit(limit) for limit in config.limits],
+    )
+
+
+def _retry_changes(config: ConfigRequest) -> dict[str, Any]:
+    if config.retry_delays_secs and config.retry_delay_secs is not None:
+        raise InvalidJob("give only one of retry_delay_secs and retry_delays_secs")
+    return given(
+        attempts=None if config.max_retries is None else config.max_retries + 1,
+        backoff=config.retry_backoff,
+        delay=config.retry_delays_secs or config.retry_delay_secs,
+        max_delay=config.retry_max_delay_secs,
+        jitter=config.jitter_factor,
+    )
+
+
+def _changed_retry(base: Retry, changes: dict[str, Any]) -> Retry:
+    """A list of delays and a growing delay each displace the other from `base`."""
+    if isinstance(changes.get("delay"), tuple):
+        base = Retry(base.attempts, jitter=base.jitter)
+    elif changes.keys() & {"backoff", "max_delay"}:
+        base = dataclasses.replace(base, delay=base._first_delay)
+    return dataclasses.replace(base, **changes)
 
 
 def _limit(limit: LimitRequest) -> Limit:
@@ -218,4 +270,6 @@ def _limit(limit: LimitRequest) -> Limit:
         per=limit.per_secs,
         ordered=bool(limit.ordered),
         shared=bool(limit.shared),
+        cost=1 if limit.cost is None else limit.cost,
+        on_failure=limit.on_failure or "hold",
     )

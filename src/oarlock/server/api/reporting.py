@@ -86,7 +86,7 @@ def apply_reports(database: Database, reports: list[Report], recorder: Recorder)
 
 
 def _describe(database: Database, outcomes: list[Outcome]) -> None:
-    """Fill in the claim's fields for telemetry, which a lease token lacks, before the job's row is gone."""
+    """Fill in the claim's fields for telemetry and encryption, which a lease token lacks."""
     if outcomes:
         read = rows("reported_attempts", ids=[outcome.claim.id for outcome in outcomes])
         found = {row[0]: row[1:] for row in database.run(read, timeout=BACKGROUND_TIMEOUT)}
@@ -94,7 +94,7 @@ def _describe(database: Database, outcomes: list[Outcome]) -> None:
             claim = outcome.claim
             if row := found.get(claim.id):
                 claim.task, claim.queue, claim.tenant, claim.attempt, claim.run_at, claim.claimed_at = row[:6]
-                now, claim.parent_id = row[6:]
+                now, claim.parent_id, claim.meta = row[6:]
                 outcome.seconds = max(now - claim.claimed_at, SHORTEST_ATTEMPT)
 
 

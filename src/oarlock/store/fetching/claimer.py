@@ -6,13 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from operator import attrgetter
 
-from oarlock.model.claims import LOWEST_RANK, Claim, LaneRequest, Scope, unstarted
-from oarlock.model.errors import DatabaseLocked
+from oarlock.model.claims import LOWEST_RANK, Claim, Failure, LaneRequest, Outcome, Scope, unstarted
+from oarlock.model.errors import ConfigurationError, DatabaseLocked
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.operation import Op, T, column, query
 from oarlock.store.fetching import maintenance
 from oarlock.store.fetching.scanner import Scanner
-from oarlock.store.flow import lanes
+from oarlock.store.flow import lanes, pauses
 from oarlock.store.jobs.outcomes import settle
 
 # With a backlog, how often to look for work of a higher priority.
@@ -119,7 +119,8 @@ class Claimer:
             claims = self._claim_from_lanes(source, lease, count, slots, rank_limit)
         if claims:
             self._last_source = source
-        return self._with_arguments(claims)
+        claims = self._with_arguments(claims)
+        return self._decrypted(claims) if self._database.dialect.keyring.ids else claims
 
     def _claim_plain(self, lease: int, count: int, rank_limit: int) -> list[Claim]:
         positions = self.scanner.plain
@@ -183,10 +184,10 @@ class Claimer:
 
     def _without_paused(self, claims: list[Claim]) -> Op[list[Claim]]:
         """Move a paused tenant's plain jobs to a lane, where later claims pass over them all at once."""
-        pauses = {tuple(row) for row in (yield query("pauses"))}
+        held = yield from pauses.current()
         paused: defaultdict[tuple[str, str, str, int], list[Claim]] = defaultdict(list)
         for claim in claims:
-            if claim.tenant and (claim.queue, claim.tenant) in pauses:
+            if claim.tenant and held & pauses.covering(claim.queue, claim.tenant):
                 paused[claim.queue, claim.task, claim.tenant, claim.rank].append(claim)
         for (queue, task, tenant, rank), alike in paused.items():
             lane = lanes.lane_of(queue, task, tenant, "")
@@ -198,7 +199,9 @@ class Claimer:
                 (yield from column("move_followers_to_lane", **where, lane=lane, count=count))
             )
             self.scanner.look_again_in(-math.inf)
-        return [claim for claim in claims if not claim.tenant or (claim.queue, claim.tenant) not in pauses]
+        return [
+            claim for claim in claims if (claim.queue, claim.task, claim.tenant, claim.rank) not in paused
+        ]
 
     def _with_arguments(self, claims: list[Claim]) -> list[Claim]:
         large = [claim for claim in claims if not claim.args]
@@ -209,14 +212,27 @@ class Claimer:
         self.scanner.look_again_in(-math.inf)
         return [claim for claim in claims if claim.args]
 
+    def _decrypted(self, claims: list[Claim]) -> list[Claim]:
+        keyring, unreadable = self._database.dialect.keyring, {}
+        for claim in claims:
+            try:
+                claim.args = keyring.cipher(claim.meta).decrypt_args(claim.args)
+            except ConfigurationError as error:
+                failure = Failure("InvalidJob", str(error))
+                unreadable[claim] = Outcome(claim, "failed", failure=failure, reason="invalid_arguments")
+        if unreadable:
+            self._run(settle(list(unreadable.values())))
+            self.scanner.look_again_in(-math.inf)
+        return [claim for claim in claims if claim not in unreadable]
+
     def _pending_work(self) -> Op[bool]:
         scope = self._scope
-        pauses = {tuple(row) for row in (yield query("pauses"))}
+        held = yield from pauses.current()
         for queue, task, tenant, flow, lane, state in (yield query("pending_work", horizon=DRAIN_HORIZON)):
             ours = (
                 scope.serves(queue) and scope.knows(task) and lanes.may_serve(lane, flow, self.scanner.labels)
             )
-            paused = state == "ready" and not pauses.isdisjoint({(queue, ""), (queue, tenant)})
+            paused = state == "ready" and held & pauses.covering(queue, tenant)
             if state == "hint" or (ours and not paused):
                 return True
         return False

@@ -1,6 +1,3 @@
--- name: pauses
-select queue, tenant from {pause}
-
 -- name: move_followers_to_lane
 update {job} set lane = :lane where tenant || '' = :tenant and id {among}(
     select id from {job}
@@ -23,5 +20,5 @@ union all
 -- A parent's wake-up that met a lock has been put off for a moment, and may yet make a job ready.
 select '', '', '', null, '', 'hint' from (
     select 1 from {hint}
-    where at <= {now} + 0.06 and (at <= {now} or kind in ('child_ended', 'suspended', 'signalled', 'undo')) limit 1
+    where at <= {now} + 0.06 and (at <= {now} or kind in ('child_ended', 'suspended', 'signalled', 'undo', 'pause_over')) limit 1
 ) due

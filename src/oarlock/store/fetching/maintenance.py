@@ -10,7 +10,7 @@ from oarlock.model.claims import Failure
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, notify, query, rows
-from oarlock.store.flow import lanes
+from oarlock.store.flow import lanes, pauses
 from oarlock.store.jobs import cascade, controls, finalize, keys, leases
 from oarlock.store.jobs.finalize import Ending, Locked
 from oarlock.store.workflows import graph_undos, graphs, job_sets, suspensions
@@ -35,6 +35,7 @@ def _serve_lanes(subjects: set[str]) -> Op[set[str]]:
 HANDLERS: list[tuple[str, Callable[[set[str]], Op[set[str]]]]] = [
     ("lane", _serve_lanes),
     ("key", keys.put_in_order),
+    ("pause_over", pauses.lift_ended),
     ("lease", leases.recover),
     ("remote_lease", partial(leases.recover, remote=True)),
     ("cancel", controls.cancel_marked),

@@ -23,7 +23,7 @@ class Scanner:
         self._sweep = Sweep()
         self._rescanning = False
         self._rescanned: tuple[Scan, float] | None = None
-        self.labels = lanes.label_filter(scope)
+        self.labels = lanes.label_filter(scope, database.dialect.keyring.ids)
         self.plain = Positions()
         self.lanes = Positions()
         # On the monotonic clock, as is the time when a delayed job or a hint next falls due.

@@ -30,14 +30,17 @@ def lane_of(queue: str, task: str, tenant: str, flow: str) -> str:
     return MIXED + _digest(queue, task, tenant, unlabelled)
 
 
-def label_filter(scope: Scope) -> LabelFilter:
+def label_filter(scope: Scope, key_ids: list[str]) -> LabelFilter:
     required, excluded = sorted(scope.labels), sorted(scope.except_labels)
     is_selective = required or scope.except_labels - {DEAD_LETTER_LABEL}
-    return LabelFilter(required, excluded, MIXED + _digest(*required, "", *excluded) if is_selective else "")
+    mark = MIXED + _digest(*required, "", *excluded) if is_selective else ""
+    return LabelFilter(required, excluded, mark, key_ids)
 
 
 def may_serve(lane: str, flow: str | None, labels: LabelFilter) -> bool:
     """Whether the lane can have jobs that pass the filter. `flow` is that of any of its jobs."""
+    if load_flow(flow).encryption_key not in ("", *labels.keys):
+        return False
     if lane.startswith(MIXED):
         return not (labels.mark and lane.endswith(labels.mark))
     return labels.accepts(load_flow(flow).labels)

@@ -5,17 +5,19 @@ only within one statement, so a transaction that may stay open leaves a hint, wh
 """
 
 import logging
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import msgspec
 
+from oarlock.model.checks import LATEST_TIMESTAMP
 from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import SEPARATOR, Bound, Override, bounds_by_identity, load_bound
-from oarlock.model.records import LimitInfo
+from oarlock.model.records import LimitInfo, moment
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, dialect, notify, query
+from oarlock.store.database.operation import Op, dialect, notify, now, query
 
 log = logging.getLogger("oarlock")
 
@@ -24,15 +26,25 @@ BATCH = 1000
 # every version that it ever had.
 LINGER = 10.0
 MAX_FORGOTTEN = 500_000
+MAX_JOBS_SEARCHED = 50_000
+# The `paused_until` of a pause that has no end.
+FOR_GOOD = float(LATEST_TIMESTAMP)
+
+
+class _Row(NamedTuple):
+    id: str
+    bound: str | None = None
+    override: str | None = None
+    paused_until: float = 0.0
 
 
 class Release(NamedTuple):
-    """Jobs of one claim that no longer run under a limit. The `unstarted` ones give their rate back too."""
+    """The `cost` of jobs of one claim that no longer run under a limit, and the `refund` to its rate."""
 
     limit_id: str
     claimed_at: float
-    jobs: int
-    unstarted: int
+    cost: int
+    refund: int
 
 
 decode_releases = msgspec.json.Decoder(list[Release]).decode
@@ -45,13 +57,24 @@ def release_hints(
 
     The limits of the flow `keeping` are not released.
     """
-    counts = Counter(
-        (limit_id, claimed_at)
-        for tenant, flow, claimed_at in stopped
-        for limit_id in bounds_by_identity(flow, tenant)
-        if limit_id not in bounds_by_identity(keeping, tenant)
-    )
-    return _as_hints([Release(i, at or 0, jobs, jobs if at else 0) for (i, at), jobs in counts.items()])
+    costs: Counter[tuple[str, float | None]] = Counter()
+    for tenant, flow, claimed_at in stopped:
+        for limit_id, bound in bounds_by_identity(flow, tenant).items():
+            if limit_id not in bounds_by_identity(keeping, tenant):
+                costs[limit_id, claimed_at] += bound.cost
+    return _as_hints([Release(i, at or 0, cost, cost if at else 0) for (i, at), cost in costs.items()])
+
+
+def correction_hints(
+    tenant: str, flow: str | None, claimed_at: float, name: str, used: int, counted: int | None = None
+) -> list[hints.Hint]:
+    """For a running job that `used` another amount of a rate than was `counted`, at first its cost."""
+    for limit_id, bound in bounds_by_identity(flow, tenant).items():
+        if bound.name == name:
+            return _as_hints(
+                [Release(limit_id, claimed_at, 0, (bound.cost if counted is None else counted) - used)]
+            )
+    raise InvalidJob(f"the job is not running under a limit named {name!r}")
 
 
 def wake(since: float) -> Op[bool]:
@@ -72,10 +95,10 @@ def miscounts() -> Op[dict[str, int]]:
         if kind == "counter":
             excess[text] += count
         elif kind == "jobs":
-            excess.subtract(dict.fromkeys(bounds_by_identity(text, tenant), count))
+            excess.subtract({i: count * bound.cost for i, bound in bounds_by_identity(text, tenant).items()})
         else:
             for release in decode_releases(text):
-                excess[release.limit_id] -= release.jobs
+                excess[release.limit_id] -= release.cost
     return {limit_id: count for limit_id, count in excess.items() if count}
 
 
@@ -90,19 +113,44 @@ def audit() -> Op[None]:
         yield from notify("work")
 
 
-def override(limit_id: str, bounds: Override) -> Op[None]:
-    declared, earlier = yield from _lock(limit_id)
-    if declared and declared.ordered and bounds.concurrency not in (None, 1):
-        raise InvalidJob(f"{declared.name} is ordered, so it runs one job at a time")
-    fields = msgspec.json.decode(earlier or "{}") | msgspec.to_builtins(bounds)
-    yield from _store(limit_id, msgspec.json.encode(fields).decode())
+def override(limit_id: str, bounds: Override) -> Op[bool]:
+    """Says whether any job is known to use the limit."""
+    row = (yield from _lock([limit_id]))[limit_id]
+    if row.bound and load_bound(row.bound).ordered and bounds.concurrency not in (None, 1):
+        raise InvalidJob(f"{load_bound(row.bound).name} is ordered, so it runs one job at a time")
+    fields = msgspec.json.decode(row.override or "{}") | msgspec.to_builtins(bounds)
+    yield from _store(row._replace(override=msgspec.json.encode(fields).decode()))
+    return bool(row.bound) or (yield from _is_named_by_a_job(limit_id))
 
 
 def reset(limit_id: str) -> Op[bool]:
-    _, earlier = yield from _lock(limit_id)
-    if earlier:
-        yield from _store(limit_id, None)
-    return earlier is not None
+    row = (yield from _lock([limit_id]))[limit_id]
+    if row.override:
+        yield from _store(row._replace(override=None))
+    return row.override is not None
+
+
+def pause(limit_id: str, until: float | None) -> Op[bool]:
+    """Replaces any earlier pause. Says whether any job is known to use the limit."""
+    row = (yield from _lock([limit_id]))[limit_id]
+    yield from _store(
+        row._replace(paused_until=FOR_GOOD if until is None else until), timed=until is not None
+    )
+    return bool(row.bound) or (yield from _is_named_by_a_job(limit_id))
+
+
+def extend_pauses(ends: dict[str, float]) -> Op[None]:
+    """For tasks, which must not cut a longer pause short."""
+    for row in (yield from _lock(ends)).values() if ends else ():
+        if ends[row.id] > row.paused_until:
+            yield from _store(row._replace(paused_until=ends[row.id]), timed=True)
+
+
+def resume(limit_id: str) -> Op[bool]:
+    row = (yield from _lock([limit_id]))[limit_id]
+    if was_paused := row.paused_until > (yield from now()):
+        yield from _store(row._replace(paused_until=0))
+    return was_paused
 
 
 def describe(prefix: str, tenant: str | None, count: int) -> Op[list[LimitInfo]]:
@@ -111,13 +159,25 @@ def describe(prefix: str, tenant: str | None, count: int) -> Op[list[LimitInfo]]
 
 
 def info_of(
-    limit_id: str, bound: str | None, override: str | None, running: int, head: int | None, blocked: int
+    limit_id: str,
+    stored: str | None,
+    override: str | None,
+    running: int,
+    paused_until: float | None,
+    head: int | None,
+    blocked: int,
 ) -> LimitInfo:
     owner, _, name = limit_id.rpartition(SEPARATOR)
-    fields = msgspec.structs.asdict((load_bound(bound) if bound else Bound(name)).overridden(override))
-    del fields["shared"]
+    bound = (load_bound(stored) if stored else Bound(name)).overridden(override)
     return LimitInfo(
-        **fields, tenant=owner or None, overridden=bool(override), running=running, blocked=blocked, head=head
+        **{field: getattr(bound, field) for field in ("name", "concurrency", "rate", "per", "ordered")},
+        tenant=owner or None,
+        overridden=bool(override),
+        running=running,
+        blocked=blocked,
+        head=head,
+        paused=paused_until is not None,
+        paused_until=None if paused_until == FOR_GOOD else moment(paused_until),
     )
 
 
@@ -125,14 +185,23 @@ def _as_hints(releases: list[Release]) -> list[hints.Hint]:
     return [("release", msgspec.json.encode(releases).decode())] if releases else []
 
 
-def _lock(limit_id: str) -> Op[tuple[Bound | None, str | None]]:
-    for bound, override in (yield query("lock_limit", id=limit_id)):
-        return load_bound(bound) if bound else None, override
-    return None, None
+def _lock(ids: Collection[str]) -> Op[dict[str, _Row]]:
+    found = {row[0]: _Row(*row) for row in (yield query("lock_limits", ids=list(ids)))}
+    return {limit_id: found.get(limit_id) or _Row(limit_id) for limit_id in ids}
 
 
-def _store(limit_id: str, override: str | None) -> Op[None]:
-    if not (yield query("override_limit", id=limit_id, override=override)):
-        yield query("add_overridden_limit", id=limit_id, override=override)
-    yield from hints.leave(("limit", limit_id))
+def _store(row: _Row, *, timed: bool = False) -> Op[None]:
+    if not (yield query("change_limit", **row._asdict())):
+        yield query("add_limit", **row._asdict())
+    yield from hints.leave(
+        ("limit", row.id), delay=max(row.paused_until - (yield from now()), 0) if timed else 0
+    )
     yield from notify("work")
+
+
+def _is_named_by_a_job(limit_id: str) -> Op[bool]:
+    """For a limit that no worker has met lately. Only the newest jobs are read."""
+    name = '{"name":' + msgspec.json.encode(limit_id.rpartition(SEPARATOR)[2]).decode() + ","
+    pattern = "%" + re.sub(r"[!%_]", r"!\g<0>", name) + "%"
+    found = yield query("flows_like", pattern=pattern, count=MAX_JOBS_SEARCHED)
+    return any(limit_id in bounds_by_identity(flow, tenant) for flow, tenant in found)

@@ -1,5 +1,5 @@
 -- name: limit_is_idle
-running = 0 and waiting_rank is null and override is null
+running = 0 and waiting_rank is null and override is null and paused_until <= {now}
 
 -- name: any_idle_limit
 select 1 from {limiter} where {@limit_is_idle} and idle_at <= {now} - :linger limit 1
@@ -15,14 +15,25 @@ select 'jobs', flow, tenant, count(*) from {job} where state = 'running' and flo
 union all
 select 'release', subject, '', 0 from {hint} where kind = 'release'
 
--- name: override_limit
-update {limiter} set override = :override where id = :id returning 1
+-- name: change_limit
+update {limiter} set override = :override, paused_until = :paused_until where id = :id returning 1
 
--- name: add_overridden_limit
-insert into {limiter} (id, override) values (:id, :override)
+-- name: add_limit
+insert into {limiter} (id, override, paused_until) values (:id, :override, :paused_until)
+
+-- name: paused_limits
+select id, paused_until from {limiter} where id in text[:ids] and paused_until > {now}
+
+-- name: flows_like
+select flow, tenant from (select flow, tenant from {job} order by id desc limit :count) live
+where flow like :pattern escape '!'
+union
+select flow, tenant from (select flow, tenant from {history} order by id desc limit :count) ended
+where flow like :pattern escape '!'
 
 -- name: limit_columns
-id, bound, override, running, (select min(job_id) from {line} where limit_id = named.id)
+id, bound, override, running, case when paused_until > {now} then paused_until end,
+(select min(job_id) from {line} where limit_id = named.id)
 
 -- name: limit_is_shown
 -- An idle limit keeps its row for a while, but is no longer in use.

@@ -1,4 +1,4 @@
-"""What an operator sets on a queue: pauses and defaults."""
+"""What an operator sets on a queue for its new jobs: the defaults."""
 
 from collections.abc import Mapping
 from typing import Any, cast
@@ -6,20 +6,10 @@ from typing import Any, cast
 from oarlock.model.errors import InvalidJob
 from oarlock.model.records import QueueDefaults
 from oarlock.model.retry import load_retry
-from oarlock.store.database.operation import Op, notify, query
+from oarlock.store.database.operation import Op, query
 
 # In the order of the table's columns.
 DEFAULTS = ("priority", "expires", "timeout", "retention", "retry", "dead_letter")
-
-
-def pause(queue: str, tenant: str) -> Op[bool]:
-    return bool((yield query("pause", queue=queue, tenant=tenant)))
-
-
-def resume(queue: str, tenant: str) -> Op[bool]:
-    lifted = yield query("resume", queue=queue, tenant=tenant)
-    yield from notify("work")
-    return bool(lifted)
 
 
 def configure(queue: str, changes: Mapping[str, Any]) -> Op[QueueDefaults]:

@@ -1,9 +1,3 @@
--- name: pause
-insert into {pause} (queue, tenant) values (:queue, :tenant) on conflict do nothing returning queue
-
--- name: resume
-delete from {pause} where queue = :queue and tenant = :tenant returning queue
-
 -- name: configured_queues
 select name, priority, expires, timeout, retention, retry, dead_letter from {queue}
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from oarlock.model import job_meta
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, column, for_each, notify, now, query
+from oarlock.store.database.operation import Op, column, dialect, for_each, notify, now, query
 from oarlock.store.flow import lanes
 from oarlock.store.jobs import finalize, keys, undos
 from oarlock.store.jobs.finalize import Ending
@@ -36,7 +36,13 @@ def update(
     if delay is not None:
         run_at = (yield from now()) + delay
     rank = None if priority is None else -priority
-    yield query("update_waiting", ids=list(ids), args=args, rank=rank, run_at=run_at)
+    yield query("update_waiting", ids=list(ids), rank=rank, run_at=run_at)
+    if args is not None:
+        keyring, jobs = (yield from dialect()).keyring, (yield from finalize.lock(ids)).values()
+        stored = [
+            {"id": job.id, "args": keyring.cipher(job.meta).encrypt_args(args, job.append)} for job in jobs
+        ]
+        yield from for_each("set_arguments", stored)
     yield from lanes.announce(ids)
     yield from notify("work")
     return Changed(list(ids), [])

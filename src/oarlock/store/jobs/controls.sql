@@ -30,7 +30,7 @@ select id from {history} where id in bigint[:ids] and ({@is_replayed} or task = 
 
 -- name: update_waiting
 update {job} set
-    args = coalesce(:args, args), rank = coalesce(:rank, rank), run_at = coalesce(:run_at, run_at),
+    rank = coalesce(:rank, rank), run_at = coalesce(:run_at, run_at),
     state = case
         when state = 'blocked' then state when coalesce(:run_at, run_at) > {now} then 'scheduled' else 'ready'
     end

@@ -99,9 +99,10 @@ def end(endings: Collection[Ending]) -> Op[None]:
     reported = [e for e in endings if e.state != "completed" or e.job.is_workflow]
     yield from event_feed.record([event_feed.Change(e.state, e.job, e.reason, e.failure) for e in reported])
     notes = release_hints([(ending.job, ending.unstarted) for ending in endings])
-    # A failed job keeps its place in an ordered line.
     notes += yield from _leave_lines(
-        (e.job.id, e.job.tenant, e.job.flow) for e in endings if e.state != "failed"
+        (e.job.id, e.job.tenant, e.job.flow)
+        for e in endings
+        if e.state != "failed" or not holds_line(e.job.flow)
     )
     notes += [("cancel_children", str(e.job.id)) for e in endings if e.state == "cancelled" and e.job.claim]
     notes += [("child_ended", str(e.job.parent_id)) for e in endings if e.job.parent_id]
@@ -166,6 +167,11 @@ def encrypted(failure: Failure | None, cipher: Cipher) -> Failure | None:
     if not (failure and cipher.key_id and cipher.has_key):
         return failure
     return Failure(failure.type, cipher.encrypt_text(failure.message), cipher.encrypt_text(failure.traceback))
+
+
+def holds_line(flow: str | None) -> bool:
+    """Whether a job that has failed for good keeps its place in an ordered line."""
+    return any(bound.ordered and bound.on_failure == "hold" for bound in load_flow(flow).limits)
 
 
 def places_in_lines(jobs: Iterable[tuple[int, str, str | None]]) -> list[tuple[str, int]]:

@@ -24,6 +24,9 @@ class About(msgspec.Struct, frozen=True):
     queues: list[str] | None
     tasks: list[str]
     concurrency: int
+    # A digest of each task's signature, and the ids of its encryption keys.
+    signatures: dict[str, str] = {}
+    key_ids: list[str] = []
 
 
 def open_lease(kind: Literal["worker", "remote"], period: float, about: About | None = None) -> Op[int]:

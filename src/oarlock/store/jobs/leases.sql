@@ -26,3 +26,6 @@ select id from {job} where cancelling and lease = :lease
 
 -- name: remote_leases
 select id from {lease} where id in bigint[:ids] and kind = 'remote'
+
+-- name: live_workers
+select about from {lease} where kind = 'worker' and renewed_at + period >= {now}

@@ -8,14 +8,15 @@ import msgspec
 
 from oarlock.model import job_meta
 from oarlock.model.claims import MAX_CRASHES, MAX_LONE_CRASHES, UNSTARTED, Claim, Failure, Outcome
-from oarlock.model.errors import ClaimLost, DatabaseLocked
+from oarlock.model.errors import ClaimLost, DatabaseLocked, InvalidJob
+from oarlock.model.limits import Pause
 from oarlock.model.retry import load_retry
 from oarlock.model.secrets.encryption import Keyring
 from oarlock.store.database import hints
 from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.operation import Op, cipher_of, dialect, for_each, notify, now, query
-from oarlock.store.flow import lanes, limits, step_limits
-from oarlock.store.jobs import event_feed, finalize, keys
+from oarlock.store.flow import lanes, limits, pauses, step_limits
+from oarlock.store.jobs import deploys, event_feed, finalize, keys
 from oarlock.store.jobs.finalize import Ending, Locked
 
 _SPEND_NO_ATTEMPT = ("snoozed", "suspended", "released", "crashed")
@@ -45,6 +46,10 @@ COMPLETED = Verdict("completed")
 def save(database: Database, outcomes: Sequence[Outcome]) -> Iterator[tuple[list[Outcome], list[Verdict]]]:
     """Save outcomes, of which no two are for one job. Yields those of each commit, with their verdicts."""
     rest = list(outcomes)
+    if pausing := [each for each in rest if each.pauses]:
+        # First, or the places that the others free could be taken before the pause begins.
+        yield pausing, database.run(settle(pausing), timeout=BACKGROUND_TIMEOUT)
+        rest = [each for each in rest if not each.pauses]
     if simple := [each for each in rest if each.kind == "completed" and not each.claim.needs_settling]:
         ids: Collection[int] = ()
         with suppress(DatabaseLocked):  # by an open transaction, whose jobs `settle` can pass over
@@ -89,6 +94,8 @@ def settle(outcomes: Sequence[Outcome]) -> Op[list[Verdict]]:
                 yield query("set_arguments", id=claim.id, args=outcome.args)
             if outcome.forget:
                 yield query("forget_checkpoints", id=claim.id, names=list(outcome.forget))
+            if outcome.misfit:
+                yield from deploys.defer_misfit(job, outcome)
             verdicts.append(changes.apply(locked.pop(claim.id), outcome))
         elif (claim.id, claim.number) in elsewhere:
             claim.needs_settling = (
@@ -123,6 +130,14 @@ def save_progress(claim: Claim, value: str) -> Op[None]:
     yield query("set_progress", id=claim.id, value=(yield from cipher_of(job.meta)).encrypt_value(value))
 
 
+def report_cost(claim: Claim, limit: str, used: int, counted: int | None) -> Op[None]:
+    job = yield from lock_claimed(claim, or_cancelling=True)
+    yield from hints.leave(
+        *limits.correction_hints(job.tenant, job.flow, job.started_at or 0, limit, used, counted)
+    )
+    yield from notify("work")
+
+
 def release_step_limits(claim: Claim) -> Op[None]:
     job = yield from lock_claimed(claim, or_cancelling=True)
     own = step_limits.columns(job.queue, job.task, job.tenant, job.flow, job.meta, None)
@@ -144,6 +159,8 @@ class _Changes:
         self._errors: list[dict[str, Any]] = []
         self._retries: list[event_feed.Change] = []
         self._timers: dict[hints.Hint, float] = {}
+        self._pauses: list[tuple[pauses.Place, Pause]] = []
+        self._corrections: list[hints.Hint] = []
 
     def apply(self, held: Locked, outcome: Outcome) -> Verdict:
         failure = outcome.failure
@@ -152,6 +169,12 @@ class _Changes:
                 {"job_id": held.id, "claim": held.claim, "attempt": held.attempts}
                 | msgspec.structs.asdict(stored)
             )
+        self._pauses += [((held.queue, held.tenant, held.flow), pause) for pause in outcome.pauses]
+        for limit, used in outcome.costs:
+            with suppress(InvalidJob):  # the work is done, so a wrong name must not keep its outcome out
+                self._corrections += limits.correction_hints(
+                    held.tenant, held.flow, held.started_at or 0, limit, used
+                )
         job = _recounted(held, outcome)
         policy = load_retry(job.retry)
         match outcome.kind:
@@ -197,7 +220,9 @@ class _Changes:
             columns |= step_limits.columns(
                 job.queue, job.task, job.tenant, job.flow, job.meta, outcome.step_limits
             )
-        if outcome.kind == "snoozed" and not outcome.failure:
+        if outcome.misfit:
+            columns["meta"] = deploys.marked(job.meta, self._now)
+        elif outcome.kind == "snoozed" and not outcome.failure:
             columns["meta"] = job_meta.changed(
                 job.meta, snoozes=job_meta.read(job.meta).get("snoozes", 0) + 1
             )
@@ -229,6 +254,11 @@ class _Changes:
             # At once, or a job that has a successor could be claimed again before it is superseded.
             yield from keys.put_in_order({subject for kind, subject in freed if kind == "key"})
             yield from notify("work")
+        for hint in self._corrections:  # one by one, as two jobs' may be equal
+            yield from hints.leave(hint)
+            yield from notify("work")
+        if self._pauses:  # last, as it waits for limits, whose holders wait for nothing else
+            yield from pauses.apply_requests(self._pauses)
 
 
 def _never_began(outcome: Outcome) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from oarlock.model.claims import Claim
 from oarlock.model.errors import DatabaseUnavailable
-from oarlock.store.database.operation import Op, column, query
+from oarlock.store.database.operation import Op, column, dialect, query
 from oarlock.store.jobs.shared_context import SharedContexts
 
 
@@ -45,10 +45,14 @@ def secret(name: str) -> Op[str]:
 def details(claims: list[Claim]) -> Op[dict[int, Details]]:
     """Also completes the claims' arguments."""
     contexts, ids = SharedContexts(), [claim.id for claim in claims]
+    keyring = (yield from dialect()).keyring
     for claim in claims:
         if claim.meta:
             claim.args = yield from contexts.add_to(claim.args, claim.parent_id, claim.meta)
-    return {row[0]: Details(*row[1:]) for row in (yield query("leased_details", ids=ids))}
+    return {
+        job_id: Details(created_at, retry, keyring.cipher(meta, for_display=True).decrypt_text(last_error))
+        for job_id, created_at, retry, last_error, meta in (yield query("leased_details", ids=ids))
+    }
 
 
 def statuses(ids: Collection[int]) -> Op[dict[int, JobStatus]]:

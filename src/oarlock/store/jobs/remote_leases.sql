@@ -5,7 +5,7 @@ select value from {server_secret} where name = :name
 insert into {server_secret} (name, value) values (:name, :value) on conflict do nothing
 
 -- name: leased_details
-select id, created_at, retry, last_error from {job} where id in bigint[:ids]
+select id, created_at, retry, last_error, meta from {job} where id in bigint[:ids]
 
 -- name: move_to_lease
 update {job} set lease = :lease where id in bigint[:ids]

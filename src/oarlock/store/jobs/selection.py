@@ -42,6 +42,9 @@ class Selection:
                 condition, value = "finished_at < :finished_before", checks.timestamp(field, value)
             case "parent_id":
                 condition, value = "parent_id = :parent_id", checks.integer(field, value, 1, MAX_ID)
+            case "schedule":
+                schedule_id = checks.integer(field, value, 1, MAX_ID)
+                condition, value = "meta like :schedule", f'%"schedule":{{"id":{schedule_id},%'
             case "tenant":  # spelled out for the partial index; "" selects jobs with no tenant
                 condition = "tenant = :tenant and tenant <> ''" if value else "tenant = ''"
                 value = value and checks.name(field, value)

@@ -1,7 +1,8 @@
 """The checks of `oarlock doctor` that are the same on both databases: whether every job has a worker."""
 
+from oarlock.model import job_meta
 from oarlock.model.findings import Finding, fine, problem
-from oarlock.store.database.operation import Op
+from oarlock.store.database.operation import Op, query
 from oarlock.store.reports import queue_reads, worker_reads
 
 
@@ -23,5 +24,29 @@ def examine_workers() -> Op[list[Finding]]:
             message = f"no live worker of queue {queue.name!r} knows {tasks}"
             remedy = "Deploy a worker that declares the task, or add its old name to a task's aliases."
             found.append(problem("workers", message, remedy))
+    found += yield from _jobs_without_their_key()
     alive = sum(worker.alive for worker in (yield from worker_reads.workers()))
     return found or [fine("workers", f"{alive} alive, and no job lacks one")]
+
+
+def _jobs_without_their_key() -> Op[list[Finding]]:
+    workers = yield from worker_reads.live()
+    waiting = {
+        (queue, task, key_id)
+        for queue, task, meta in (yield query("encrypted_jobs"))
+        if (key_id := job_meta.read(meta).get("encrypted"))
+    }
+    return [
+        problem(
+            "encryption",
+            f"no live worker for {task!r} in queue {queue!r} has the key {key_id}, which its jobs need",
+            "Add that key to the workers' OARLOCK_ENCRYPTION_KEYS.",
+        )
+        for queue, task, key_id in sorted(waiting)
+        if workers
+        and not any(
+            key_id in each.key_ids
+            and (task.startswith("oarlock.") or (task in each.tasks and queue in (each.queues or [queue])))
+            for each in workers
+        )
+    ]

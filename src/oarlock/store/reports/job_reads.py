@@ -10,10 +10,11 @@ from oarlock.model import codec
 from oarlock.model.checks import MAX_INTEGER
 from oarlock.model.errors import JobNotFound
 from oarlock.model.limits import SEPARATOR, Limit, load_flow
-from oarlock.model.records import CheckpointInfo, JobError, JobInfo, moment
+from oarlock.model.records import WAITING_STATES, CheckpointInfo, JobError, JobInfo, moment
 from oarlock.model.retry import load_retry
 from oarlock.model.secrets.encryption import Cipher
 from oarlock.store.database.operation import Op, cipher_of, column, dialect, query
+from oarlock.store.flow import pauses
 from oarlock.store.jobs import keys
 from oarlock.store.jobs.remote_leases import statuses
 from oarlock.store.jobs.selection import Selection
@@ -73,10 +74,19 @@ def describe(rows: list[Any]) -> Op[list[JobInfo]]:
     for job_id, attempt, at, kind, *texts in (yield query("errors_of", ids=ids)):
         errors[job_id].append(JobError(attempt, moment(at), kind, *map(ciphers[job_id].decrypt_text, texts)))
     progress = dict((yield query("progress_of", ids=ids)))
-    return [_info(row, errors[row[0]], progress.get(row[0]), ciphers[row[0]]) for row in rows]
+    places = {
+        row[0]: (row[2], row[3], row[17]) for row in rows if row[4] in WAITING_STATES
+    }  # queue, tenant, flow
+    ends = yield from pauses.ends_for(set(places.values()))
+    until = {job_id: ends.get(place) for job_id, place in places.items()}
+    return [
+        _info(row, errors[row[0]], progress.get(row[0]), ciphers[row[0]], until.get(row[0])) for row in rows
+    ]
 
 
-def _info(row: Any, errors: list[JobError], progress: str | None, cipher: Cipher) -> JobInfo:
+def _info(
+    row: Any, errors: list[JobError], progress: str | None, cipher: Cipher, paused_until: float | None
+) -> JobInfo:
     job_id, task, queue, tenant, state, blocked_on, reason, cancelling, args, result, rank, *rest = row
     attempts, crashes, last_error, retry, timeout, key, stored_flow, parent_id, lease, meta, *times = rest
     created_at, run_at, expires_at, started_at, finished_at = times
@@ -117,6 +127,7 @@ def _info(row: Any, errors: list[JobError], progress: str | None, cipher: Cipher
         replay_id=replay_id,
         replayed_at=moment(replayed_at),
         snoozes=notes.pop("snoozes", 0),
+        blocked_until=moment(paused_until),
         undo_id=notes.pop("undo_job", None),
         undo_of=notes.pop("undo_of", None),
         job_set=notes.pop("job_set", None),
@@ -146,7 +157,7 @@ def versions(ids: Collection[int]) -> Op[dict[int, object]]:
     found = yield from statuses(ids)
     progress = dict((yield query("progress_of", ids=list(ids))))
     lengths = dict((yield query("stream_lengths", ids=[(job_id,) for job_id in ids])))
-    return {job_id: (standing, progress.get(job_id), lengths[job_id]) for job_id, standing in found.items()}
+    return {job_id: (status, progress.get(job_id), lengths[job_id]) for job_id, status in found.items()}
 
 
 def newest_id() -> Op[int]:

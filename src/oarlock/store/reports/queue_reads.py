@@ -1,11 +1,11 @@
 """Reading queues: their job counts, pauses, defaults and workers."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
 from oarlock.model.records import QueueInfo
-from oarlock.store.database.operation import Op, query
+from oarlock.store.database.operation import Op
+from oarlock.store.flow import pauses
 from oarlock.store.flow.queues import defaults
 from oarlock.store.reports import depths, worker_reads
 
@@ -17,25 +17,27 @@ def queues(tenant: str | None = None, budget: int = depths.THOROUGH) -> Op[list[
 def describe_queues(
     counted: depths.Depths, tenant: str | None, also: Collection[str] = ()
 ) -> Op[list[QueueInfo]]:
-    pauses = defaultdict(set)
-    for queue, who in (yield query("pauses")):
-        if tenant is None or who in ("", tenant):
-            pauses[queue].add(who)
+    held = [
+        each for each in (yield from pauses.describe()) if tenant is None or each.tenant in (None, tenant)
+    ]
     configured = yield from defaults()
     alive = [worker for worker in (yield from worker_reads.workers()) if worker.alive]
     described = []
-    for name in sorted({*counted.queues, *pauses, *configured, *also}):
+    for name in sorted({*counted.queues, *(each.queue for each in held if each.queue), *configured, *also}):
         serving = [worker for worker in alive if worker.queues is None or name in worker.queues]
         # A worker takes the copies in a dead-letter queue only if it names the queue.
         is_named = any(worker.queues is not None for worker in serving)
         since, ready_tasks = counted.awaiting_workers(name, with_copies=is_named)
         jobs: dict[str, Any] = {state: counted.jobs[name, state] for state in (*depths.STATES, "replayed")}
         jobs["failed"] += jobs["replayed"]
+        here = [each for each in held if each.queue in (None, name)]
+        ends = [each.until for each in here if each.tenant in (None, tenant)]
         described.append(
             QueueInfo(
                 name=name,
-                paused=not pauses[name].isdisjoint(("", tenant)),
-                paused_tenants=sorted(pauses[name] - {""}),
+                paused=bool(ends),
+                paused_until=max(filter(None, ends)) if ends and all(ends) else None,
+                paused_tenants=sorted({each.tenant for each in here if each.tenant}),
                 defaults=configured.get(name, {}),
                 **jobs,
                 capped=counted.capped(name),
@@ -49,4 +51,4 @@ def describe_queues(
 
 def paused_tenants(queue: str) -> Op[set[str]]:
     """The tenants that a queue is paused for. An empty name stands for all."""
-    return {tenant for name, tenant in (yield query("pauses")) if name == queue}
+    return {tenant for name, tenant in (yield from pauses.current()) if name in (queue, "")}

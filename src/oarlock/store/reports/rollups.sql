@@ -66,4 +66,5 @@ delete from {total} where queue in text[:queues]
 select queue, measure, value from {total}
 
 -- name: reported_attempts
-select id, task, queue, tenant, attempts, run_at, coalesce(started_at, run_at), {now}, parent_id from {job} where id in bigint[:ids]
+select id, task, queue, tenant, attempts, run_at, coalesce(started_at, run_at), {now}, parent_id, meta from {job}
+where id in bigint[:ids]

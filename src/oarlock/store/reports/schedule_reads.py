@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from oarlock.model import checks
 from oarlock.model.checks import MAX_ID
-from oarlock.store.database.operation import Op
+from oarlock.store.database.operation import Op, dialect
 from oarlock.store.jobs.selection import Selection
 from oarlock.store.reports import pagination
 from oarlock.store.reports.pagination import Window
@@ -25,7 +25,7 @@ class ScheduleFilter(TypedDict, total=False):
 
 def read(filters: Mapping[str, Any], window: Window) -> Op[list[Stored]]:
     found = yield from pagination.rows("{schedule}", "{@schedule_columns}", _selecting(filters), window)
-    return list(map(Stored.of, found))
+    return (yield from _shown(found))
 
 
 def page(filters: Mapping[str, Any], window: Window) -> Op[tuple[list[Stored], int | None]]:
@@ -33,11 +33,16 @@ def page(filters: Mapping[str, Any], window: Window) -> Op[tuple[list[Stored], i
     found, total = yield from pagination.page(
         "{schedule}", "{@schedule_columns}", _selecting(filters), window
     )
-    return list(map(Stored.of, found)), total
+    return (yield from _shown(found)), total
 
 
 def count(filters: Mapping[str, Any]) -> Op[int]:
     return (yield from pagination.count("{schedule}", _selecting(filters), Window(0)))
+
+
+def _shown(found: list[Any]) -> Op[list[Stored]]:
+    keyring = (yield from dialect()).keyring
+    return [Stored.of(row).decrypted(keyring) for row in found]
 
 
 def _selecting(filters: Mapping[str, Any]) -> Selection:

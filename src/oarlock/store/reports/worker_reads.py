@@ -2,19 +2,21 @@
 
 import msgspec
 
+from oarlock.model import codec
 from oarlock.model.records import WorkerInfo, moment
 from oarlock.store.database.operation import Op, column, query
 from oarlock.store.jobs.leases import About
 
 # The newest leases that are searched for HTTP workers.
 MAX_LEASES_READ = 2000
+_SHOWN = ("host", "pid", "queues", "tasks", "concurrency")
 
 
 def workers() -> Op[list[WorkerInfo]]:
     return [
         WorkerInfo(
             id=lease,
-            **msgspec.structs.asdict(msgspec.json.decode(about, type=About)),
+            **{field: value for field, value in codec.peek(about).items() if field in _SHOWN},
             running=running,
             alive=bool(alive),
             started_at=moment(started_at),
@@ -22,6 +24,10 @@ def workers() -> Op[list[WorkerInfo]]:
         )
         for lease, about, started_at, renewed_at, alive, running in (yield query("workers"))
     ]
+
+
+def live() -> Op[list[About]]:
+    return [msgspec.json.decode(about, type=About) for about in (yield from column("live_workers"))]
 
 
 def is_remote(lease: int) -> Op[bool]:

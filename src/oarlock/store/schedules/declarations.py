@@ -8,7 +8,7 @@ worker renews for `LAPSE` seconds stops firing: it is dormant.
 from collections.abc import Sequence
 
 from oarlock.model.recurrence.definition import Definition
-from oarlock.store.database.operation import Op, for_each, now, query
+from oarlock.store.database.operation import Op, dialect, for_each, now, query
 from oarlock.store.schedules.schedules import LAPSE, Stored
 
 # How often a worker renews `declared_at`. It skips the write if another did so in the last half of that time.
@@ -18,7 +18,8 @@ _REMEMBERED_VERSIONS = 128
 
 def declare(definitions: Sequence[Definition], *, starting: bool) -> Op[None]:
     """Renew or redefine schedules. Only if `starting` does it create one, or adopt one made at run time."""
-    wanted = {(each.tenant, each.name): each for each in definitions}
+    keyring = (yield from dialect()).keyring
+    wanted = {(each.tenant, each.name): each.encrypted(keyring) for each in definitions}
     at = yield from now()
     stale = []
     missing = dict(wanted)

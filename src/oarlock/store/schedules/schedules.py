@@ -6,12 +6,14 @@ from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from oarlock.model import checks, codec, recurrence
 from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import InvalidJob, OarlockError
 from oarlock.model.records import Spec, moment
 from oarlock.model.recurrence.definition import CatchUp, Definition, Occurrence, Overlap, Policy
+from oarlock.model.secrets.encryption import Keyring
 from oarlock.store.database.operation import Op, column, dialect, now, query
 
 # A declared schedule goes dormant once no worker has declared it for this long.
@@ -53,6 +55,11 @@ class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
     last_due_at: datetime | None
     last_filed_at: datetime | None
     last_job_id: int | None
+    # The rule in words.
+    description: str | None = None
+    jitter: float = 0.0
+    until: datetime | None = None
+    min_interval: float | None = None
 
 
 class Stored(msgspec.Struct):
@@ -85,7 +92,18 @@ class Stored(msgspec.Struct):
 
     @property
     def rule(self) -> recurrence.Rule:
-        return recurrence.parse(self.definition.rule, self.definition.tz)
+        definition = self.definition
+        until = definition.read_policy().until if '"until"' in definition.policy else None
+        return recurrence.parse(definition.rule, definition.tz, until)
+
+    def decrypted(self, keyring: Keyring) -> "Stored":
+        """For display, and never to be saved."""
+        with suppress(*UNREADABLE):
+            cipher = keyring.cipher(self.definition.read_spec().meta, for_display=True)
+            return replace(
+                self, definition=replace(self.definition, args=cipher.decrypt_args(self.definition.args))
+            )
+        return self
 
     def is_dormant(self, at: float) -> bool:
         return self.declared_at is not None and self.declared_at + LAPSE < at
@@ -102,14 +120,19 @@ class Stored(msgspec.Struct):
         old, self.definition = self.definition, definition
         if (old.rule, old.tz) != (definition.rule, definition.tz) or self.error:
             self.start_from(at)
+        elif old.policy != definition.policy and (
+            self.due_at is None or self.rule.after(self.due_at - 1) is None
+        ):
+            self.start_from(at)  # `until` has moved
         self.error = None
 
     def info(self, at: float) -> ScheduleInfo:
         definition, error, next_at = self.definition, self.error, self.due_at
-        spec, policy = Spec(task="", queue=""), Policy()
+        spec, policy, description = Spec(task="", queue=""), Policy(), None
         try:
             spec, policy = definition.read_spec(), definition.read_policy()
             rule = self.rule
+            description = rule.explain()
             if self.paused:
                 next_at = rule.after(at)
         except UNREADABLE as unreadable:
@@ -142,11 +165,18 @@ class Stored(msgspec.Struct):
             last_due_at=moment(self.last_due_at),
             last_filed_at=moment(self.last_filed_at),
             last_job_id=self.last_job_id,
+            description=description,
+            jitter=policy.jitter,
+            until=moment(policy.until),
+            min_interval=policy.min_interval,
         )
 
 
 def find(schedule: str | int, tenant: str | None, *, lock: bool = False) -> Op[Stored]:
-    """By name within a tenant, or by id. With an id, a tenant is checked only if one is given."""
+    """By name within a tenant, or by id. With an id, a tenant is checked only if one is given.
+
+    Without `lock` it is only to be shown, and so is decrypted.
+    """
     if isinstance(schedule, str):
         condition, tenant = "name = :schedule", tenant or ""
         checks.name("a schedule's name", schedule)
@@ -157,7 +187,7 @@ def find(schedule: str | int, tenant: str | None, *, lock: bool = False) -> Op[S
         condition += " and tenant = :tenant"
     sql = f"select {{@schedule_columns}} from {{schedule}} where {condition} {'{lock}' if lock else ''}"
     for row in (yield query(sql, schedule=schedule, tenant=tenant and checks.name("tenant", tenant))):
-        return Stored.of(row)
+        return Stored.of(row) if lock else Stored.of(row).decrypted((yield from dialect()).keyring)
     raise ScheduleNotFound(f"there is no schedule {_label(schedule, tenant)}")
 
 
@@ -166,12 +196,12 @@ def get(schedule: str | int, tenant: str | None) -> Op[ScheduleInfo]:
 
 
 def create(definition: Definition) -> Op[ScheduleInfo]:
-    stored = Stored(definition, 0, (yield from now()))
+    stored = Stored(definition.encrypted((yield from dialect()).keyring), 0, (yield from now()))
     stored.start_from(stored.created_at)
     _require_future(stored)
     if inserted := (yield from column("insert_schedule", **stored.values)):
         stored.id = inserted[0]
-        return stored.info(stored.created_at)
+        return (yield from _shown(stored, stored.created_at))
     raise ScheduleExists(f"there is already a schedule {_label(definition.name, definition.tenant)}")
 
 
@@ -185,14 +215,15 @@ def update(
             f"running workers declare schedule {stored.definition.name!r}: change it in their code"
         )
     old = stored.definition
-    stored.redefine(change(old), at)
+    new = change(old)
+    stored.redefine(new if new.args is old.args else new.encrypted((yield from dialect()).keyring), at)
     if stored.declared_at is not None:
         stored.declared_at = stored.fingerprint = None
         stored.start_from(at)
     if (old.rule, old.tz) != (stored.definition.rule, stored.definition.tz):
         _require_future(stored)
     yield query("redefine_schedule", **stored.values)
-    return stored.info(at)
+    return (yield from _shown(stored, at))
 
 
 def set_paused(schedule: str | int, tenant: str | None, paused: bool) -> Op[ScheduleInfo]:
@@ -206,14 +237,14 @@ def set_paused(schedule: str | int, tenant: str | None, paused: bool) -> Op[Sche
                 stored.start_from(at)
                 stored.error = None
         yield query("redefine_schedule", **stored.values)
-    return stored.info(at)
+    return (yield from _shown(stored, at))
 
 
 def trigger(schedule: str | int, tenant: str | None) -> Op[tuple[int, bool]]:
     stored = yield from find(schedule, tenant, lock=True)
     at = yield from now()
     try:
-        jobs = stored.definition.jobs(stored.id, [Occurrence(at, False)])
+        jobs = stored.definition.jobs(stored.id, [Occurrence(at, False)], jitter=False)
     except UNREADABLE as error:
         raise InvalidJob(f"schedule {stored.definition.name!r} is broken: {error}") from None
     [placed] = yield from (yield from dialect()).put(jobs)
@@ -226,7 +257,13 @@ def delete(schedule: str | int, tenant: str | None) -> Op[None]:
     yield query("delete_schedule", id=(yield from find(schedule, tenant, lock=True)).id)
 
 
+def _shown(stored: Stored, at: float) -> Op[ScheduleInfo]:
+    return stored.decrypted((yield from dialect()).keyring).info(at)
+
+
 def _require_future(stored: Stored) -> None:
+    if stored.due_at is None and stored.definition.read_policy().until is not None:
+        raise InvalidJob("the schedule would not fire again before its end, which is `until`")
     if stored.due_at is None:
         raise InvalidJob(f"bad rule {stored.definition.rule!r:.120}: it never fires again")
 

@@ -152,7 +152,7 @@ def _free_limits(ids: list[int]) -> Op[None]:
     releases, places = [], []
     for flow, tenant, job_ids in (yield from json_rows("flows_of_finished", ids=ids)):
         for limit_id, bound in bounds_by_identity(flow, tenant).items():
-            releases.append(Release(limit_id, 0, len(job_ids), 0))
+            releases.append(Release(limit_id, 0, len(job_ids) * bound.cost, 0))
             if bound.ordered:
                 places += [(limit_id, job_id) for job_id in job_ids]
     if places:

@@ -45,7 +45,7 @@ class _Lane(msgspec.Struct, array_like=True, gc=False):
     weight: int = 1
     room: int = 0
     slack: float | None = None
-    # Each of its limits, with the room that this lane's bound leaves, and that bound.
+    # Each of its limits, the amount below which that may still admit one of its jobs, and its bound.
     uses: list[Any] = []
     line: str | None = None
     offered: bool = False
@@ -136,16 +136,27 @@ def _measure_room(request: LaneRequest, lanes: list[_Lane], moment: float) -> Op
                 if bound.rate and bound.per:
                     # A job holds its place in the window until its slack is over, which costs nothing far
                     # from the rate.
-                    limit.ample = rate_room - request.wanted >= bound.rate // 2
+                    limit.ample = rate_room - request.wanted * bound.cost >= bound.rate // 2
                     slack = request.ample_slack if limit.ample else request.least_slack
                     limit.slack = max(limit.slack or 0, slack, min(bound.per / 100, 10))
-            lane.uses.append((limit, limit.room, declared))
-            lane.room = min(lane.room, limit.room)
+            room, need = limit.room, declared.cost or 1
+            if need > 1 or limit.limiter.has_costs:
+                room = yield from _room_for_cost(lane, limit.limiter, declared, moment)
+            lane.uses.append((limit, room - need + 1, declared))
+            lane.room = min(lane.room, room // need)
             if limit.slack:
                 lane.slack = min(lane.slack or math.inf, limit.slack)
             if declared.ordered:
                 lane.line = limit_id
     return held
+
+
+def _room_for_cost(lane: _Lane, limiter: Limiter, declared: Bound, moment: float) -> Op[int]:
+    """No lane passes one that waits, or cheap jobs would use up the room that a costly one needs."""
+    limiter.has_costs = True
+    if limiter.waited_for and (yield query("lane_is_behind", lane=lane.id, id=limiter.id)):
+        return 0
+    return limiter.room_for_cost(declared.overridden(limiter.override), declared.cost or 1, moment)[0]
 
 
 def _offers(
@@ -227,8 +238,8 @@ def _deal(
                 if not prompt:
                     continue
                 prompt -= 1
-            for limit, _, _ in lane.uses:
-                limit.admitted += 1
+            for limit, _, declared in lane.uses:
+                limit.admitted += declared.cost
         lane.taken += 1
         sources[job_id] = n
         furthest, last_turn, credit = max(furthest, turn), turn, lane.weight - 1 - place % lane.weight
@@ -270,9 +281,9 @@ def _move_lanes(
         if number not in heads:
             emptied.append(lane.id)
             continue
-        [(_, rank, run_at)] = heads[number]
+        [(_, rank, run_at, job_id)] = heads[number]
         turn_at = (moment if lane.taken else None) if lane.group else run_at
-        moved.append((lane.id, rank, turn_at, moment + 1e-6 * number, gate))
+        moved.append((lane.id, rank, turn_at, moment + 1e-6 * number, gate, job_id))
         if gate:
             held[gate].closed_a_lane = True
         else:
@@ -298,6 +309,9 @@ def _count_starts(held: dict[str, _Limit], moment: float, report: LaneReport) ->
                 limiter.add_starts(limit.admitted, moment + limit.slack, bound.per, moment, ample=limit.ample)
             if limit.closed_a_lane and (free_at := limiter.rate_room(bound, moment)[1]):
                 delays["limit", limiter.id] = free_at - moment
+        if limit.closed_a_lane and limiter.has_costs:
+            # `limits.release` works out when the first closed lane will fit.
+            delays["limit", limiter.id] = limits.RECHECK_DELAY
     yield from limits.save([limit.limiter for limit in changed], moment)
     yield from hints.leave_timed(delays)
     report.wake_at = moment + min(delays.values()) if delays else None

@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 import msgspec
+from msgspec.structs import replace
 
 from oarlock.model.claims import LOWEST_RANK
-from oarlock.model.limits import Bound, load_bound
+from oarlock.model.limits import Bound, bounds_by_identity, load_bound
 from oarlock.store.database import hints
 from oarlock.store.database.dialect import BETWEEN
 from oarlock.store.database.operation import Op, now, query
@@ -35,15 +36,18 @@ class Limiter(msgspec.Struct, array_like=True, gc=False):
     running: int = 0
     changed_at: float = 0.0
     waited_for: bool = False
-    # For a rate: [the latest time at which they may start, jobs], oldest first.
+    # For a rate: [the latest time at which they may start, the jobs' cost], oldest first.
     starts: list[list[float]] = []
+    paused: bool = False
+    # Whether any job that it has met costs more than 1.
+    has_costs: bool = False
 
     @property
     def in_force(self) -> Bound:
         return (load_bound(self.bound) if self.bound else Bound("")).overridden(self.override)
 
     def free_places(self, bound: Bound) -> int:
-        return (1 if bound.ordered else bound.concurrency or UNLIMITED) - self.running
+        return 0 if self.paused else (1 if bound.ordered else bound.concurrency or UNLIMITED) - self.running
 
     def rate_room(self, bound: Bound, moment: float) -> tuple[int, float | None]:
         """How many jobs the rate allows now and, if none, when it next allows one."""
@@ -58,6 +62,20 @@ class Limiter(msgspec.Struct, array_like=True, gc=False):
                 return 0, start_by + bound.per
         return room, None
 
+    def room_for_cost(self, bound: Bound, cost: int, moment: float) -> tuple[int, float | None]:
+        """How much is free for a job of this cost, and when the rate next has room for it.
+
+        One that costs more than an override allows would never start, so it may have the whole limit.
+        """
+        room = self.free_places(
+            replace(bound, concurrency=bound.concurrency and max(bound.concurrency, cost))
+        )
+        if not bound.rate:
+            return room, None
+        rate = max(bound.rate, cost)
+        room = min(room, self.rate_room(replace(bound, rate=rate), moment)[0])
+        return room, self.rate_room(replace(bound, rate=rate - cost + 1), moment)[1] if room < cost else None
+
     def add_starts(self, jobs: int, start_by: float, per: float, moment: float, *, ample: bool) -> None:
         """Times are rounded up to keep the list short: by 0.5% of the window, or by 6% while `ample`."""
         starts = self.starts
@@ -70,7 +88,9 @@ class Limiter(msgspec.Struct, array_like=True, gc=False):
 
     def refund(self, jobs: float, claimed_at: float, per: float | None, moment: float) -> None:
         """Once a window has passed since the claim, its entry may be gone, and later ones did start."""
-        if per is not None and claimed_at + per > moment:
+        if per is not None and jobs < 0:  # what a job used beyond its cost
+            self.add_starts(-int(jobs), moment, per, moment, ample=False)
+        elif per is not None and claimed_at + per > moment:
             for pair in self.starts:
                 if pair[0] >= claimed_at:
                     refunded = min(jobs, pair[1])
@@ -94,6 +114,7 @@ def save(limiters: Iterable[Limiter], moment: float) -> Op[None]:
             *(each.id, each.bound, each.running, -LOWEST_RANK if each.waited_for else None),
             _encode(each.starts).decode() if each.starts else None,
             max(moment, each.starts[-1][0] + (each.in_force.per or 0)) if each.starts else moment,
+            each.has_costs,
         )
         for each in limiters
     ]
@@ -117,7 +138,7 @@ def release(releases: Collection[Release]) -> Op[None]:
     """Give places back, and open as many of each limit's closed lanes as it has room for."""
     freed: Counter[str] = Counter()
     for each in releases:
-        freed[each.limit_id] += each.jobs
+        freed[each.limit_id] += each.cost
     limiters = yield from load(freed)
     moment = yield from now()
     for limit_id, claimed_at, _, unstarted in releases:
@@ -126,7 +147,14 @@ def release(releases: Collection[Release]) -> Op[None]:
     rooms, delays = [], {}
     for limiter in limiters.values():
         limiter.running -= freed[limiter.id]
-        if limiter.waited_for:
+        if not limiter.waited_for or limiter.paused:  # whoever paused it left a hint for when the pause ends
+            continue
+        if limiter.has_costs:
+            room, free_at = yield from _lanes_that_fit(limiter, moment)
+            rooms += [(room, limiter)] if room else []
+            if free_at is not None:
+                delays["limit", limiter.id] = free_at - moment
+        else:
             bound = limiter.in_force
             room, free_at = limiter.rate_room(bound, moment)
             if free_at is not None:
@@ -141,6 +169,18 @@ def release(releases: Collection[Release]) -> Op[None]:
         [each for each in limiters.values() if each.bound or each.override or each.running > 0], moment
     )
     yield from hints.leave_timed(delays)
+
+
+def _lanes_that_fit(limiter: Limiter, moment: float) -> Op[tuple[int, float | None]]:
+    """It stops at the first closed lane with no room, or cheap jobs would keep a costly one waiting."""
+    closed = yield query("flows_of_closed_lanes", id=limiter.id, count=MAX_OPENED)
+    bound, spent = limiter.in_force, 0
+    for fitting, (flow, tenant) in enumerate(closed):
+        need = max(bounds_by_identity(flow, tenant)[limiter.id].cost, 1)
+        room, free_at = limiter.room_for_cost(bound, need, moment)
+        if (spent := spent + need) > room:
+            return fitting, free_at
+    return max(len(closed), 1), None  # at least one, so that `_open_lanes` finds that no lane waits
 
 
 def _open_lanes(rooms: list[tuple[int, Limiter]], moment: float) -> Op[dict[hints.Hint, float]]:

@@ -12,7 +12,7 @@ from oarlock.model.claims import MAX_MESSAGE, MAX_TRACEBACK
 from oarlock.model.records import Spec
 from oarlock.model.recurrence.definition import Definition
 from oarlock.store.database.operation import Op, column, dialect, for_each, now, query
-from oarlock.store.flow import lanes, queues
+from oarlock.store.flow import lanes, pauses, queues
 from oarlock.store.jobs import finalize
 from oarlock.store.jobs.finalize import Ending, Locked
 from oarlock.store.schedules.schedules import Stored
@@ -124,7 +124,7 @@ def add_schedule(definition: Definition, last_fired: float | None) -> Op[bool]:
 def add_queue(name: str, defaults: Mapping[str, Any], *, paused: bool) -> Op[bool]:
     """False if the queue has defaults of its own, which it keeps."""
     if paused:
-        yield from queues.pause(name, "")
+        yield from pauses.pause(name, "")
     if name in (yield from queues.defaults()):
         return False
     yield from queues.configure(name, defaults)

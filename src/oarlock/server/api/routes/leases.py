@@ -12,8 +12,10 @@ from msgspec import Meta
 
 from oarlock.model import checks, codec
 from oarlock.model.claims import Claim, Failure, Outcome, Scope
+from oarlock.model.control_flow import checked_pause
 from oarlock.model.errors import ClaimLost, InvalidJob
-from oarlock.model.options import MAX_LABELS
+from oarlock.model.limits import checked_cost
+from oarlock.model.options import MAX_LABELS, MAX_LIMITS
 from oarlock.model.records import FINAL_STATES
 from oarlock.server.api.dispatch import Poll
 from oarlock.server.api.ids import LeaseTokens, id_in_path, parse_id
@@ -76,6 +78,14 @@ class Failing(msgspec.Struct):
     traceback: str | None = None
 
 
+class PauseRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """What to pause until the job comes back. True stands for the job's own queue or tenant."""
+
+    limit: Name | None = None
+    queue: Name | bool = False
+    tenant: Name | bool = False
+
+
 class Settlement(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     """A failure if it has `error`, a snooze if it has `snooze_secs`, and else a completion."""
 
@@ -86,6 +96,11 @@ class Settlement(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     retryable: bool | None = None
     traceback: str | None = None
     snooze_secs: Seconds | None = None
+    # With `error`, in place of the delay that the job's policy gives.
+    retry_in_secs: Seconds | None = None
+    pause: PauseRequest | None = None
+    # What the attempt really used of its rate limits, by name.
+    costs: Annotated[dict[Name, float], Meta(max_length=MAX_LIMITS)] | None = None
 
 
 class Settlements(msgspec.Struct, forbid_unknown_fields=True):
@@ -199,13 +214,20 @@ def _report(request: ApiRequest, tokens: LeaseTokens, given: Settlement) -> Repo
     job_id = parse_id(given.job_id) or 0
     if (given.result is not None) + (given.error is not None) + (given.snooze_secs is not None) > 1:
         raise InvalidJob("give only one of result, error and snooze_secs")
+    if given.retry_in_secs is not None and (given.error is None or given.retryable is False):
+        raise InvalidJob("retry_in_secs needs an error that is retryable")
     if (number := tokens.claim_number(job_id, given.lease_token)) is None:
         return Report(job_id, None)
     claim = _claim(job_id, number)
     if given.error is not None:
         failure = Failure(REMOTE_ERROR, given.error, given.traceback)
         outcome = Outcome(
-            claim, "failed" if given.retryable is False else "error", "null", failure, "permanent"
+            claim,
+            "failed" if given.retryable is False else "error",
+            "null",
+            failure,
+            "permanent",
+            given.retry_in_secs,
         )
     elif given.snooze_secs is not None:
         outcome = Outcome(claim, "snoozed", delay=given.snooze_secs)
@@ -213,6 +235,14 @@ def _report(request: ApiRequest, tokens: LeaseTokens, given: Settlement) -> Repo
         outcome = Outcome(
             claim, "completed", "{}" if given.result is None else _dump(request, "result", given.result)
         )
+    if asked := given.pause:
+        if outcome.delay is None:
+            raise InvalidJob("pause needs snooze_secs or retry_in_secs")
+        pause = checked_pause(outcome.delay, asked.limit, asked.queue, asked.tenant)
+        outcome.pauses = (pause,) if pause else ()
+    if given.costs:
+        outcome.costs = tuple((name, checked_cost(name, used)) for name, used in given.costs.items())
+        claim.needs_settling = True
     return Report(job_id, outcome)
 
 

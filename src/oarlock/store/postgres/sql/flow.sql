@@ -10,9 +10,11 @@ select * from {claim_from_lanes}(cast(:request as text), cast(:streams as text),
 -- writes
 select {wake_limits}(cast(:since as double precision), cast(:count as integer), cast(:notify as boolean))
 
--- name: lock_limit
+-- name: lock_limits
 -- writes
-select bound, cast(override as text) from unnest({lock_limits}(array[cast(:id as text)]))
+select id, bound, cast(override as text), paused_until from unnest({lock_limits}(array(
+    select value from json_array_elements_text(cast(cast(:ids as text) as json)) order by value collate "C"
+))) where tid is not null
 
 -- name: lock_audit
 -- writes

@@ -10,8 +10,9 @@ else :required = '[]' end
 
 -- name: lane_is_served
 -- The twin of `lanes.may_serve`, for an open lane of a queue and tenant that are not paused.
-gate is null and queue = :queue and not exists (select 1 from {pause} where queue = :queue and tenant in ('', l.tenant))
+gate is null and queue = :queue and not exists (select 1 from {pause} where queue in (:queue, '') and tenant in ('', l.tenant))
 and case when id glob '[*]*' then :mark = '' or substr(id, -length(:mark)) <> :mark else {@has_labels} end
+and case when instr(flow, '"encryption_key":') then json_extract(flow, '$.encryption_key') in text[:keys] else true end
 
 -- name: next_lane_stream
 select rank, opened_at from {lane} l where task = :task and rank > :rank and {@lane_is_served}
@@ -70,7 +71,7 @@ where j.id in (
 )
 
 -- name: first_of_lanes
-select json_group_array(json_array(json_extract(given.value, '$[0]'), rank, run_at))
+select json_group_array(json_array(json_extract(given.value, '$[0]'), rank, run_at, j.id))
 from json_each(:ranges) given cross join {job} j
 where j.id = (
     select id from {job} where state = 'ready' and lane = json_extract(given.value, '$[1]') order by rank, run_at, id limit 1
@@ -89,28 +90,41 @@ delete from {lane} where id in text[:ids]
 
 -- name: move_lanes
 update {lane} set
-    rank = given.rank, turn_at = coalesce(given.turn_at, {lane}.turn_at), opened_at = given.opened_at, gate = given.gate
-from rows(:lanes as id text, rank bigint, turn_at real, opened_at real, gate text) given where {lane}.id = given.id
+    rank = given.rank, turn_at = coalesce(given.turn_at, {lane}.turn_at), opened_at = given.opened_at, gate = given.gate,
+    job_id = given.job_id
+from rows(:lanes as id text, rank bigint, turn_at real, opened_at real, gate text, job_id bigint) given where {lane}.id = given.id
 
 -- name: closed_lanes
-select json_group_array(json_array(json_extract(given.value, '$[0]'), rank, turn_at, found.rowid))
+select json_group_array(json_array(json_extract(given.value, '$[0]'), rank, turn_at, job_id, found.rowid))
 from json_each(:ranges) given cross join {lane} found
-where found.rowid in (select rowid from {lane} where gate = json_extract(given.value, '$[1]') order by rank, turn_at limit :depth)
+where found.rowid in (
+    select rowid from {lane} where gate = json_extract(given.value, '$[1]') order by rank, turn_at, job_id limit :depth
+)
+
+-- name: flows_of_closed_lanes
+select flow, tenant from {lane} where gate = :id order by rank, turn_at, job_id limit :count
+
+-- name: lane_is_behind
+select 1 from {lane} l cross join {lane} closed
+where l.id = :lane and closed.gate = :id and (closed.rank, closed.turn_at, closed.job_id) < (l.rank, l.turn_at, l.job_id)
+limit 1
 
 -- name: open_lanes
 update {lane} set gate = null, opened_at = :now where rowid in bigint[:rowids]
 
 -- name: read_limits
 select json_group_array(json_array(
-    id, bound, override, running, changed_at, waiting_rank is not null, json(coalesce(starts, '[]'))
+    id, bound, override, running, changed_at, waiting_rank is not null, json(coalesce(starts, '[]')),
+    paused_until > {now}, has_costs
 )) from {limiter} where id in text[:ids] {lock}
 
 -- name: save_limits
-insert into {limiter} (id, bound, running, waiting_rank, starts, idle_at, changed_at)
-select *, :now from rows(:limits as id text, bound text, running bigint, waiting_rank bigint, starts text, idle_at real)
+insert into {limiter} (id, bound, running, waiting_rank, starts, idle_at, has_costs, changed_at)
+select *, :now from rows(:limits as
+    id text, bound text, running bigint, waiting_rank bigint, starts text, idle_at real, has_costs boolean)
 where true on conflict (id) do update set
     bound = excluded.bound, running = excluded.running, waiting_rank = excluded.waiting_rank, starts = excluded.starts,
-    idle_at = excluded.idle_at, changed_at = excluded.changed_at
+    idle_at = excluded.idle_at, has_costs = excluded.has_costs, changed_at = excluded.changed_at
 
 -- name: take_limit_hints
 delete from {hint} where id in (
@@ -118,8 +132,8 @@ delete from {hint} where id in (
 )
 returning kind, subject
 
--- name: lock_limit
-select bound, override from {limiter} where id = :id {lock}
+-- name: lock_limits
+select id, bound, override, paused_until from {limiter} where id in text[:ids] {lock}
 
 -- name: lock_audit
 select 1 {lock}

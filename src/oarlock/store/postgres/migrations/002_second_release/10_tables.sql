@@ -2,7 +2,7 @@
 -- No row of `job`, `lane` or `line` is rewritten, so a large backlog does not make producers wait.
 
 -- All at once and `job` first: a reader that held `job` while it waited for `lane` would make every try fail.
-lock table {job}, {history}, {lane}, {limiter}, {limit_lane}, {line}, {lease};
+lock table {job}, {history}, {lane}, {limiter}, {limit_lane}, {line}, {lease}, {pause};
 
 alter table {job} add append text, add handed_back boolean;
 drop index {job_running_in_lane};
@@ -13,7 +13,8 @@ alter table {lane}
     add run_at double precision not null default 0, add job_id bigint not null default 0,
     add opened_at double precision not null default 0, add merged_at double precision not null default 0,
     replica identity full;
-drop index {lane_open};
+drop index {lane_open}, {lane_gated};
+create index lane_gated on {lane} (gate, rank, turn_at, job_id) where gate is not null;
 create index lane_by_id on {lane} (id, opened_at);
 create index lane_by_task on {lane} (queue, task, rank, opened_at) where gate is null;
 create index lane_by_group on {lane} (queue, rank, group_name, opened_at desc) where gate is null;
@@ -24,10 +25,11 @@ insert into {hint} (at, kind, subject) select {now}, 'limit', '' where exists (s
 alter table {limiter} rename declared to bound;
 alter table {limiter}
     drop constraint limiter_pkey, drop lap_lane, drop lap_concurrency,
-    add version bigint not null default 0, add running integer not null default 0,
+    add version bigint not null default 0, add running bigint not null default 0,
     add changed_at double precision not null default 0, add idle_at double precision not null default 0,
     add waiting_rank bigint default -2147483648, add waiting_turn double precision default 0,
     add line_floor bigint, add line_horizon bigint,
+    add paused_until double precision not null default 0, add has_costs boolean not null default false,
     replica identity full, reset (fillfactor);
 alter table {limiter} alter waiting_rank drop default;
 create index limiter_by_id on {limiter} (id, version desc);
@@ -43,6 +45,7 @@ alter table {line} alter joined_in set default pg_current_xact_id()::text::bigin
 create index line_by_joining on {line} (limit_id, joined_in, job_id) where joined_in is not null;
 
 alter table {lease} add schema_version integer;
+alter table {pause} add until double precision, add by_tenant boolean not null default false;
 
 create or replace view {any_job} as
 select

@@ -34,7 +34,8 @@ begin
 end $$;
 
 -- A worker's labels. `mark` ends the id of a lane whose jobs it has turned down, or is empty if it takes any.
-create type {label_filter} as (required text[], excluded text[], mark text);
+-- `keys` are the ids of its encryption keys.
+create type {label_filter} as (required text[], excluded text[], mark text, keys text[]);
 
 create function {has_labels}(flow text, filter {label_filter}) returns boolean language sql immutable as $$
     select case when strpos(flow, '"labels":[') > 0
@@ -47,6 +48,8 @@ create function {may_serve}(lane text, flow text, filter {label_filter}) returns
     select case when starts_with(lane, '*')
         then (filter).mark = '' or right(lane, length((filter).mark)) <> (filter).mark
         else {has_labels}(flow, filter)
+    end and case when strpos(flow, '"encryption_key":') > 0
+        then left(split_part(flow, '"encryption_key":"', 2), 8) = any((filter).keys) else true
     end
 $$;
 
@@ -74,7 +77,7 @@ create function {lock_lanes}(
 ) language plpgsql as $$
 declare
     queue_name text := streams[1].queue;
-    paused text[] := array(select tenant from {pause} where queue = queue_name);
+    paused text[] := array(select tenant from {pause} where queue in (queue_name, ''));
     -- Up to this many lanes are compared job by job, however few jobs are wanted.
     exact_breadth integer := greatest(breadth, 32);
     best_rank bigint;
@@ -147,7 +150,7 @@ end $$;
 -- A lane as a claim holds it: its one remaining marker, and its group's place in the round.
 create type {held_lane} as (
     marker tid, id text, rank bigint, run_at double precision, job_id bigint, task text, tenant text,
-    group_name text, flow text, weight integer, turn integer, rewrite boolean
+    group_name text, flow text, weight integer, turn integer, rewrite boolean, turn_at double precision
 );
 
 -- Reduces each lane's markers to the one with the earliest position. `rewrite` says that it has changed, or is
@@ -178,7 +181,7 @@ begin
             ctid, id, rank, run_at, job_id, task, tenant, group_name, flow,
             case when strpos(flow, '"weight":') > 0 then (flow::json ->> 'weight')::integer else 1 end,
             dense_rank() over (order by group_name < after_group, group_name),
-            merged is not null or opened_at < stale_before
+            merged is not null or opened_at < stale_before, turn_at
         )::{held_lane}
         from held where place = 1 order by opened_at
     ) into lanes;

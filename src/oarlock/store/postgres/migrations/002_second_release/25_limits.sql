@@ -1,8 +1,11 @@
 -- Limits: locking them, their room, and opening the lanes that wait for them.
 -- The SQLite twin of these rules is store/sqlite/limits.py.
 
-create function {limits_of}(flow text, tenant text) returns table (id text, bound jsonb) language sql immutable as $$
-    select case when tenant = '' or bound ? 'shared' then '' else tenant || chr(31) end || (bound ->> 'name'), bound
+create function {limits_of}(flow text, tenant text) returns table (id text, bound jsonb, cost bigint)
+language sql immutable as $$
+    select
+        case when tenant = '' or bound ? 'shared' then '' else tenant || chr(31) end || (bound ->> 'name'),
+        case when bound ? 'cost' then bound - 'cost' else bound end, coalesce((bound -> 'cost')::bigint, 1)
     from jsonb_array_elements(flow::jsonb -> 'limits') bound
 $$;
 
@@ -11,8 +14,9 @@ as $$ select case when bound ? 'ordered' then 1 else (bound -> 'concurrency')::i
 
 -- A row of `limiter` and where it is. `tid` is null if it is yet to be inserted.
 create type {held_limit} as (
-    tid tid, id text, bound text, override jsonb, starts text, running integer, changed_at double precision,
-    waiting_rank bigint, waiting_turn double precision, line_floor bigint, line_horizon bigint
+    tid tid, id text, bound text, override jsonb, starts text, running bigint, changed_at double precision,
+    waiting_rank bigint, waiting_turn double precision, line_floor bigint, line_horizon bigint,
+    paused_until double precision, has_costs boolean
 );
 
 -- `ids` must be sorted, so that no two callers deadlock. Gives one for each, in that order.
@@ -25,7 +29,8 @@ begin
         array_agg(row(
             l.ctid, wanted, bound, override::jsonb, starts, coalesce(running, 0), changed_at, waiting_rank, waiting_turn,
             -- A dump restored in another cluster has transaction ids that mean nothing there.
-            case when line_horizon <= (select {line_horizon}()) then line_floor end, line_horizon
+            case when line_horizon <= (select {line_horizon}()) then line_floor end, line_horizon,
+            coalesce(paused_until, 0), coalesce(has_costs, false)
         )::{held_limit}), bool_or(l.ctid is null)
     into limits, missing
     from unnest(ids) wanted
@@ -57,17 +62,17 @@ begin
         update {limiter} l set
             version = version + 1, bound = g.bound, override = g.override, starts = g.starts, running = g.running,
             changed_at = moment, idle_at = g.idle_at, waiting_rank = g.waiting_rank, waiting_turn = g.waiting_turn,
-            line_floor = g.line_floor, line_horizon = g.line_horizon
+            line_floor = g.line_floor, line_horizon = g.line_horizon, has_costs = g.has_costs
         from given g where l.ctid = g.tid
     )
     insert into {limiter} (
-        id, bound, override, starts, running, changed_at, idle_at, waiting_rank, waiting_turn, line_floor, line_horizon
+        id, bound, starts, running, changed_at, idle_at, waiting_rank, waiting_turn, line_floor, line_horizon, has_costs
     )
-    select id, bound, override, starts, running, moment, idle_at, waiting_rank, waiting_turn, line_floor, line_horizon
+    select id, bound, starts, running, moment, idle_at, waiting_rank, waiting_turn, line_floor, line_horizon, has_costs
     from given where tid is null;
 end $$;
 
--- `starts` is a JSON array of [the latest time at which they may start, jobs], oldest first.
+-- `starts` is a JSON array of [the latest time at which they may start, the jobs' cost], oldest first.
 create function {start_pairs}(starts text) returns double precision[] language sql immutable
 as $$ select translate(coalesce(starts, '[]'), '[]', '{}')::double precision[] $$;
 
@@ -76,8 +81,8 @@ as $$ select split_part(split_part(starts, '[', -1), ',', 1)::double precision $
 
 -- How many jobs a rate allows now and, if none, when it next allows one.
 create function {rate_room}(
-    starts text, rate integer, per double precision, moment double precision,
-    out room integer, out free_at double precision
+    starts text, rate bigint, per double precision, moment double precision,
+    out room bigint, out free_at double precision
 ) language plpgsql immutable as $$
 declare
     pairs double precision[] := {start_pairs}(starts);
@@ -94,9 +99,54 @@ begin
     end loop;
 end $$;
 
+-- How much of a limit is free, for a job of this cost. One that costs more than an override allows would never
+-- start, so it may have the whole limit to itself. `free_at` is when the rate next has room for it.
+create function {room_for_cost}(
+    l {held_limit}, declared jsonb, cost bigint, moment double precision, out room bigint, out free_at double precision
+) language plpgsql immutable as $$
+declare
+    bound jsonb := declared || coalesce(l.override, '{}');
+    rate bigint := greatest((bound -> 'rate')::bigint, cost);
+begin
+    if bound ?| '{concurrency,ordered}' then
+        room := greatest({concurrency_of}(bound), cost) - l.running;
+    end if;
+    if bound ? 'rate' then
+        room := least(room, ({rate_room}(l.starts, rate, (bound -> 'per')::float8, moment)).room);
+        if room < cost then
+            free_at := ({rate_room}(l.starts, rate - cost + 1, (bound -> 'per')::float8, moment)).free_at;
+        end if;
+    end if;
+end $$;
+
+-- How many of a limit's closed lanes have room for a job each. It stops at the first that has none, or cheap
+-- jobs would keep a costly one waiting for ever.
+create function {lanes_that_fit}(l {held_limit}, moment double precision, out lanes integer, out free_at double precision)
+language plpgsql as $$
+declare
+    need bigint;
+    spent bigint := 0;
+    fit record;
+begin
+    lanes := 0;
+    for need in
+        select (select greatest(cost, 1) from {limits_of}(flow, tenant) own where own.id = l.id) from {lane}
+        where gate = l.id and (rank, turn_at) >= (l.waiting_rank, l.waiting_turn) order by rank, turn_at, job_id limit 250
+    loop
+        fit := {room_for_cost}(l, l.bound::jsonb, need, moment);
+        spent := spent + need;
+        if spent > fit.room then
+            free_at := fit.free_at;
+            return;
+        end if;
+        lanes := lanes + 1;
+    end loop;
+    lanes := greatest(lanes, 1);  -- so that `release_limits` finds that no lane waits
+end $$;
+
 -- Times are rounded up to keep the list short: by 0.5% of the window, or by 6% while the rate is far from binding.
 create function {add_starts}(
-    starts text, jobs integer, start_by double precision, per double precision, moment double precision, ample boolean
+    starts text, jobs bigint, start_by double precision, per double precision, moment double precision, ample boolean
 ) returns text language plpgsql immutable as $$
 declare
     pairs double precision[] := {start_pairs}(starts);
@@ -118,11 +168,11 @@ end $$;
 -- Takes back the places of jobs that never started, from the earliest entries that can be theirs. Once a window
 -- has passed since the claim, their own entry may be gone, and a later one would belong to a job that did start.
 create function {refund_starts}(
-    starts text, jobs integer, claimed_at double precision, per double precision, moment double precision
+    starts text, jobs bigint, claimed_at double precision, per double precision, moment double precision
 ) returns text language plpgsql immutable as $$
 declare
     pairs double precision[] := {start_pairs}(starts);
-    refunded integer;
+    refunded bigint;
 begin
     if starts is null or (claimed_at + per > moment) is not true then
         return starts;
@@ -151,16 +201,17 @@ language sql stable as $$
     ) candidates
 $$;
 
--- Gives back `freed` places of each limit and its `unstarted` starts, which are JSON pairs of [claimed at, jobs].
+-- Gives back `freed` places of each limit and its `unstarted` starts, which are JSON pairs of [claimed at, cost].
+-- A negative cost is what a job used beyond its own.
 -- Then opens as many of its closed lanes as it has room for, and says whether there were any. `ids` are sorted.
-create function {release_limits}(ids text[], freed integer[], unstarted json[] default null) returns boolean
+create function {release_limits}(ids text[], freed bigint[], unstarted json[] default null) returns boolean
 language plpgsql set lock_timeout = '1s' set extra_float_digits = 1 as $$
 declare
     moment double precision := {now};
     limits {held_limit}[] := {lock_limits}(ids);
     l {held_limit};
     bound jsonb;
-    room integer;
+    room bigint;
     rooms integer[] := array_fill(0, array[cardinality(ids)]);
     wake_at double precision[] := array_fill(null::double precision, array[cardinality(ids)]);
     heads bigint[] := '{}';
@@ -174,13 +225,22 @@ begin
             bound := coalesce(l.bound::jsonb, '{}') || coalesce(l.override, '{}');
         end if;
         if unstarted[n] is not null then
-            for item in select (pair ->> 0)::float8 as at, (pair ->> 1)::integer as jobs
+            for item in select (pair ->> 0)::float8 as at, (pair ->> 1)::bigint as cost
                 from json_array_elements(unstarted[n]) pair
             loop
-                l.starts := {refund_starts}(l.starts, item.jobs, item.at, (bound -> 'per')::float8, moment);
+                l.starts := case when item.cost < 0 and bound ? 'rate'
+                    then {add_starts}(l.starts, -item.cost, moment, (bound -> 'per')::float8, moment, false)
+                    else {refund_starts}(l.starts, item.cost, item.at, (bound -> 'per')::float8, moment)
+                end;
             end loop;
         end if;
-        if l.waiting_rank is not null then
+        if l.waiting_rank is null or l.paused_until > moment then
+            null;  -- whoever paused it left a hint for when the pause ends
+        elsif l.has_costs then
+            item := {lanes_that_fit}(l, moment);
+            rooms[n] := item.lanes;
+            wake_at[n] := item.free_at;
+        else
             room := least({concurrency_of}(bound) - l.running, 250);
             if bound ? 'rate' then
                 item := {rate_room}(l.starts, (bound -> 'rate')::integer, (bound -> 'per')::float8, moment);
@@ -198,7 +258,7 @@ begin
             select marker.ctid from unnest(limits) with ordinality held, lateral (
                 select ctid from {lane}
                 where gate = held.id and (rank, turn_at) >= (held.waiting_rank, held.waiting_turn)
-                order by rank, turn_at limit rooms[held.ordinality] for update skip locked
+                order by rank, turn_at, job_id limit rooms[held.ordinality] for update skip locked
             ) marker
             where rooms[held.ordinality] > 0
         ));
@@ -235,14 +295,14 @@ begin
 end $$;
 
 -- Acts on the due hints about limits, and says whether there may be more. A `limit` hint names limits to look at
--- again, or is empty for the lanes at rest. A `release` hint is a JSON array of [limit, claimed at, jobs, unstarted].
+-- again, or is empty for the lanes at rest. A `release` hint is a JSON array of [limit, claimed at, cost, refund].
 create function {wake_limits}(since double precision, most integer, wake boolean) returns boolean
 language plpgsql {pinned_plans} set extra_float_digits = 1 as $$
 declare
     moment double precision := {now};
     taken integer;
     ids text[];
-    freed integer[];
+    freed bigint[];
     unstarted json[];
     opened boolean := false;
 begin
@@ -257,12 +317,12 @@ begin
         union all
         select '', 0, 0, 0 from hints where subject = ''
         union all
-        select change ->> 0, (change ->> 1)::float8, (change ->> 2)::integer, (change ->> 3)::integer
+        select change ->> 0, (change ->> 1)::float8, (change ->> 2)::bigint, (change ->> 3)::bigint
         from hints, json_array_elements(case when kind = 'release' then subject::json end) change
     )
     select (select count(*) from hints), array_agg(id), array_agg(jobs), array_agg(refunds)
     into taken, ids, freed, unstarted from (
-        select id, sum(jobs) as jobs, json_agg(json_build_array(at, c.unstarted)) filter (where c.unstarted > 0) as refunds
+        select id, sum(jobs) as jobs, json_agg(json_build_array(at, c.unstarted)) filter (where c.unstarted <> 0) as refunds
         from changes c group by id order by id collate "C"
     ) by_limit;
     if ids[1] = '' then

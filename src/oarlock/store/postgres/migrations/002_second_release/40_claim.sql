@@ -62,7 +62,7 @@ begin
         ) following
     ), head as (
         select queue, task, -2147483649 as rank, 0::float8 as opened_at, 0 as depth,
-            array(select tenant from {pause} where queue = kind.queue) as paused
+            array(select tenant from {pause} where queue in (kind.queue, '')) as paused
         from kind where (queues is null or queue = any(queues)) and (tasks is null or task = any(tasks))
         union all
         select queue, task, following.*, depth + 1, paused from head, lateral (

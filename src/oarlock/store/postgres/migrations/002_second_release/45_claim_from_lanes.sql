@@ -117,13 +117,16 @@ declare
     use_lane integer[];
     use_limit integer[];
     use_bound jsonb[];
-    use_room integer[];
+    use_cost bigint[];
+    -- The lane may take a job while its limit has admitted less than this.
+    use_room bigint[];
     first_use integer[];
     last_use integer[];
     -- By limit.
-    admitted integer[];
+    admitted bigint[];
     last_bound jsonb[];
-    last_room integer[];
+    last_room bigint[];
+    has_costs boolean[];
     slacks double precision[];
     ample boolean[];
     touched boolean[];
@@ -147,6 +150,7 @@ declare
     n integer;
     k integer;
     u integer;
+    need bigint;
     last_job integer;
     furthest integer := 0;
     has_more boolean;
@@ -171,8 +175,10 @@ begin
         from unnest(lanes) with ordinality held, {limits_of}(held.flow, held.tenant) own
         where held.flow like '{"limits":%'
     )
-    select array_agg(each_use.n), array_agg(each_use.k), array_agg(each_use.bound), array(select min(id) from uses group by uses.k order by uses.k)
-    into use_lane, use_limit, use_bound, limit_ids from (select * from uses order by uses.n) each_use;
+    select
+        array_agg(each_use.n), array_agg(each_use.k), array_agg(each_use.bound), array_agg(each_use.cost),
+        array(select min(id) from uses group by uses.k order by uses.k)
+    into use_lane, use_limit, use_bound, use_cost, limit_ids from (select * from uses order by uses.n) each_use;
     limits := case when use_lane is not null then {lock_limits}(limit_ids) else '{}' end;
 
     admitted := array_fill(0, array[cardinality(limits)]);
@@ -182,6 +188,7 @@ begin
     wake_at := slacks;
     touched := array_fill(false, array[cardinality(limits)]);
     ample := touched;
+    has_costs := touched;
     taken := array_fill(0, array[cardinality(lanes)]);
     last_use := taken;
     first_use := array_fill(1, array[cardinality(lanes)]);
@@ -192,7 +199,7 @@ begin
     gate_use := array_fill(null::integer, array[cardinality(lanes)]);
     line_limit := gate_use;
     hurried := array_fill(false, array[cardinality(lanes)]);
-    use_room := use_lane;
+    use_room := use_cost;
 
     -- How much room each limit has for each lane. Lanes may declare different bounds for one limit.
     for u in 1 .. coalesce(cardinality(use_lane), 0) loop
@@ -202,19 +209,35 @@ begin
             l := limits[k];
             last_bound[k] := use_bound[u];
             bound := use_bound[u] || coalesce(l.override, '{}');
-            last_room[k] := {concurrency_of}(bound) - l.running;
+            last_room[k] := case when l.paused_until > moment then 0 else {concurrency_of}(bound) - l.running end;
+            has_costs[k] := has_costs[k] or l.has_costs;
             if bound ? 'rate' then
                 item := {rate_room}(l.starts, (bound -> 'rate')::integer, (bound -> 'per')::float8, moment);
                 last_room[k] := least(last_room[k], item.room);
                 -- A job holds its place in the window until its slack is over, which costs nothing far from the rate.
-                ample[k] := item.room - r.wanted >= (bound -> 'rate')::integer / 2;
+                ample[k] := item.room - r.wanted * use_cost[u] >= (bound -> 'rate')::integer / 2;
                 slacks[k] := greatest(
                     slacks[k], case when ample[k] then r.ample_slack else r.least_slack end,
                     least((bound -> 'per')::float8 / 100, 10));
             end if;
         end if;
-        use_room[u] := last_room[k];
-        rooms[n] := least(rooms[n], last_room[k]);
+        if use_cost[u] > 1 or has_costs[k] then
+            l := limits[k];
+            has_costs[k] := true;
+            need := greatest(use_cost[u], 1);
+            -- No lane passes one that waits, or cheap jobs would use up the room that a costly one needs.
+            use_room[u] := case when l.paused_until > moment or (
+                select true from {lane}
+                where gate = l.id and (rank, turn_at) >= (l.waiting_rank, l.waiting_turn)
+                    and (rank, turn_at, job_id) < ((lanes[n]).rank, (lanes[n]).turn_at, (lanes[n]).job_id)
+                order by rank, turn_at, job_id limit 1
+            ) then 0 else ({room_for_cost}(l, use_bound[u], need, moment)).room end;
+            rooms[n] := least(rooms[n], greatest(use_room[u], 0) / need);
+            use_room[u] := use_room[u] - need + 1;
+        else
+            use_room[u] := last_room[k];
+            rooms[n] := least(rooms[n], greatest(last_room[k], 0));
+        end if;
         lane_slack[n] := least(lane_slack[n], slacks[k]);
         if use_bound[u] ? 'ordered' then
             line_limit[n] := k;
@@ -249,7 +272,7 @@ begin
             r.prompt := r.prompt - 1;
         end if;
         for u in first_use[n] .. last_use[n] loop
-            admitted[use_limit[u]] := admitted[use_limit[u]] + 1;
+            admitted[use_limit[u]] := admitted[use_limit[u]] + use_cost[u];
         end loop;
         taken[n] := taken[n] + 1;
         chosen := chosen || jobs[job];
@@ -333,6 +356,7 @@ begin
         l := limits[k];
         l.bound := last_bound[k];
         l.running := l.running + admitted[k];
+        l.has_costs := has_costs[k];
         if slacks[k] is not null then
             bound := last_bound[k] || coalesce(l.override, '{}');
             if admitted[k] > 0 and bound ? 'rate' then
@@ -342,6 +366,9 @@ begin
             if touched[k] and bound ? 'rate' then
                 wake_at[k] := ({rate_room}(l.starts, (bound -> 'rate')::integer, (bound -> 'per')::float8, moment)).free_at;
             end if;
+        end if;
+        if touched[k] and has_costs[k] then
+            wake_at[k] := moment + 0.02;  -- `release_limits` works out when the first closed lane will fit
         end if;
         touched[k] := true;
         limits[k] := l;

@@ -24,10 +24,10 @@ end $$;
 create function {free_limits}(jobs {ended_job}[]) returns boolean language plpgsql as $$
 declare
     ids text[];
-    freed integer[];
+    freed bigint[];
 begin
     with uses as materialized (
-        select own.id, own.bound ? 'ordered' as ordered, alike.job_ids
+        select own.id, own.bound ? 'ordered' as ordered, own.cost, alike.job_ids
         from (select holds collate "C", tenant collate "C", array_agg(id) as job_ids from unnest(jobs) group by 1, 2) alike,
             {limits_of}(holds, tenant) own
     ), departed as (
@@ -37,7 +37,7 @@ begin
         ))
     )
     select array_agg(id), array_agg(total) into ids, freed
-    from (select id collate "C", sum(cardinality(job_ids)) as total from uses group by 1 order by 1) by_limit;
+    from (select id collate "C", sum(cardinality(job_ids) * cost) as total from uses group by 1 order by 1) by_limit;
     return {release_limits}(ids, freed);
 end $$;
 

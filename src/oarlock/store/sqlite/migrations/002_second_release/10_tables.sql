@@ -19,12 +19,13 @@ create table {lane} (
     tenant text not null,
     group_name text not null,
     gate text,
-    flow text
+    flow text,
+    job_id integer not null default 0
 );
 create index {lane_by_task} on {lane} (queue, task, rank, opened_at) where gate is null;
 create index {lane_by_group} on {lane} (queue, rank, group_name, opened_at) where gate is null;
-create index {lane_gated} on {lane} (gate, rank, turn_at) where gate is not null;
-insert into {lane} select id, rank, turn_at, turn_at, queue, task, tenant, group_name, nullif(gate, ''), flow from {old_lane};
+create index {lane_gated} on {lane} (gate, rank, turn_at, job_id) where gate is not null;
+insert into {lane} select id, rank, turn_at, turn_at, queue, task, tenant, group_name, nullif(gate, ''), flow, 0 from {old_lane};
 drop table {old_lane};
 
 create temporary table {old_limiter} as select * from {limiter};
@@ -38,7 +39,9 @@ create table {limiter} (
     changed_at real not null default 0,
     idle_at real not null default 0,
     -- The best of ranks if a lane may be closed on this limit, or else null.
-    waiting_rank integer
+    waiting_rank integer,
+    paused_until real not null default 0,
+    has_costs integer not null default 0
 ) without rowid;
 insert into {limiter} (id, bound, override, starts, running, waiting_rank)
 select id, declared, override, starts, coalesce(jobs, 0), -2147483648 from {old_limiter} left join (
@@ -49,3 +52,5 @@ drop table {old_limiter};
 insert into {hint} (at, kind, subject) select {now}, 'limit', id from {limiter};
 
 alter table {lease} add schema_version integer;
+alter table {pause} add until real;
+alter table {pause} add by_tenant integer not null default 0;
