@@ -92,3 +92,13 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def dump(app):
+    """Every row of Oarlock's tables, as text."""
+    if app._database.remote:
+        found = sql(app, "select tablename from pg_tables where schemaname = '{schema}'")
+        tables = [f"{{{name}}}" for (name,) in found]
+    else:
+        tables = [name for (name,) in sql(app, "select name from sqlite_master where type = 'table'")]
+    return "\n".join(f"{table} {row}" for table in tables for row in sql(app, f"select * from {table}"))

@@ -49,12 +49,14 @@ def _filters(
     label: str | None = None,
     reason: Annotated[str | None, typer.Option(help="Why it failed or was cancelled.")] = None,
     replayed: Annotated[bool | None, typer.Option("--replayed/--not-replayed")] = None,
+    schedule: Annotated[int | None, typer.Option(metavar="ID", help="The schedule that filed it.")] = None,
     created_after: Annotated[str | None, typer.Option(metavar="TIME")] = None,
     created_before: Annotated[str | None, typer.Option(metavar="TIME")] = None,
 ) -> Filters:
     names = {"queue": queue, "task": task, "tenant": tenant, "key": key, "label": label, "reason": reason}
     return names | {
         "replayed": replayed,
+        "schedule": schedule,
         "state": comma_list(state) if state else None,  # an empty one is refused, not taken for any
         "created_after": parse_time("--created-after", created_after),
         "created_before": parse_time("--created-before", created_before),

@@ -13,7 +13,7 @@ def enqueue_by_sql(app, job):
 
     def insert():
         columns, values = (", ".join(map(spelling.format, job)) for spelling in ('"{}"', ":{}"))
-        texts = {name: json.dumps(value) for name, value in job.items() if isinstance(value, dict)}
+        texts = {name: json.dumps(value) for name, value in job.items() if isinstance(value, dict | list)}
         yield query(f"insert into {{enqueue}} ({columns}) values ({values})", **job | texts)
         return (yield query("select id, created from {enqueued}"))[0]
 

@@ -22,3 +22,6 @@ where true on conflict do nothing
 
 -- name: leave_line
 delete from {line} where limit_id = :limit_id and job_id = :job_id
+
+-- name: drop_markers
+delete from {lane} where id in text[:ids]

@@ -47,7 +47,7 @@ def resume(queue: str, tenant: str, *, by_tenant: bool = False) -> Op[bool]:
     """A tenant lifts only a pause that it made."""
     lifted = yield from column("resume", queue=queue, tenant=tenant, by_tenant=by_tenant)
     yield from notify("work")
-    return any(lifted)
+    return bool(lifted) and (lifted[0] is None or lifted[0] > (yield from now()))
 
 
 def lift_ended(subjects: set[str]) -> Op[set[str]]:

@@ -21,7 +21,7 @@ on conflict (queue, tenant) do update set until = excluded.until, by_tenant = fa
 returning queue
 
 -- name: resume
-delete from {pause} where queue = :queue and tenant = :tenant and (by_tenant or not :by_tenant) returning {@pause_holds}
+delete from {pause} where queue = :queue and tenant = :tenant and (by_tenant or not :by_tenant) returning until
 
 -- name: drop_ended_pauses
 delete from {pause} where (queue, tenant) in (select queue, tenant from {pause} where until <= {now} {lock_or_skip})

@@ -64,24 +64,19 @@ def delete_live(tenant: str, *, running: bool) -> Op[tuple[int, int]]:
         yield query("delete_checkpoints", ids=ended)
         yield from finalize.end([Ending(job, "cancelled", "deleted") for job in jobs])
         yield from finalize.purge(ended)
+        yield query("erase_audit_of_jobs", ids=ended)
     return len(ids), len(jobs)
 
 
 def delete_ended(tenant: str) -> Op[tuple[int, int]]:
     ids = yield from column("tenant_ended_jobs", tenant=tenant, count=BATCH)
+    yield query("erase_audit_of_jobs", ids=ids)
     return len(ids), (yield from finalize.purge((yield from column("lock_history", ids=ids))))
 
 
 def delete_the_rest(tenant: str, spans: list[int]) -> Op[None]:
-    for statement in (
-        "erase_keys",
-        "erase_lanes",
-        "erase_hints",
-        "erase_pauses",
-        "erase_rollups",
-        "erase_limits",
-    ):
-        yield query(statement, tenant=tenant, prefix=tenant + SEPARATOR, spans=spans)
+    for rows in ("keys", "lanes", "hints", "pauses", "rollups", "audit", "limits"):
+        yield query(f"erase_{rows}", tenant=tenant, prefix=tenant + SEPARATOR, spans=spans)
 
 
 def announce_latecomers(tenant: str) -> Op[None]:

@@ -53,3 +53,9 @@ delete from {pause} where {@of_tenant}
 
 -- name: erase_rollups
 delete from {rollup} where span in bigint[:spans] and {@of_tenant}
+
+-- name: erase_audit_of_jobs
+delete from {audit_entry} where job_id in bigint[:ids]
+
+-- name: erase_audit
+delete from {audit_entry} where {@of_tenant}

@@ -6,6 +6,7 @@ from oarlock.model import codec, job_meta
 from oarlock.model.errors import ConfigurationError
 from oarlock.model.limits import with_encryption_key
 from oarlock.model.secrets.encryption import Keyring
+from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, dialect, for_each, notify, query
 from oarlock.store.flow import lanes
 from oarlock.store.schedules.schedules import Stored
@@ -74,6 +75,10 @@ def reencrypt_jobs(table: str, ids: list[int]) -> Op[int]:
             for row in changed:
                 row.update({name: keyring.reencrypted(row[name]) for name in data})
             yield from for_each(_update(other, [owner, *key], data), changed)
+        # No worker may have the old key to find these lanes empty. The hints reopen those that are not.
+        old_lanes = {row[5] for row in found if row[5]} if table == "job" else set()
+        yield query("drop_markers", ids=list(old_lanes))
+        yield from hints.leave(*(("lane", lane) for lane in old_lanes))
         yield from lanes.announce(ids)
         yield from notify("work")
     return len(ids)

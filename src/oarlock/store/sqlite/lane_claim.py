@@ -291,7 +291,7 @@ def _move_lanes(
             if rank != lane.rank:
                 report.reranked.append((lane.task, rank))
     if emptied:
-        yield query("drop_lanes", ids=emptied)
+        yield query("drop_markers", ids=emptied)
     if moved:
         yield query("move_lanes", lanes=moved)
 

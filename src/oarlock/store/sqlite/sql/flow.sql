@@ -85,9 +85,6 @@ where j.id = (select min(job_id) from {line} where limit_id = given.value) and s
 -- name: empty_lines
 select value from json_each(:ids) where not exists (select 1 from {line} where limit_id = value)
 
--- name: drop_lanes
-delete from {lane} where id in text[:ids]
-
 -- name: move_lanes
 update {lane} set
     rank = given.rank, turn_at = coalesce(given.turn_at, {lane}.turn_at), opened_at = given.opened_at, gate = given.gate,
