@@ -70,10 +70,12 @@ def is_admin(credentials: HTTPBasicCredentials | None) -> bool:
 
 
 @api.get("/login", include_in_schema=False)
-def log_in(credentials: Annotated[HTTPBasicCredentials, Depends(HTTPBasic())]) -> RedirectResponse:
+def log_in(
+    credentials: Annotated[HTTPBasicCredentials, Depends(HTTPBasic())], next: str = ""
+) -> RedirectResponse:
     if not is_admin(credentials):
         raise HTTPException(401, headers={"WWW-Authenticate": "Basic"})
-    return RedirectResponse("/jobs/")
+    return RedirectResponse(next if next.startswith("/jobs/") else "/jobs/")  # never to another site
 
 
 async def authorize(scope: dict) -> Viewer | None:

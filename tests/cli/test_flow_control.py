@@ -1,5 +1,6 @@
 """Flow control from the command line."""
 
+import getpass
 import json
 
 import pytest
@@ -7,6 +8,7 @@ from typer.testing import CliRunner
 
 from oarlock import Fail, InvalidJob, Limit, OarlockError, Retry
 from oarlock.cli import cli
+from oarlock.store.access import audit
 from tests.support.helpers import drain
 
 
@@ -95,3 +97,18 @@ def test_dead_letters(app, run):
     assert [job["reason"] for job in run("jobs list --state failed --not-replayed --json")] == [
         "unknown_task"
     ]
+
+
+def test_retry_names_the_jobs_that_it_leaves_and_records_who_asked(project):
+    app = project.app
+    kept, retried = (app.enqueue("gone", key=key) for key in "ab")
+    app.jobs.fail_unknown(task="gone")
+    newer = app.enqueue("gone", key="a")
+    done = project.cli("jobs", "retry", "--state", "failed")
+    assert done.stdout == "1 job retried.\n"
+    assert (
+        done.stderr == f"Not retried: job {kept.id}, because job {newer.id} is waiting with the same key.\n"
+    )
+    assert "is waiting with the same key" in project.cli("jobs", "retry", kept.id, check=False).stderr
+    [entry] = app._database.run(audit.of_job(retried.id, 10))
+    assert (entry.action, entry.actor.name) == ("retried", f"{getpass.getuser()} (command line)")

@@ -51,6 +51,12 @@ def test_the_payment_service_charges_once_across_a_kill(checkout, url, app):
         assert client.get("/jobs/", auth=("admin", "wrong"), follow_redirects=True).status_code == 401
         page = client.get("/login", auth=("admin", "secret"), follow_redirects=True)
         assert (page.status_code, page.url.path[:6]) == (200, "/jobs/")
+        wanted = client.get("/jobs/failures?queue=pay", follow_redirects=False).headers["location"]
+        for login, target in (wanted, "/jobs/failures?queue=pay"), ("/login?next=//elsewhere", "/jobs/"):
+            assert (
+                client.get(login, auth=("admin", "secret"), follow_redirects=False).headers["location"]
+                == target
+            )
     with closing(sqlite3.connect(service.folder / "provider.db")) as ledger:
         assert ledger.execute("select customer, cents from charge").fetchall() == [("c1", 500)]
 

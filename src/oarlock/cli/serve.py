@@ -52,14 +52,23 @@ def serve(
         str | None, _option("jwt-secret", "Accept HS256 JWTs, whose sub is the tenant.")
     ] = None,
     jwt_secret_file: Annotated[Path | None, _file_option("jwt-secret")] = None,
+    jwt_audience: Annotated[str | None, _option("jwt-audience", "The aud that JWTs must have.")] = None,
     worker_token: Annotated[
         str | None, _option("worker-token", "Lets workers lease every tenant's jobs.")
     ] = None,
     worker_token_file: Annotated[Path | None, _file_option("worker-token")] = None,
     admin_token: Annotated[str | None, _option("admin-token", "Opens every route, for every tenant.")] = None,
     admin_token_file: Annotated[Path | None, _file_option("admin-token")] = None,
+    read_only_token: Annotated[
+        str | None,
+        _option("read-only-token", "Reads every tenant's jobs and the metrics, and changes nothing."),
+    ] = None,
+    read_only_token_file: Annotated[Path | None, _file_option("read-only-token")] = None,
     dev: Annotated[bool, _option("dev", "Accept any token, from this machine only.")] = False,
     no_dashboard: Annotated[bool, _option("no-dashboard", "Serve nothing at /ui/.")] = False,
+    root_path: Annotated[
+        str, _option("root-path", "The prefix that a reverse proxy takes off each path.", metavar="/PATH")
+    ] = "",
     cors_origins: Annotated[
         str, _option("cors-origins", "Let these web origins call.", metavar="URL,...")
     ] = "",
@@ -101,7 +110,10 @@ def serve(
         jwt_secret=_secret("jwt-secret", jwt_secret, jwt_secret_file),
         worker_token=_secret("worker-token", worker_token, worker_token_file),
         admin_token=_secret("admin-token", admin_token, admin_token_file),
+        read_only_token=_secret("read-only-token", read_only_token, read_only_token_file),
+        jwt_audience=jwt_audience,
         dev=dev,
+        root_path=root_path,
         dashboard=not no_dashboard,
         cors_origins=comma_list([cors_origins]),
         max_request_rate=_quota("max-request-rate", max_request_rate),

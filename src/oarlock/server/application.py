@@ -78,6 +78,11 @@ class Server:
         scope = dict(scope)  # Litestar writes in it, and it may be a host application's
         if scope["type"] != "lifespan":
             self._service.start()
+            if prefix := self._service.settings.root_path.rstrip("/"):  # which the proxy has taken off
+                scope["root_path"], scope["path"] = (
+                    prefix + scope.get("root_path", ""),
+                    prefix + scope["path"],
+                )
             root = scope.get("root_path", "").rstrip("/")
             page = scope["type"] == "http" and _IN_DASHBOARD.fullmatch(scope["path"].removeprefix(root))
             if page and self._dashboard:

@@ -1,7 +1,7 @@
 """Formatting numbers, times and values for pages. `FILTERS` gives these functions to templates."""
 
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -30,6 +30,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
 def span(seconds: float) -> str:
     """A duration in its largest unit, with the next unit too if the count is under ten."""
     seconds = max(seconds, 0)
@@ -52,6 +56,18 @@ def relative(moment: datetime, now: float) -> str:
 
 def exact(moment: datetime) -> str:
     return moment.strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def local_time(text: str) -> str | None:
+    """An ISO 8601 time as a datetime-local input holds it, in UTC. None if that would lose any of it."""
+    try:
+        moment = datetime.fromisoformat(text)
+        moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+    except (ValueError, OverflowError):
+        return None if text else ""
+    return (
+        None if moment.microsecond else moment.isoformat(timespec="seconds" if moment.second else "minutes")
+    )
 
 
 def clip(text: str, most: int) -> str:
@@ -99,12 +115,14 @@ def bounds(limit: LimitInfo) -> str:
     return " and ".join(parts)
 
 
-FILTERS: dict[str, Callable[..., str]] = {
+FILTERS: dict[str, Callable[..., str | None]] = {
     each.__name__: each
     for each in (
         number,
         compact,
         plural,
+        listed,
+        local_time,
         span,
         relative,
         exact,

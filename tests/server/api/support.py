@@ -13,7 +13,9 @@ from oarlock.server.api.ids import parse_id
 JWT_SECRET = "a-secret-of-at-least-thirty-two-bytes"
 WORKER_TOKEN = "worker-token-8f3a"
 ADMIN_TOKEN = "admin-token-77c1"
+READ_ONLY_TOKEN = "reader-token-30ab"
 CREDENTIALS = (
+    *("--read-only-token", READ_ONLY_TOKEN),
     *("--api-keys", "acme-key-51d0:acme,acme-reader-90be:acme:ro,globex-key-2c47:globex:rw"),
     *("--jwt-secret", JWT_SECRET, "--worker-token", WORKER_TOKEN, "--admin-token", ADMIN_TOKEN),
 )

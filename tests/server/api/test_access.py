@@ -10,10 +10,13 @@ import pytest
 from oarlock import App, ConfigurationError
 from oarlock.server import Server
 from oarlock.server.api.ids import to_uuid
+from oarlock.server.auth import Credentials
+from oarlock.server.settings import ServerSettings
 from tests.server.api.support import (
     ADMIN_TOKEN,
     CREDENTIALS,
     JWT_SECRET,
+    READ_ONLY_TOKEN,
     WORKER_TOKEN,
     Served,
     Tenant,
@@ -22,6 +25,47 @@ from tests.server.api.support import (
 from tests.support.helpers import eventually
 
 WORKER_ROUTES = ("lease", "heartbeat", "complete", "fail", "settle")
+
+
+@pytest.mark.parametrize(
+    ("scope", "writes"),
+    [
+        *((each, False) for each in ("jobs:read", "read:jobs", "Jobs.Read", "jobs.readonly", ["jobs:read"])),
+        *(
+            (each, False)
+            for each in ("jobs:read billing:write", "https://api.example/read_only", "read jobs:write")
+        ),
+        *(
+            (each, True)
+            for each in ("jobs:read jobs:write", "read:q write:q", "Jobs.ReadWrite", "openid threads")
+        ),
+    ],
+)
+def test_a_scope_for_reading_does_not_write(scope, writes):
+    credentials = Credentials(ServerSettings(jwt_secret=JWT_SECRET))
+    for claim in ("scope", "scp"):
+        assert credentials.identify(token_of("acme", **{claim: scope})).writes == writes
+
+
+def test_a_jwts_audience_is_checked_and_a_refusal_says_why(served, make_project, sqlite_url):
+    strict = Served(make_project(sqlite_url), "--jwt-secret", JWT_SECRET, "--jwt-audience", "queue")
+    for audience in ("queue", ["billing", "queue"]):
+        assert strict.api(token_of("acme", aud=audience)).get("/whoami")["tenant"] == "acme"
+    for server, token, why in [
+        (strict, token_of("acme", aud="billing"), "not this server's audience"),
+        (strict, token_of("acme"), "has no aud"),
+        (served, token_of("acme", aud="queue"), "no --jwt-audience"),
+        (served, token_of("acme", nbf=time.time() + 300), "in the future"),
+        (served, token_of("acme", secret="another-secret-of-thirty-two-bytes", aud="queue"), "unknown"),
+    ]:
+        assert why in server.api(token).get("/whoami", 401)["error"]
+
+
+def test_the_read_only_token_reads_every_tenant_and_the_metrics(served, tenant, other):
+    reader, job_id = served.api(READ_ONLY_TOKEN), tenant.create()
+    assert reader.get(f"/jobs/{job_id}")["tenant_id"] == tenant.name
+    assert reader.request("GET", f"/jobs/{job_id}", {"Oarlock-Tenant": other.name}).status_code == 403
+    assert served.get("/metrics", headers=reader.headers).status_code == 200
 
 
 def routes_of(served):
@@ -52,6 +96,7 @@ def test_every_route_with_every_kind_of_credential(served):
         token_of("acme"): {"read", "write"},
         token_of("acme", scope="read write"): {"read", "write"},
         token_of("acme", scope="openid read"): {"read"},
+        READ_ONLY_TOKEN: {"read"},
         WORKER_TOKEN: {"work"},
         ADMIN_TOKEN: {"read", "write", "work"},
     }

@@ -3,7 +3,8 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.dashboard.support import Host, Mounted
+from oarlock.server import Server
+from tests.server.dashboard.support import Client, Host, Mounted
 from tests.support.tools import program
 
 # A page's next refresh happens when the test calls `dueRefresh`, and not before.
@@ -52,3 +53,18 @@ def page(tab):
         tab.remove_listener(event, listener)
     tab.context.clear_cookies()
     assert complaints == []
+
+
+@pytest.fixture
+def serve(host, app):
+    """Call with a `Server`'s options. Gives a client of its dashboard."""
+    servers = []
+
+    def serve(**options):
+        servers.append(Server(app, **options))
+        host.application = servers[-1]
+        return Client(f"{host.base}/ui")
+
+    yield serve
+    for server in servers:
+        host.stop(server)

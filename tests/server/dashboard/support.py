@@ -60,11 +60,38 @@ class Client:
             fields["csrf"] = hidden_fields(self.get("/enqueue"))["csrf"]
         return _text(self.http.post(self.base + path, data=fields), status)
 
+    def form(self, path, button, /, **query):
+        """The page's form that has this button, as it is now, to be sent later."""
+        return Form(self, self.get(path, **query), button)
+
     def job_ids(self, **filters):
         return [int(each) for each in re.findall(r'<tr id="job-(\d+)"', self.get("/jobs", **filters))]
 
     def why(self, job):
         return words(re.search(r'id="why".*?</section>', self.get(f"/jobs/{job.id}"), re.DOTALL)[0])
+
+
+class Form:
+    def __init__(self, client, page, button):
+        self.client = client
+        forms = re.findall(r'<form[^>]* method="post" action="([^"]*)"(.*?)</form>', page, re.DOTALL)
+        [(action, self.text)] = [
+            each for each in forms if re.search(f'aria-label="{button}"|>{button}</button>', each[1])
+        ]
+        self.action = str(httpx.URL(client.base).join(html.unescape(action)))
+        inputs = re.findall(r'<input[^>]* name="(\w+)" value="([^"]*)"', self.text)
+        inputs += re.findall(r'<textarea name="(\w+)"[^>]*>([^<]*)', self.text)
+        inputs += re.findall(
+            r'<select name="(\w+)"(?:(?!</select>).)*value="([^"]*)" selected', self.text, re.DOTALL
+        )
+        self.fields = {name: html.unescape(value) for name, value in inputs}
+
+    def send(self, status=200, /, **typed):
+        return _text(self.client.http.post(self.action, data=self.fields | typed), status)
+
+    def says(self, **typed):
+        """The notice that sending it gives."""
+        return words(re.search(r'role="status">(.*?)</p>', self.send(**typed), re.DOTALL)[1])
 
 
 class Mounted(Client):
@@ -77,6 +104,15 @@ class Mounted(Client):
 def _text(response, status):
     assert response.status_code == status, words(response.text)
     return response.text
+
+
+def sign_in(client, token, status=200, to=""):
+    csrf = hidden_fields(client.get("/login"))["csrf"]
+    return client.post(f"/login?next={to}", status, token=token, csrf=csrf)
+
+
+def section(page, name):
+    return words(re.search(f'id="{name}"[^>]*>(.*?)</section>', page, re.DOTALL)[1])
 
 
 def hidden_fields(page):

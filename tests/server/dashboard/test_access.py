@@ -9,11 +9,22 @@ from starlette.routing import Mount, Router
 
 import oarlock
 from oarlock import App, ConfigurationError, Retry, Workflow
-from oarlock.server import Dashboard, Server, Viewer
+from oarlock.server import Dashboard, Viewer
 from oarlock.server.dashboard.http import MAX_FORM_BYTES
 from oarlock.server.dashboard.pages import ROUTES
-from tests.server.api.support import JWT_SECRET, token_of
-from tests.server.dashboard.support import Client, Mounted, drain, hidden_fields, one_of_everything, words
+from tests.server.api.support import JWT_SECRET, Api, token_of
+from tests.server.dashboard.support import (
+    Client,
+    Form,
+    Mounted,
+    drain,
+    hidden_fields,
+    one_of_everything,
+    section,
+    sign_in,
+    words,
+)
+from tests.support.helpers import advance_clock, sql
 
 CHANGES = [route.pattern.pattern.replace("([0-9]{1,18})", "1") for route in ROUTES if route.method == "POST"]
 
@@ -23,25 +34,6 @@ def lone_app(sqlite_url):
     app = App(sqlite_url)
     yield app
     app.close()
-
-
-@pytest.fixture
-def serve(host, lone_app):
-    servers = []
-
-    def serve(**options):
-        servers.append(Server(lone_app, **options))
-        host.application = servers[-1]
-        return Client(f"{host.base}/ui")
-
-    yield serve
-    for server in servers:
-        host.stop(server)
-
-
-def sign_in(client, token, status=200, to=""):
-    csrf = hidden_fields(client.get("/login"))["csrf"]
-    return client.post(f"/login?next={to}", status, token=token, csrf=csrf)
 
 
 def test_a_tenant_sees_and_changes_nothing_of_another(app, site):
@@ -69,7 +61,7 @@ def test_a_tenant_sees_and_changes_nothing_of_another(app, site):
     for path in CHANGES:
         if "/1/" in path:
             site.post(path, 404, name="x")
-    bulk = {"action": "delete", "state": "failed", "count": 10, "counted_at": time.time() + 60}
+    bulk = {"action": "delete", "failed": " ".join(map(str, range(1, 20))), "shown_at": time.time() + 60}
     assert "Deleted 0 jobs" in site.post("/bulk", tenant="globex", **bulk)
     for path in ("/limit", "/limit/reset", "/queue?name=confidential"):
         site.post(path, 403, name="confidential", concurrency=9)
@@ -168,9 +160,9 @@ def test_secret_arguments_are_hidden_where_the_tasks_code_is_not(app, url, host)
     without_code.close()
 
 
-def test_the_servers_credentials(serve, lone_app):
+def test_the_servers_credentials(serve, app):
     client = serve(admin_token="admin", worker_token="worker", api_keys=["key:acme"], jwt_secret=JWT_SECRET)
-    lone_app.enqueue("theirs", tenant="globex")
+    app.enqueue("theirs", tenant="globex")
     assert "Sign in to Oarlock" in client.get("/jobs")
     assert "worker token" in sign_in(client, "worker", 403)
     client.post("/login", 403, token="admin", csrf="")
@@ -183,7 +175,7 @@ def test_the_servers_credentials(serve, lone_app):
     assert [len(bearer(token).job_ids()) for token in ("admin", "key", token_of("globex"))] == [1, 0, 1]
     bearer("key").post("/enqueue", task="by header", csrf="")
     bearer(token_of("acme", scope="read")).post("/enqueue", 403, task="refused")
-    assert [job.task for job in lone_app.jobs.list(tenant="acme")] == ["by header"]
+    assert [job.task for job in app.jobs.list(tenant="acme")] == ["by header"]
 
     for target in ("//other", "/../other", "/\\other", "https:other"):
         assert "<title>Overview" in sign_in(client, "admin", to=target)
@@ -203,6 +195,74 @@ def test_a_session_is_good_on_other_servers_until_the_credentials_change(serve):
     assert client.job_ids() == [1]
     serve(api_keys=["new-key:acme"])
     assert "Sign in to Oarlock" in client.get("/jobs")
+
+
+def test_signing_out_ends_the_session_on_every_server(serve, app):
+    client, job = serve(admin_token="admin"), app.enqueue("echo")
+    other_browser = Client(client.base)
+    sign_in(other_browser, "admin")
+    sign_in(client, "admin")
+    copy = Client(client.base)
+    copy.http.cookies = client.http.cookies
+    cancel = copy.form(f"/jobs/{job.id}", "Cancel job")
+    client.form("/", "Sign out").send()
+    for _ in range(2):
+        assert "Sign in to Oarlock" in copy.get("/jobs")
+        assert "Sign in to Oarlock" in cancel.send()
+        assert other_browser.job_ids() == [job.id]
+        serve(admin_token="admin")
+    assert job.info().state == "ready"
+
+
+def test_error_pages_can_sign_out(serve):
+    client = serve(api_keys=["key:acme"], max_waiting_jobs=1)
+    sign_in(client, "key")
+    client.post("/enqueue", task="first")
+    assert "Sign out" in client.post("/jobs/1/replay", 429)
+    assert "Sign in to Oarlock" in Form(client, client.get("/nothing", 404), "Sign out").send()
+
+
+def test_the_read_only_token_sees_every_tenant_and_changes_nothing(serve, app):
+    client = serve(read_only_token="reader")
+    jobs = [app.enqueue("echo", tenant=tenant) for tenant in ("acme", "globex", None)]
+    sign_in(client, "reader")
+    assert client.job_ids() == [job.id for job in reversed(jobs)]
+    client.get("/workers")
+    for path in CHANGES:
+        assert "read-only" in client.post(path, 403)
+
+
+def test_who_changed_what_is_on_record(serve, app, host):
+    client = serve(admin_token="admin", api_keys=["other:globex", "key:acme"])
+    job, bystander = app.enqueue("echo", tenant="acme"), app.enqueue("echo", tenant="acme", delay=60)
+    tenant = Client(client.base)
+    sign_in(client, "admin")
+    sign_in(tenant, "key")
+    client.form("/bulk", "Cancel 1 job", action="cancel", state="ready").send()
+    tenant.form(f"/jobs/{job.id}", "Retry").send()
+    stale = client.form(f"/jobs/{job.id}", "Cancel job")
+    api = Api(tenant.http, host.base, "key")
+    api.post(f"/jobs/{job.id}/signal", 204, name="go")
+    api.post(f"/jobs/{job.id}/cancel", 204)
+    assert "already ended" in stale.says()
+
+    def changes(viewer):
+        return re.sub(r" (just now|[\d.]+ s ago)", ";", section(viewer.get(f"/jobs/{job.id}"), "changes"))
+
+    key = "acme (API key 2)"
+    by_tenant = f"Changes Cancelled by {key}; Sent the signal “go” by {key}; Retried by {key};"
+    assert changes(client) == f"{by_tenant} Cancelled by admin;"
+    assert changes(tenant) == f"{by_tenant} Cancelled by an operator;"
+    assert 'id="changes"' not in client.get(f"/jobs/{bystander.id}")
+    assert [viewer.get("/changes").count('<td class="lead">') for viewer in (client, tenant)] == [4, 3]
+    assert "Cancelled 1 job.admin" in words(client.get("/changes"))
+
+    advance_clock(app, 91 * 86400)
+    client.form(f"/jobs/{job.id}", "Yes, delete").send()
+    assert sql(app, "select action from {audit_entry} order by id") == [
+        ("deleted",),
+        (f"Deleted job {job.id}.",),
+    ]
 
 
 def test_development_mode_needs_no_login_but_only_on_this_machine(serve):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from oarlock.store.reports import job_search
 from oarlock.store.reports.job_search import Search
-from tests.server.dashboard.support import declare_tasks, drain, hidden_fields
+from tests.server.dashboard.support import declare_tasks, drain
 from tests.support.helpers import advance_clock, sql
 
 
@@ -102,20 +102,3 @@ def test_groups_add_up_across_strides_and_say_where_they_stopped(app):
     )
     groups, before = app._database.run(job_search.group(Search(state="failed"), "error", seconds=0))
     assert sum(group.jobs for group in groups) == 9 == sum(job.id >= before for job in app.jobs.list())
-
-
-def test_a_bulk_change_touches_only_the_jobs_that_were_counted(app, site, monkeypatch):
-    monkeypatch.setattr("oarlock.server.dashboard.pages.bulk.MAX_AT_ONCE", 3)
-    declare_tasks(app)
-    beyond, *counted = app.enqueue_many([app.bind("explode")] * 3)
-    late = app.enqueue("explode", delay=3600)
-    counted.append(app.enqueue("explode"))
-    drain(app)
-    page = site.get("/bulk", action="delete", state="failed")
-    assert "These are the newest 3, and more may match" in page
-    advance_clock(app, 1)
-    late.retry()
-    newer = app.enqueue("explode")
-    drain(app)
-    assert "Deleted 3 jobs." in site.post("/bulk", **hidden_fields(page))
-    assert [job.id for job in app.jobs.list(state="failed")] == [newer.id, late.id, beyond.id]

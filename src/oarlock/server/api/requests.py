@@ -2,7 +2,7 @@
 
 import asyncio
 import codecs
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from functools import cache
 from itertools import accumulate
 from typing import Any, cast
@@ -13,10 +13,13 @@ from litestar.exceptions import HTTPException
 from litestar.handlers import BaseRouteHandler
 from litestar.types import Scope
 
+from oarlock.client import bulk
 from oarlock.model import checks, codec
 from oarlock.server.api.service import Service
 from oarlock.server.auth import Principal, bearer_token, require_local
+from oarlock.server.changes import OnJob, record_change
 from oarlock.server.errors import HttpError
+from oarlock.store.database.operation import T
 from oarlock.telemetry import tracing
 
 # Room for the deepest payload inside the deepest sub-workflow.
@@ -69,6 +72,19 @@ class ApiRequest(Request[Principal, None, Any]):
         while (await self.receive())["type"] != "http.disconnect":
             pass
 
+    async def change(self, summary: str, make: Callable[[], T], on_job: OnJob | None = None) -> T:
+        """Run a blocking call. Unless it gives False or 0, record it, with any count in place of "{}"."""
+
+        def make_and_record() -> T:
+            with bulk.acting_as(self.user.actor):
+                result = make()
+            if result not in (False, 0):
+                text = summary.replace("{}", f"{result:,}") if type(result) is int else summary
+                record_change(self.service.database, self.user.actor, text, on_job)
+            return result
+
+        return await self.service.call(make_and_record)
+
     def check_batch(self, name: str, items: Sized) -> None:
         most = self.service.settings.max_batch
         if not 1 <= len(items) <= most:
@@ -97,9 +113,7 @@ def authenticate(request: ApiRequest) -> Principal:
         require_local(request.headers.get("host"), request.client.host if request.client else None)
     if not (token := bearer_token(request.headers)):
         raise HttpError(401, "send a token in the header Authorization: Bearer TOKEN")
-    if (principal := request.service.credentials.identify(token)) is None:
-        raise HttpError(401, "the token is unknown or has expired")
-    return principal
+    return request.service.credentials.identify(token)
 
 
 # `tenants_only` and `workers_only` are `before_request` hooks, so they run before the body is parsed.
@@ -113,8 +127,8 @@ async def tenants_only(received: Request[Any, Any, Any]) -> None:
         raise HttpError(403, "this token is read-only")
     request.service.request_rates.spend(principal.tenant)
     if (tenant := request.headers.get("oarlock-tenant")) is not None:
-        if not principal.admin:
-            raise HttpError(403, "only the admin token may act for a tenant")
+        if not principal.sees_all or principal.tenant:
+            raise HttpError(403, "only the admin and the read-only token may act for a tenant")
         principal = principal._replace(tenant=checks.name("Oarlock-Tenant", tenant), sees_all=False)
     request.scope["user"] = principal
     tracing.receive(request.headers)

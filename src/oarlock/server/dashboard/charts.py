@@ -47,6 +47,8 @@ class Series(NamedTuple):
 
 class Chart(NamedTuple):
     title: str
+    # What the height of a bar means. The series' summaries are for the whole period.
+    unit: str
     series: list[Series]
     # For each series, an SVG path.
     paths: list[str]
@@ -67,7 +69,11 @@ def draw(period: Period, points: list[Point]) -> list[Chart]:
         return Series(outcome, outcome, number(sum(values)), values)
 
     def chart(
-        title: str, series: list[Series], round_up: Callable[[float], float], say: Callable[[float], str]
+        title: str,
+        unit: str,
+        series: list[Series],
+        round_up: Callable[[float], float],
+        say: Callable[[float], str],
     ) -> Chart:
         stacks = list(zip(*(each.values for each in series), strict=True))
         top = round_up(max(map(sum, stacks)))
@@ -77,16 +83,24 @@ def draw(period: Period, points: list[Point]) -> list[Chart]:
             for point, stack in zip(points, stacks, strict=True)
         ]
         return Chart(
-            title, series, _paths(stacks, top), tips, [say(top), say(top / 2), "0"], [*_TIMES[period], "now"]
+            f"{title} in the last {period}",
+            unit,
+            series,
+            _paths(stacks, top),
+            tips,
+            [say(top), say(top / 2), "0"],
+            [*_TIMES[period], "now"],
         )
 
     mean = span(total.delay_mean or 0)
     delays = Series("delay", "on average", mean, [point.figures.delay_mean or 0 for point in points])
     slot = span(points[0].seconds).removeprefix("1 ")
     return [
-        chart(f"Throughput, jobs per {slot}", [counted("completed")], _round_count, compact),
-        chart(f"Failures per {slot}", [counted("failed"), counted("retried")], _round_count, compact),
-        chart("Start delay", [delays], _round_seconds, span),
+        chart("Throughput", f"jobs per {slot}", [counted("completed")], _round_count, compact),
+        chart(
+            "Failures", f"attempts per {slot}", [counted("failed"), counted("retried")], _round_count, compact
+        ),
+        chart("Start delay", f"average per {slot}", [delays], _round_seconds, span),
     ]
 
 

@@ -9,6 +9,7 @@ import msgspec
 from oarlock.model import checks
 from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import InvalidJob
+from oarlock.server.dashboard.http import quoted
 from oarlock.store.database.operation import T
 
 
@@ -20,7 +21,6 @@ class Fields:
         return self.given.get(field, "").strip()
 
     def name(self, field: str) -> str | None:
-        """Not stripped, as a name may begin or end with a space."""
         return checks.key(field, self.given[field]) if self.text(field) else None
 
     def required(self, field: str) -> str:
@@ -34,6 +34,11 @@ class Fields:
     def integer(self, field: str, least: int = 0, most: int = MAX_ID) -> int | None:
         number = self._parse(field, int, "a whole number")
         return None if number is None else checks.integer(field, number, least, most)
+
+    def ids(self, field: str, most: int) -> list[int]:
+        if len(words := self.text(field).split(maxsplit=most)) > most:
+            raise InvalidJob(f"{field} has more than {most:,} ids")
+        return sorted({Fields({field: word}).integer(field, 1) or 0 for word in words})
 
     def priority(self) -> int | None:
         return self.integer("priority", -checks.MAX_INTEGER, checks.MAX_INTEGER)
@@ -51,7 +56,7 @@ class Fields:
 
     def json(self, field: str) -> Any:
         try:
-            return msgspec.json.decode(self.text(field) or "null")
+            return msgspec.json.decode(quoted(self.given.get(field, "null")))
         except (msgspec.DecodeError, RecursionError) as error:
             raise InvalidJob(f"{field} must be JSON: {error}") from None
 

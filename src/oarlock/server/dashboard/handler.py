@@ -1,12 +1,19 @@
 """The path of every dashboard request: origin check, login, CSRF check, routing and security headers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
-from oarlock.server.dashboard.http import Request, Response, Viewer, redirect
+from oarlock.model.errors import OarlockError
+from oarlock.server.dashboard import submissions
+from oarlock.server.dashboard.http import Request, Response, Viewer, redirect, safe_local_url
 from oarlock.server.dashboard.pages import ROUTES
-from oarlock.server.dashboard.request_context import RequestContext
+from oarlock.server.dashboard.request_context import Refusal, RequestContext
 from oarlock.server.dashboard.site import ASSETS, Site, asset_response
-from oarlock.server.errors import HttpError
+from oarlock.server.errors import HttpError, as_http_error
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -17,23 +24,35 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+_OTHER_SITES = ("cross-site", "same-site")
 
 
 class Handler(Site, ABC):
     """Its methods block. A subclass decides how people log in."""
 
     @abstractmethod
+    def login_url(self, request: Request, wanted: str) -> str:
+        """Where to send someone who is not logged in, and wants this local URL. May raise a 403."""
+
     def require_login(self, request: Request) -> Response:
-        """The response to someone who is not logged in."""
+        if request.method != "POST":
+            return redirect(self.login_url(request, request.here))
+        login_url = self.login_url(request, safe_local_url(request.form.get("back", "")))
+        if not request.typed:
+            return redirect(login_url)
+        error = HttpError(403, "your session has ended, so nothing was changed")
+        return self.error_page(request, None, error, login_url)
 
     def handle(self, request: Request, viewer: Viewer | None = None) -> Response:
         try:
             if not request.path:
                 response = redirect(request.url("/", **request.query))
+            elif request.method == "POST" and request.headers.get("sec-fetch-site") in _OTHER_SITES:
+                error = HttpError(403, "the form was sent from another site")
+                response = self.error_page(replace(request, body=b""), viewer, error)
             elif request.path in ASSETS:
                 response = asset_response(request.path)
             else:
-                _check_origin(request)
                 response = self.authorize_and_dispatch(request, viewer)
         except Exception as error:
             response = self.error_page(request, viewer, error)
@@ -48,15 +67,42 @@ class Handler(Site, ABC):
         return self.dispatch(request, viewer)
 
     def dispatch(self, request: Request, viewer: Viewer) -> Response:
-        method = "GET" if request.method == "HEAD" else request.method
-        for route in ROUTES:
-            if route.method == method and (match := route.pattern.fullmatch(request.path)):
-                if method == "POST" and viewer.read_only:
-                    raise HttpError(403, "your access is read-only")
-                return route.page(RequestContext(self, request, viewer), *map(int, match.groups()))
-        raise HttpError(404, "no such page")
+        page, context = _route(request), RequestContext(self, request, viewer)
+        if request.method != "POST":
+            return cast(Response, page(context))
+        if viewer.read_only:
+            raise HttpError(403, "your access is read-only")
+        try:
+            outcome = submissions.submit(context, partial(page, context))
+        except Exception as error:
+            http_error = as_http_error(error, request.method, request.mount + request.path)
+            return self._form_again(Refusal(request, http_error), viewer)
+        response = redirect(request.base + (outcome.target or safe_local_url(context.form.text("back"))))
+        is_plain = outcome.changed and not outcome.warning
+        self.set_notice(request, response, f"{outcome.message} {outcome.warning}", "" if is_plain else "warn")
+        return response
+
+    def _form_again(self, refusal: Refusal, viewer: Viewer) -> Response:
+        """The form's own page, if it still has the form. Otherwise `error_page` shows what was typed."""
+        request, error = refusal.request, refusal.error
+        if request.typed and error.status < 500:
+            path, _, query = safe_local_url(request.form.get("back", request.here)).partition("?")
+            back = replace(request, method="GET", path=path, query_string=query, body=b"")
+            with suppress(HttpError, OarlockError):
+                response: Response = _route(back)(RequestContext(self, back, viewer, refusal))
+                if refusal.is_shown:
+                    response.headers |= error.headers
+                    return response
+        raise error
 
 
-def _check_origin(request: Request) -> None:
-    if request.method == "POST" and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-        raise HttpError(403, "the form was sent from another site")
+def _route(request: Request) -> Callable[[RequestContext], Any]:
+    method = "GET" if request.method == "HEAD" else request.method
+    for route in ROUTES:
+        if route.method == method and (match := route.pattern.fullmatch(request.path)):
+            return partial(_call, route.page, [int(each) for each in match.groups()])
+    raise HttpError(404, "no such page")
+
+
+def _call(page: Callable[..., Any], ids: list[int], context: RequestContext) -> Any:
+    return page(context, *ids)

@@ -9,10 +9,17 @@ from urllib.parse import parse_qsl, quote, urlencode
 from oarlock.model import checks
 from oarlock.model.errors import ConfigurationError, InvalidJob
 from oarlock.server.errors import HttpError
+from oarlock.store.access.audit import Actor
 
 # Room for the largest arguments, percent-encoded.
 MAX_FORM_BYTES = 4 * 1024 * 1024
 MAX_FIELDS = 100
+# The hidden fields of every form. `fixed` names a form's other hidden fields.
+FORM_FIELDS = ("csrf", "back", "form_id", "fixed")
+
+# No dot and no double slash in the path, so that a redirect to it cannot leave the dashboard.
+_LOCAL_URL = re.compile(r"/(?:\w+/)*\w*(?:\?[\w.~%&=+-]*)?", re.ASCII)
+_QUOTED = re.compile(r'("{1,9})(\s.*|.*\s)\1', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,10 @@ class Viewer:
                 checks.name("a viewer's tenant", self.tenant)
         except InvalidJob as error:
             raise ConfigurationError(str(error)) from None
+
+    @property
+    def actor(self) -> Actor:
+        return Actor(str(self.name), self.tenant)
 
 
 @dataclass
@@ -58,6 +69,16 @@ class Request:
             raise HttpError(413, f"the form is over the limit of {MAX_FORM_BYTES:,} bytes")
         return _fields(self.body.decode(errors="replace"))
 
+    @property
+    def typed(self) -> dict[str, str]:
+        """The fields of the form that are not hidden."""
+        hidden = {*FORM_FIELDS, *self.form.get("fixed", "").split()}
+        return {name: value for name, value in self.form.items() if name not in hidden}
+
+    @property
+    def here(self) -> str:
+        return local_url(self.path, **self.query)
+
     def cookie(self, name: str) -> str:
         match = re.search(rf"(?:^|[;,]\s*){name}=([\w.-]+)", self.headers.get("cookie", ""), re.ASCII)
         return match[1] if match else ""
@@ -76,8 +97,24 @@ class Response:
 
 
 def local_url(path: str, /, **parameters: object) -> str:
-    given = urlencode({name: value for name, value in parameters.items() if value not in (None, "")})
+    given = urlencode({name: quoted(value) for name, value in parameters.items() if value not in (None, "")})
     return f"{path}?{given}" if given else path
+
+
+def safe_local_url(target: str) -> str:
+    return target if _LOCAL_URL.fullmatch(target) else "/"
+
+
+def quoted(value: object) -> str:
+    """The value as it must be sent for `unquoted` to give it back."""
+    text = str(value)
+    return text if unquoted(text) == text else f'"{text}"'
+
+
+def unquoted(text: str) -> str:
+    """Drop the spaces around what was typed or pasted. A name that really has some is in double quotes."""
+    text = text.strip()
+    return text[1:-1] if _QUOTED.fullmatch(text) else text
 
 
 def redirect(location: str) -> Response:
@@ -86,6 +123,10 @@ def redirect(location: str) -> Response:
 
 def _fields(encoded: str) -> dict[str, str]:
     try:
-        return dict(parse_qsl(encoded, max_num_fields=MAX_FIELDS))
+        pairs = parse_qsl(encoded, max_num_fields=MAX_FIELDS)
     except ValueError:
         raise HttpError(400, f"the request has more than {MAX_FIELDS} fields") from None
+    fields = {name: text for name, value in pairs if (text := unquoted(value))}
+    if "ids" in fields:  # which is sent once for each row that is selected
+        fields["ids"] = " ".join(value for name, value in pairs if name == "ids").strip()
+    return fields

@@ -4,18 +4,19 @@
 """
 
 from datetime import datetime
-from typing import Any, NamedTuple, cast, get_args
+from typing import NamedTuple, cast, get_args
 
 import msgspec
 
 from oarlock.model.checks import MAX_ID
-from oarlock.model.graphs import WORKFLOW_TASK
+from oarlock.model.errors import InvalidJob
+from oarlock.model.graphs import JOB_SET_TASK, WORKFLOW_TASK
 from oarlock.model.records import JobInfo, State
 from oarlock.server.dashboard.form_fields import Fields
 from oarlock.server.dashboard.request_context import RequestContext
 from oarlock.server.errors import HttpError
-from oarlock.store.reports import job_reads, job_search, secret_arguments, workflow_reads
-from oarlock.store.reports.job_search import Grouped, Search, SearchState
+from oarlock.store.reports import job_reads, secret_arguments, workflow_reads
+from oarlock.store.reports.job_search import Search, SearchState
 
 PAGE = 50
 SEARCH_STATES = (*get_args(State), "retrying", "dead_letter")
@@ -27,9 +28,12 @@ FILTERS = (
     "label",
     "key",
     "error",
+    "message",
+    "cause",
     "since",
     "until",
     "parent",
+    "step",
     "worker",
     "replayed",
 )
@@ -47,6 +51,11 @@ def active_filters(fields: Fields) -> dict[str, str]:
 
 
 def parse_search(context: RequestContext, fields: Fields) -> Search:
+    parent, before, ids = fields.integer("parent"), fields.integer("before", 1) or MAX_ID, range(MAX_ID)
+    if step := fields.name("step"):
+        if parent is None:
+            raise InvalidJob("step needs its workflow as parent")
+        ids = context.run(workflow_reads.job_range(parent, step))
     return Search(
         state=cast(SearchState | None, fields.choice("state", *SEARCH_STATES)),
         queue=fields.name("queue"),
@@ -55,12 +64,15 @@ def parse_search(context: RequestContext, fields: Fields) -> Search:
         label=fields.name("label"),
         key=fields.name("key"),
         error=fields.name("error"),
+        message=fields.name("message"),
+        cause=fields.name("cause"),
         since=fields.timestamp("since"),
         until=fields.timestamp("until"),
-        parent=fields.integer("parent"),
+        parent=parent,
         worker=fields.integer("worker"),
         unreplayed=True if fields.choice("replayed", "no") else None,
-        before=fields.integer("before", 1) or MAX_ID,
+        before=min(before, ids.stop),
+        down_to=ids.start,
     )
 
 
@@ -91,17 +103,16 @@ def is_workflow(context: RequestContext, job: JobInfo) -> bool:
     )
 
 
-def group_failures(context: RequestContext, seconds: float, **filters: Any) -> Grouped:
-    """Unreplayed jobs in one `state`, by task and error, or by task and queue for dead-letter copies."""
-    search = Search(unreplayed=True, **filters)
-    return context.run(
-        job_search.group(search, "queue" if search.state == "dead_letter" else "error", seconds)
-    )
+def is_replayable(job: JobInfo) -> bool:
+    """`can_be_replayed` is the same rule in SQL."""
+    return job.state == "failed" and not (job.replay_id or job.undo_of or job.task == JOB_SET_TASK)
 
 
 def _row(job: JobInfo) -> Row:
     if job.task == WORKFLOW_TASK and isinstance(job.args, dict):
         job = msgspec.structs.replace(job, args={"name": job.args.get("name")})
+    if job.task == JOB_SET_TASK and isinstance(job.args, dict):
+        job = msgspec.structs.replace(job, args={"name": name} if (name := job.args.get("name")) else {})
     match job.state:
         case "scheduled" | "ready":
             return Row(job, "due", job.run_at)

@@ -10,7 +10,7 @@ from oarlock.app import App
 from oarlock.model.errors import ConfigurationError
 from oarlock.server.dashboard.asgi import AsgiAdapter, Receive, Scope, Send
 from oarlock.server.dashboard.handler import Handler
-from oarlock.server.dashboard.http import Request, Response, Viewer, redirect
+from oarlock.server.dashboard.http import Request, Viewer
 from oarlock.server.errors import HttpError
 
 Authorize = Callable[[Any], Viewer | Awaitable[Viewer | None] | None]
@@ -59,9 +59,8 @@ class _MountedHandler(Handler):
         super().__init__(app)
         self._login_url = login_url
 
-    def require_login(self, request: Request) -> Response:
+    def login_url(self, request: Request, wanted: str) -> str:
         if self._login_url is None:
             raise HttpError(403, "you may not see this dashboard")
-        wanted = request.url(request.path, **request.query) if request.method == "GET" else request.url("/")
         login_url = str(self._login_url)  # Django's may be lazy
-        return redirect(login_url + ("&" if "?" in login_url else "?") + urlencode({"next": wanted}))
+        return login_url + ("&" if "?" in login_url else "?") + urlencode({"next": request.base + wanted})

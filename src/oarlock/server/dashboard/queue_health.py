@@ -6,12 +6,12 @@ from typing import NamedTuple
 from oarlock.model.graphs import WORKFLOW_SPEC
 from oarlock.model.records import QueueInfo
 from oarlock.server.dashboard.http import local_url
-from oarlock.server.dashboard.job_lists import group_failures
 from oarlock.server.dashboard.request_context import RequestContext
 from oarlock.server.dashboard.wait_reasons import NO_WORKER_REMEDY, UNKNOWN_TASK_REMEDY, Reason
 from oarlock.server.formatting import clip, plural, span
-from oarlock.store.reports import queue_reads, rollups, worker_reads
+from oarlock.store.reports import job_search, queue_reads, rollups, worker_reads
 from oarlock.store.reports.depths import STATES
+from oarlock.store.reports.job_search import Search
 from oarlock.store.reports.rollups import Figures
 
 # A ready job that has waited for this many seconds is late.
@@ -27,8 +27,8 @@ class Queue(NamedTuple):
     tone: str
 
     def depth(self, *states: str) -> tuple[int, bool]:
-        """How many of its jobs are in these states, and whether there may be more."""
-        jobs = sum(getattr(self.info, state) for state in states)
+        """Its jobs in these states, and whether there may be more. Replayed ones do not count."""
+        jobs = sum(getattr(self.info, state) for state in states) - self.info.replayed * ("failed" in states)
         return jobs, any(state in self.info.capped for state in states)
 
 
@@ -42,7 +42,9 @@ def queues(context: RequestContext, tenant: str | None, *also: str) -> list[Queu
     used = {*also, *hour, *day, *(named if tenant is None else ())}
     remote = context.run(worker_reads.queues_leased_remotely())
     # A worker takes the copies in a dead-letter queue only if it names the queue.
-    copies = group_failures(context, SEARCH_SECONDS, state="dead_letter", tenant=tenant)
+    copies = context.run(
+        job_search.group(Search(state="dead_letter", tenant=tenant), "queue", SEARCH_SECONDS)
+    )
     dead_letters = {group.shared for group in copies.groups} - named
     listed = [
         Queue(info, hour.get(info.name) or Figures(), *_status(info, remote, dead_letters))

@@ -2,26 +2,58 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from oarlock.server.changes import OnJob
 from oarlock.server.dashboard.form_fields import Fields
-from oarlock.server.dashboard.http import Request, Response, Viewer, local_url, redirect
+from oarlock.server.dashboard.http import Request, Response, Viewer, redirect
 from oarlock.server.dashboard.site import Site
 from oarlock.server.errors import HttpError
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
 from oarlock.store.database.operation import Op, T, now
 
-Page = TypeVar("Page", bound=Callable[..., Response])
 
-# No dot and no double slash in the path, so that a redirect to it cannot leave the dashboard.
-_LOCAL_URL = re.compile(r"/(?:\w+/)*\w*(?:\?[\w.~%&=+-]*)?", re.ASCII)
+class Outcome(NamedTuple):
+    """What a form did, and where to say so: by default on the form's own page."""
+
+    message: str
+    target: str | None = None
+    # Something that the viewer may not have expected.
+    warning: str = ""
+    changed: bool = True
+    on_job: OnJob | None = None
+
+
+def unchanged(message: str, target: str | None = None) -> Outcome:
+    return Outcome(message, target, changed=False)
+
+
+@dataclass
+class Refusal:
+    """A form that was refused, and is to be shown again with what was typed."""
+
+    request: Request
+    error: HttpError
+    is_shown: bool = False
+
+    def take(self, path: str, name: str | None) -> bool:
+        """Called by each form of a page. Says whether it is the one, by its action and any hidden `name`."""
+        is_this = path == self.request.here and name in (None, self.request.form.get("name"))
+        self.is_shown |= is_this
+        return is_this
+
+
+Page = TypeVar("Page", bound=Callable[..., Response])
+Change = TypeVar("Change", bound=Callable[..., Outcome])
 
 
 class Route(NamedTuple):
     method: str
     pattern: re.Pattern[str]
-    page: Callable[..., Response]
+    # A `Page` for GET, and a `Change` for POST.
+    page: Callable[..., Any]
 
 
 class Routes(list[Route]):
@@ -30,11 +62,11 @@ class Routes(list[Route]):
     def get(self, path: str) -> Callable[[Page], Page]:
         return self._add("GET", path)
 
-    def post(self, path: str) -> Callable[[Page], Page]:
+    def post(self, path: str) -> Callable[[Change], Change]:
         return self._add("POST", path)
 
-    def _add(self, method: str, path: str) -> Callable[[Page], Page]:
-        def add(page: Page) -> Page:
+    def _add(self, method: str, path: str) -> Callable[[Any], Any]:
+        def add(page: Any) -> Any:
             self.append(Route(method, re.compile(path.replace("ID", "([0-9]{1,18})")), page))
             return page
 
@@ -42,7 +74,8 @@ class Routes(list[Route]):
 
 
 class RequestContext:
-    def __init__(self, site: Site, request: Request, viewer: Viewer) -> None:
+    def __init__(self, site: Site, request: Request, viewer: Viewer, refusal: Refusal | None = None) -> None:
+        self._refusal = refusal
         self.site = site
         self.app = site.app
         self.request = request
@@ -74,20 +107,9 @@ class RequestContext:
             raise HttpError(403, "this concerns every tenant, so it is for operators only")
 
     def render(self, template: str, *, status: int = 200, **values: Any) -> Response:
-        return self.site.render(self.request, self.viewer, template, status, {"now": self.now} | values)
+        shared = {"now": self.now, "refusal": self._refusal}
+        status = self._refusal.error.status if self._refusal else status
+        return self.site.render(self.request, self.viewer, template, status, shared | values)
 
     def redirect(self, path: str, /, **parameters: object) -> Response:
         return redirect(self.request.url(path, **parameters))
-
-    def redirect_with_notice(
-        self, message: str, path: str | None = None, /, **parameters: object
-    ) -> Response:
-        """Redirect to `path`, by default the form's own page, and show `message` there."""
-        target = local_url(path, **parameters) if path else safe_local_url(self.form.text("back"))
-        response = redirect(self.request.base + target)
-        self.site.set_notice(self.request, self.viewer, response, message)
-        return response
-
-
-def safe_local_url(target: str) -> str:
-    return target if _LOCAL_URL.fullmatch(target) else "/"

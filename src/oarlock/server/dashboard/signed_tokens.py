@@ -39,10 +39,15 @@ class TokenSigner:
             set_cookie(request, response, BROWSER_COOKIE, browser)
         return self._sign(f"form {browser} {viewer!a}")
 
+    @property
+    def has_secret(self) -> bool:
+        """Whether it can sign without the database."""
+        return bool(self._secret)
+
     def check_form(self, request: Request, viewer: Viewer | None) -> None:
         expected = self._sign(f"form {request.cookie(BROWSER_COOKIE)} {viewer!a}")
         if not hmac.compare_digest(request.form.get("csrf", "").encode(), expected.encode()):
-            raise HttpError(403, "the form is not from this session: go back, reload the page and try again")
+            raise HttpError(403, "the form is not from this session, so nothing was changed: reload its page")
 
     def _sign(self, text: str) -> str:
         self._secret = self._secret or self._read_secret().encode()

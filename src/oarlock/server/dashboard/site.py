@@ -1,27 +1,26 @@
 """What the pages of one dashboard share: rendering, notices, static files and a short-lived cache."""
 
 import hashlib
-import logging
+import secrets
 import threading
 import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from importlib.resources import files
 from typing import Any, cast
 
 from oarlock.app import App
-from oarlock.server import formatting
-from oarlock.server.dashboard.http import Request, Response, Viewer, local_url
+from oarlock.model.errors import OarlockError
+from oarlock.server.dashboard.http import Request, Response, Viewer, local_url, quoted, safe_local_url
 from oarlock.server.dashboard.signed_tokens import TokenSigner, set_cookie
-from oarlock.server.errors import as_http_error
+from oarlock.server.errors import HttpError, as_http_error
 from oarlock.server.templating import templates
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
 from oarlock.store.database.operation import T
 from oarlock.store.jobs import remote_leases
-from oarlock.store.reports.queue_stats import QueueStats
+from oarlock.store.reports.queue_stats import CHEAP_SECONDS, MAX_REST, REST_FACTOR, QueueStats
 from oarlock.telemetry.logs import printable
-
-log = logging.getLogger("oarlock")
 
 ASSETS = {
     "/static/dashboard.css": "text/css; charset=utf-8",
@@ -30,6 +29,8 @@ ASSETS = {
 }
 NOTICE_COOKIE = "oarlock_notice"
 NOTICE_SECONDS = 60
+# A cookie holds 4 KiB, and JSON and base64 make a text up to four times as long.
+MAX_NOTICE_BYTES = 900
 
 
 class Site:
@@ -56,11 +57,32 @@ class Site:
     def check_quota(self, tenant: str | None, jobs: int) -> None:
         """Refuse new jobs that would put a tenant over a quota."""
 
-    def error_page(self, request: Request, viewer: Viewer | None, error: Exception) -> Response:
+    def error_page(
+        self, request: Request, viewer: Viewer | None, error: Exception, login_url: str | None = None
+    ) -> Response:
+        """It needs no database. A form is offered again as it was sent, with the CSRF token that it had."""
         http_error = as_http_error(error, request.method, request.mount + request.path)
-        values = {"status": http_error.status, "message": printable(str(http_error)), "notice": None}
-        # It has no CSRF token and no notice, as signing them needs the database, which may be down.
-        response = self._page(request, viewer, "problem.html", Response(http_error.status), values)
+        response, typed, hidden = Response(http_error.status), {}, {}
+        with suppress(HttpError):  # the form is too large
+            if request.method == "POST" and request.path != "/login":
+                typed = request.typed
+                hidden = {name: value for name, value in request.form.items() if name not in typed}
+                if http_error.status == 409:  # the viewer has been warned, so the next time it takes effect
+                    hidden["form_id"] = secrets.token_urlsafe(12)
+        values = {
+            "status": http_error.status,
+            "message": printable(str(http_error)),
+            "notice": None,
+            "typed": typed,
+            "hidden": hidden,
+            "action": request.here if typed else None,
+            "back": safe_local_url(hidden.get("back", "/")),
+            "login_url": login_url,
+        }
+        if viewer and (self.signer.has_secret or http_error.status < 500):
+            with suppress(OarlockError):
+                values["csrf"] = self.signer.form_token(request, response, viewer)
+        response = self._page(request, viewer, "problem.html", response, values)
         response.headers |= http_error.headers
         return response
 
@@ -75,28 +97,33 @@ class Site:
             set_cookie(request, response, NOTICE_COOKIE, "", 0)
         shared = {
             "csrf": self.signer.form_token(request, response, viewer),
-            "notice": notice and notice["text"],
+            "form_id": secrets.token_urlsafe(12),
+            "notice": notice,
             "query": request.query,
-            "form": request.form,
-            "here": local_url(request.path, **request.query),
+            "here": request.here,
         }
         return self._page(request, viewer, template, response, shared | values)
 
-    def set_notice(self, request: Request, viewer: Viewer, response: Response, message: str) -> None:
-        log.info("Dashboard, by %s: %s", printable(str(viewer.name)), printable(message))
-        self.signer.set_signed_cookie(
-            request, response, NOTICE_COOKIE, {"text": formatting.clip(message, 200)}, NOTICE_SECONDS
-        )
+    def set_notice(self, request: Request, response: Response, message: str, tone: str) -> None:
+        text = printable(message).strip().encode()[:MAX_NOTICE_BYTES].decode(errors="ignore")
+        claims = {"text": text, "tone": tone}
+        self.signer.set_signed_cookie(request, response, NOTICE_COOKIE, claims, NOTICE_SECONDS)
         with self._cache_lock:
             self._cache.clear()
 
-    def cached(self, key: Hashable, seconds: float, read: Callable[[], T]) -> T:
-        """`read()`, at most once in `seconds`, so that the cost does not grow with the number of viewers."""
+    def cached(self, key: Hashable, seconds: float | None, read: Callable[[], T]) -> T:
+        """`read()`, at most once in `seconds`, so that the cost does not grow with the number of viewers.
+
+        With None, a result is kept for a time in proportion to what it cost.
+        """
         with self._cache_lock:
             moment = time.monotonic()
             self._cache = {key: kept for key, kept in self._cache.items() if kept[0] > moment}
             if key not in self._cache:
-                self._cache[key] = moment + seconds, read()
+                value, cost = read(), time.monotonic() - moment
+                if seconds is None:
+                    seconds = 0 if cost < CHEAP_SECONDS else min(cost * REST_FACTOR, MAX_REST)
+                self._cache[key] = moment + seconds, value
             return cast(T, self._cache[key][1])
 
     def _page(
@@ -111,6 +138,8 @@ class Site:
         text = page.render(
             values,
             url=request.url,
+            quoted=quoted,
+            local_url=local_url,
             asset=partial(_asset_url, request),
             viewer=viewer,
             may_change=viewer is not None and not viewer.read_only,

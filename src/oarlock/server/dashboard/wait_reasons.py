@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from oarlock.model.graphs import JOB_SET_TASK
 from oarlock.model.limits import DEAD_LETTER_LABEL, Limit, limit_identity
 from oarlock.model.records import FINAL_STATES, JobInfo, WorkerInfo
 from oarlock.server.dashboard import job_lists
@@ -11,6 +12,7 @@ from oarlock.server.dashboard.job_lists import is_workflow
 from oarlock.server.dashboard.request_context import RequestContext
 from oarlock.server.formatting import bounds, plural, relative
 from oarlock.store.reports import job_reads, limit_reads, queue_reads, worker_reads
+from oarlock.store.workflows.job_sets import MEMBERS, OPEN
 from oarlock.store.workflows.suspensions import CHILDREN, SIGNAL
 
 NO_WORKER_REMEDY = "Start `oarlock worker`, with this queue in any `--queues`."
@@ -40,6 +42,8 @@ def explain(context: RequestContext, job: JobInfo) -> list[Reason]:
     if job.state == "running":
         return list(_running(context, job, workers))
     found = [*_waits(context, job)]
+    if job.task == JOB_SET_TASK and job.blocked_on in (OPEN, MEMBERS):
+        return found
     if is_workflow(context, job):
         return found or [Reason("info", "It is about to start.", "Any worker or server starts a workflow.")]
     for limit in job.limits:
@@ -61,12 +65,16 @@ def _waits(context: RequestContext, job: JobInfo) -> Iterator[Reason]:
     blocked_on = job.blocked_on or ""
     if job.state == "scheduled":
         due = relative(job.run_at, context.now)
-        if job.errors and job.errors[-1].at >= (job.started_at or job.created_at):
+        if context.run(job_reads.has_retrying_step(job.id)):
+            yield Reason("warn", f"One of its steps failed, and its next attempt is due {due}.")
+        elif job.errors and job.errors[-1].at >= (job.started_at or job.created_at):
             yield Reason(
                 "warn", f"Attempt {job.attempts} of {job.retry.attempts} failed. The next is due {due}."
             )
         elif context.run(job_reads.is_suspended(job.id)):
             yield Reason("info", f"It is asleep, and is due to wake {due}.")
+        elif job.snoozes:
+            yield Reason("info", f"It has snoozed {plural(job.snoozes, 'time')}, and is due {due}.")
         else:
             yield Reason("info", f"It is due {due}.")
     elif blocked_on == "key" and job.key:
@@ -82,6 +90,12 @@ def _waits(context: RequestContext, job: JobInfo) -> Iterator[Reason]:
         yield Reason("warn", f"It waits for the signal “{signal}”.", signal=signal)
     elif blocked_on == "steps":
         yield Reason("info", "It is a workflow, and waits for its steps.")
+    elif blocked_on == OPEN:
+        yield Reason(
+            "info", "It is an open job set.", "It takes more jobs, and does not end until it is closed."
+        )
+    elif blocked_on == MEMBERS:
+        yield Reason("info", "It is a closed job set, and waits for its last job to end.")
     elif blocked_on and not blocked_on.startswith("limit:"):
         yield Reason("info", f"It waits for: {blocked_on}.")
 

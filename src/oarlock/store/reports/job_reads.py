@@ -10,7 +10,7 @@ from oarlock.model import codec
 from oarlock.model.checks import MAX_INTEGER
 from oarlock.model.errors import JobNotFound
 from oarlock.model.limits import SEPARATOR, Limit, load_flow
-from oarlock.model.records import WAITING_STATES, CheckpointInfo, JobError, JobInfo, moment
+from oarlock.model.records import WAITING_STATES, CheckpointInfo, JobError, JobInfo, StreamEntry, moment
 from oarlock.model.retry import load_retry
 from oarlock.model.secrets.encryption import Cipher
 from oarlock.store.database.operation import Op, cipher_of, column, dialect, query
@@ -197,8 +197,25 @@ def checkpoints(
     return listed
 
 
+def stream_tail(job_id: int, count: int, longest: int) -> Op[list[StreamEntry]]:
+    """The last values of a job's stream, in order."""
+    if not (found := (yield query("stream_tail", id=job_id, count=count, longest=longest))):
+        return []
+    if not (job := (yield query("meta_of", ids=[job_id]))):
+        raise JobNotFound(job_id)
+    cipher = yield from cipher_of(job[0][1], for_display=True)
+    return [
+        StreamEntry(offset, run, TOO_LONG if value is None else codec.peek(cipher.decrypt_value(value)))
+        for offset, run, value in reversed(found)
+    ]
+
+
 def is_suspended(job_id: int) -> Op[bool]:
     return bool((yield query("is_suspended", id=job_id)))
+
+
+def has_retrying_step(job_id: int) -> Op[bool]:
+    return bool((yield query("has_retrying_step", id=job_id)))
 
 
 def awaited(job_id: int, count: int) -> Op[list[int]]:

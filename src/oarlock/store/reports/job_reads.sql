@@ -19,3 +19,10 @@ where job_id = :id and (select 1 from {job} where id = awaited_id) is not null o
 
 -- name: is_suspended
 select 1 from {job} where id = :id and suspended
+
+-- name: stream_tail
+select position, run, case when length(value) <= :longest then value end from {stream_value}
+where job_id = :id order by position desc limit :count
+
+-- name: has_retrying_step
+select 1 from {checkpoint} where job_id = :id and kind = 'retrying' limit 1

@@ -18,7 +18,8 @@ from oarlock.model.checks import MAX_ID
 from oarlock.model.records import JobFilter, JobInfo, State
 from oarlock.store.database.operation import Op, Rows, column, query
 from oarlock.store.jobs.selection import Selection
-from oarlock.store.reports import job_reads, pagination
+from oarlock.store.reports import causes, job_reads, pagination, secret_arguments
+from oarlock.store.reports.causes import CauseReader
 from oarlock.store.reports.job_reads import JobRow
 from oarlock.store.reports.pagination import ALL_JOBS, Window
 
@@ -56,6 +57,9 @@ _CONDITIONS = {
     "since": "created_at >= :since",
     "until": "created_at < :until",
     "unreplayed": "not {@is_replayed}",
+    "replayable": "{@can_be_replayed}",
+    "message": "last_error is not null",
+    "cause": "last_error is not null",
     "workflows": "{@is_workflow}",
 }
 
@@ -70,12 +74,15 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
     key: str | None = None
     label: str | None = None
     error: str | None = None
+    # Text in the last error, and a `CauseReader.fingerprint` of it. They are tested in Python.
+    message: str | None = None
+    cause: str | None = None
     parent: int | None = None
     worker: int | None = None
     since: float | None = None
     until: float | None = None
-    ended_by: float | None = None
     unreplayed: Literal[True] | None = None
+    replayable: Literal[True] | None = None
     workflows: Literal[True] | None = None
     # Only ids with `down_to <= id < before` match.
     before: int = MAX_ID
@@ -100,6 +107,7 @@ class Group(NamedTuple):
     newest_id: int
     first_at: float
     last_at: float
+    cause: str = ""
 
 
 class Grouped(NamedTuple):
@@ -170,27 +178,61 @@ def find(search: Search, limit: int, seconds: float | None = None) -> Op[Found]:
         if not floor or (time.monotonic() > deadline and all(scan.has_moved for scan in scans)):
             return Found(sorted(confirmed, reverse=True), floor or None, cut_short=bool(floor))
         scan = max(scans, key=lambda scan: (not scan.has_moved, scan.floor))
-        ids.update(row[0] for row in (yield from scan.advance("id", limit + 1)))
+        if search.message is None and search.cause is None:
+            ids.update(row[0] for row in (yield from scan.advance("id", limit + 1)))
+        else:
+            ids.update((yield from _with_error(scan, search, limit + 1)))
 
 
-def group(search: Search, by: Literal["error", "queue"], seconds: float | None = None) -> Op[Grouped]:
+def _with_error(scan: "_Scan", search: Search, limit: int) -> Op[list[int]]:
+    """The newest matches in the scan's next stride, as `message` and `cause` select them."""
+    reader = yield from CauseReader.load()
+    ids = [
+        job_id
+        for job_id, error, meta, traceback in (yield from scan.advance("id, {@cause_columns}", MAX_ID))
+        if (search.cause is None or reader.fingerprint(error, meta, traceback) == search.cause)
+        and (search.message is None or causes.contains(reader.error(error, meta), search.message))
+    ]
+    if search.message is None:
+        return ids
+    # Tested again with secrets masked, or a viewer could find one out by searching for it piece by piece.
+    matches: list[int] = []
+    while ids and len(matches) < limit:
+        jobs = yield from secret_arguments.hidden((yield from job_reads.by_id(ids[:FIRST_STRIDE])))
+        matches += [job.id for job in jobs if causes.contains(job.last_error, search.message)]
+        ids = ids[FIRST_STRIDE:]
+    return matches
+
+
+def group(
+    search: Search, by: Literal["error", "cause", "queue"], seconds: float | None = None
+) -> Op[Grouped]:
     """Count the matches by task and `by`. `search.state` must be set.
 
-    A group's times are `finished_at` for finished jobs, and `run_at` for the others.
+    Groups by cause have the type of their error as `shared`. A group's times are `finished_at` for finished
+    jobs, and `run_at` for the others.
     """
     deadline = time.monotonic() + (SECONDS if seconds is None else seconds)
     [scan] = yield from _start_scans(search)
-    shared = "{@error_type}" if by == "error" else "queue"
+    shared = "queue" if by == "queue" else "{@error_type}"
     at = "finished_at" if scan.table == "history" else "run_at"
-    totals = "select task, shared, count(*), max(id), min(at), max(at) from (ROWS) matches group by 1, 2"
-    groups: dict[tuple[str, str], Group] = {}
+    columns, details, reader = f"id, task, {shared} as shared, {at} as at", "", None
+    if by == "cause":
+        columns, details = columns + ", {@cause_columns}", ", last_error, cipher, traceback"
+        reader = yield from CauseReader.load()
+    totals = f"select task, shared, count(*), max(id), min(at), max(at){details} from (ROWS) matches"
+    groups: dict[tuple[str, str, str], Group] = {}
     while scan.floor and not (scan.has_moved and time.monotonic() > deadline):
-        for row in (yield from scan.advance(f"id, task, {shared} as shared, {at} as at", MAX_ID, totals)):
-            new = Group(*row)
-            if old := groups.get(row[:2]):
-                times = min(old.first_at, new.first_at), max(old.last_at, new.last_at)
-                new = Group(old.task, old.shared, old.jobs + new.jobs, old.newest_id, *times)
-            groups[row[:2]] = new
+        for row in (yield from scan.advance(columns, MAX_ID, f"{totals} group by task, shared{details}")):
+            new = Group._make([*row[:6], reader.fingerprint(*row[6:]) if reader else ""])
+            if old := groups.get(key := (new.task, new.shared, new.cause)):
+                new = new._replace(
+                    jobs=old.jobs + new.jobs,
+                    newest_id=max(old.newest_id, new.newest_id),
+                    first_at=min(old.first_at, new.first_at),
+                    last_at=max(old.last_at, new.last_at),
+                )
+            groups[key] = new
     return Grouped(sorted(groups.values(), key=lambda each: (-each.jobs, each)), scan.floor or None)
 
 
@@ -275,8 +317,8 @@ def _conditions(table: Table, search: Search) -> Iterator[str]:
         yield _LIVE.get(search.state, "state = :state")
     if search.worker is not None:
         yield "lease = :worker" if table == "job" else "false"
-    if search.ended_by is not None and table == "history":
-        yield "finished_at <= :ended_by"
+    if search.state == "dead_letter" and search.unreplayed:
+        yield "not {@is_copy_of_redone_job}"
 
 
 def _ordered_index(search: Search) -> _Index:

@@ -10,3 +10,20 @@
 -- name: any_imported
 -- The row with origin 'sqlite' is a SQLite file's own identity, not an imported job.
 select 1 from {imported} where origin <> 'sqlite' limit 1
+
+-- name: cause_columns
+-- The last frame of a traceback is followed only by the message, so its end is enough, unless it is encrypted.
+last_error, case when meta like '%"encrypted":%' then meta end as cipher, (
+    select case
+        when length(traceback) <= 3000 or traceback like '$enc:%' then traceback else substr(traceback, length(traceback) - 3000)
+    end
+    from {job_error} where job_id = listed.id and type = {@error_type} order by claim desc limit 1
+) as traceback
+
+-- name: is_copy_of_redone_job
+-- Retrying a job cancels its copy, unless the copy was locked then, or was made by the first release.
+coalesce(
+    (select true from {job} where id = {@source_of_copy}),
+    (select state <> 'failed' or {@is_replayed} from {history} where id = {@source_of_copy}),
+    false
+)

@@ -147,6 +147,13 @@ def step_states(workflow_ids: list[int]) -> Op[defaultdict[int, Counter[str]]]:
     return states
 
 
+def job_range(workflow_id: int, step: str) -> Op[range]:
+    """The ids among which the workflow's children are those of this step, in its latest run."""
+    for first, last in (yield query("job_range_of_step", id=workflow_id, name=step)):
+        return range(first, last + 1)
+    return range(1, 1)
+
+
 def _describe(found: Rows) -> Op[list[WorkflowRow]]:
     if not found:
         return []

@@ -24,3 +24,6 @@ select
         where parent_id = s.workflow_id and id between s.first_job and s.last_job and state = 'failed'
     )
 from {workflow_step} s where s.workflow_id in bigint[:ids]
+
+-- name: job_range_of_step
+select first_job, last_job from {workflow_step} where workflow_id = :id and name = :name and jobs > 0

@@ -7,6 +7,7 @@ from litestar import Router, get, post
 from litestar.di import NamedDependency
 from litestar.params import FromPath, FromQuery, JSONBody
 
+from oarlock.client import bulk
 from oarlock.model import codec
 from oarlock.model.records import moment
 from oarlock.server.api.ids import id_in_path, to_uuid
@@ -103,9 +104,14 @@ async def replay_dead_letters(request: ApiRequest, data: JSONBody[Bulk | None] =
 
 
 async def _replay(request: ApiRequest, ids: list[int]) -> list[ReplayOutcome]:
-    service = request.service
+    service, done = request.service, []
+
+    def replay() -> int:
+        done.extend(service.database.run(bulk.recorded("replayed", dead_letters.replay(ids, None))).done)
+        return len(done)
+
     async with service.waiting_jobs.reserve(request.user.tenant, len(ids)):
-        done, _ = await service.run(dead_letters.replay(ids, None))
+        await request.change("Replayed jobs: {}.", replay)
     rows = await service.run(job_search.rows_by_id(done))
     replays = {row.id: _show(row).replay_job_id for row in rows}
     return [

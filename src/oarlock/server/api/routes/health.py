@@ -42,8 +42,9 @@ async def get_ready(request: ApiRequest) -> Readiness:
 
 @get("/metrics", include_in_schema=False)
 async def get_metrics(request: ApiRequest) -> Response[bytes]:
-    if not authenticate(request).admin:
-        raise HttpError(403, "the metrics cover every tenant, and need the admin token")
+    principal = authenticate(request)
+    if not principal.sees_all or principal.tenant:
+        raise HttpError(403, "the metrics cover every tenant, and need the admin or the read-only token")
     exporter = request.service.exporter
     return Response(await asyncio.to_thread(exporter.render), media_type=exporter.media_type)
 

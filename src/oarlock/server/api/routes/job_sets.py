@@ -60,13 +60,15 @@ async def get_job_set(request: ApiRequest, id: FromPath[str]) -> JobSetCounts:
 @post("/job-sets/{id:str}/close", status_code=204)
 async def close_job_set(request: ApiRequest, id: FromPath[str]) -> None:
     """Let a set end once its last member has."""
-    await request.service.call((await _visible_set(request, id)).close)
+    job_set = await _visible_set(request, id)
+    await request.change(f"Closed job set {job_set.id}.", job_set.close, (job_set.id, "closed"))
 
 
 @post("/job-sets/{id:str}/cancel", status_code=204)
 async def cancel_job_set(request: ApiRequest, id: FromPath[str]) -> None:
     """Cancel a set and its unfinished members."""
-    if not await request.service.call((await _visible_set(request, id)).cancel):
+    job_set = await _visible_set(request, id)
+    if not await request.change(f"Cancelled job set {job_set.id}.", job_set.cancel):
         raise HttpError(409, "the job set has already ended")
 
 

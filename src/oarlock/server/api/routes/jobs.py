@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -170,7 +171,9 @@ async def stream_job_events(
 async def cancel_job(request: ApiRequest, id: FromPath[str]) -> None:
     """Cancel a job, even a running one."""
     row, service = await visible_job(request, id), request.service
-    if row.cancelling or not await service.call(service.app.jobs.cancel, ids=[row.id]):
+    if row.cancelling or not await request.change(
+        f"Cancelled job {row.id}.", partial(service.app.jobs.cancel, ids=[row.id])
+    ):
         raise HttpError(409, "the job has already ended")
 
 
@@ -188,8 +191,10 @@ async def retry_job(request: ApiRequest, id: FromPath[str], data: JSONBody[Retry
     """Run a failed or cancelled job again, from the start of its task or from a step."""
     row, service = await visible_job(request, id), request.service
     async with service.waiting_jobs.reserve(row.tenant, 1):
-        if not await service.call(service.app.jobs.handle(row.id).retry, from_step=data and data.from_step):
-            raise HttpError(409, "the job cannot be retried as it is now")
+        retry = partial(service.app.jobs.handle(row.id).retry, from_step=data.from_step if data else None)
+        if not await request.change(f"Retried job {row.id}.", retry):
+            obstacles = await service.call(service.app.jobs.retry_obstacles, ids=[row.id])
+            raise HttpError(409, f"the job was not retried: {obstacles.get(row.id, f'it is {row.state}')}")
 
 
 @post("/jobs/cancel", status_code=200)
@@ -201,14 +206,16 @@ async def cancel_jobs(request: ApiRequest, data: JSONBody[CancelJobs | None] = N
     selection = _select(request, data.status, queue=data.queue, task=data.task_name)
     selection.add("state", [*WAITING_STATES, "running"])
     ids = await service.run(job_search.page_of_ids(selection, data.window(service.settings.max_batch)))
-    return JobsCancelled(await service.call(service.app.jobs.cancel, ids=ids) if ids else 0)
+    cancel = partial(service.app.jobs.cancel, ids=ids)
+    return JobsCancelled(await request.change("Cancelled jobs: {}.", cancel) if ids else 0)
 
 
 @post("/jobs/{id:str}/signal", status_code=204)
 async def signal_job(request: ApiRequest, id: FromPath[str], data: JSONBody[Signal]) -> None:
     """Send a value to a durable task's wait_for, now or when it gets there."""
     row, service = await visible_job(request, id), request.service
-    if not await service.call(service.app.signal, row.id, data.name, data.value):
+    send, signal = partial(service.app.signal, row.id, data.name, data.value), f"the signal “{data.name}”"
+    if not await request.change(f"Sent {signal} to job {row.id}.", send, (row.id, f"sent {signal}")):
         raise HttpError(409, "the job has already ended")
 
 

@@ -1,6 +1,7 @@
 """The routes for starting, reading, cancelling and retrying workflows."""
 
 from contextvars import copy_context
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
@@ -138,7 +139,9 @@ async def stream_workflow_events(request: ApiRequest, id: FromPath[str]) -> Stre
 async def cancel_workflow(request: ApiRequest, id: FromPath[str]) -> None:
     """Cancel a workflow and its unfinished steps."""
     row, service = await _visible_workflow(request, id), request.service
-    if not await service.call(service.app.workflows.cancel, row.info.id):
+    if not await request.change(
+        f"Cancelled workflow {row.info.id}.", partial(service.app.workflows.cancel, row.info.id)
+    ):
         raise HttpError(409, "the workflow has already ended")
 
 
@@ -147,8 +150,11 @@ async def retry_workflow(request: ApiRequest, id: FromPath[str]) -> None:
     """Run the steps that did not complete again."""
     row, service = await _visible_workflow(request, id), request.service
     async with service.waiting_jobs.reserve(row.info.tenant or "", 1):
-        if not await service.call(service.app.workflows.retry, row.info.id):
-            raise HttpError(409, "only a workflow that failed or was cancelled can be retried")
+        retry = partial(service.app.workflows.retry, row.info.id)
+        if not await request.change(f"Retried workflow {row.info.id}.", retry):
+            obstacles = await service.call(service.app.jobs.retry_obstacles, ids=[row.info.id])
+            otherwise = "only a workflow that failed or was cancelled can be retried"
+            raise HttpError(409, obstacles.get(row.info.id, otherwise))
 
 
 async def _visible_workflow(request: ApiRequest, text: str) -> WorkflowRow:

@@ -2,9 +2,11 @@
 
 from oarlock.server.dashboard.pages import (
     bulk,
+    changes,
     enqueue,
     failures,
     job,
+    job_actions,
     jobs,
     limits,
     overview,
@@ -15,8 +17,8 @@ from oarlock.server.dashboard.pages import (
 )
 from oarlock.server.dashboard.request_context import Route
 
-ROUTES: list[Route] = [
-    route
-    for part in (overview, jobs, job, bulk, failures, queues, limits, workers, schedules, workflows, enqueue)
-    for route in part.routes
-]
+_PARTS = (
+    *(overview, jobs, job, job_actions, bulk, failures, queues, limits),
+    *(workers, schedules, workflows, changes, enqueue),
+)
+ROUTES: list[Route] = [route for part in _PARTS for route in part.routes]

@@ -1,22 +1,22 @@
-"""Changing all the jobs that match a filter, once their number has been confirmed."""
+"""Changing many jobs, once a page has counted them: those that were selected, or all that match a filter."""
 
-import math
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import msgspec
 
 from oarlock.client.bulk import BATCH
 from oarlock.model.errors import InvalidJob
-from oarlock.model.records import WAITING_STATES
-from oarlock.server.dashboard import job_lists
-from oarlock.server.dashboard.form_fields import Fields
-from oarlock.server.dashboard.http import Response
-from oarlock.server.dashboard.request_context import RequestContext, Routes, safe_local_url
+from oarlock.model.records import FINAL_STATES, WAITING_STATES, JobInfo
+from oarlock.server.dashboard import job_lists, shown_jobs
+from oarlock.server.dashboard.http import Response, safe_local_url
+from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes
 from oarlock.server.formatting import plural
-from oarlock.store.reports import job_search
-from oarlock.store.reports.job_search import Search
+from oarlock.store.reports import job_search, retry_obstacles
+from oarlock.store.reports.job_search import Found
 
 MAX_AT_ONCE = 20_000
+SEARCH_SECONDS = 2.0
 EXAMPLES = 5
 
 routes = Routes()
@@ -35,7 +35,8 @@ ACTIONS = {
     "retry": Action(
         ("failed", "cancelled", "scheduled", "retrying"),
         "Retried",
-        "Each runs as soon as it can. One that had ended keeps its id, and gets a fresh set of attempts.",
+        "Each runs as soon as it can. One that had ended keeps its id, gets a fresh set of attempts, "
+        "and repeats whatever it had done outside its saved steps.",
     ),
     "replay": Action(
         ("failed",),
@@ -66,47 +67,78 @@ ACTIONS = {
 
 @routes.get("/bulk")
 def confirm(context: RequestContext) -> Response:
-    name, search = _request(context, context.query)
-    counted_at = context.now
-    found = context.run(job_search.find(search, MAX_AT_ONCE))
+    name, query = context.query.choice("action", *ACTIONS), context.query
+    selected = query.ids("ids", job_lists.PAGE)
+    if name is None or not (
+        selected or "selected" in query.given or query.text("state") in ACTIONS[name].states
+    ):
+        raise InvalidJob("choose an action, and a state that it applies to")
+    by_phase: dict[str, list[int]] = defaultdict(list)
+    if selected or "selected" in query.given:
+        jobs = [job for job in job_lists.visible_jobs(context, selected) if applies(name, job)]
+        found = Found([job.id for job in jobs], None, cut_short=False)
+        for job in jobs:
+            by_phase[shown_jobs.phase_of(job.state)].append(job.id)
+    else:
+        found = _find(context, name)
+        by_phase[shown_jobs.phase_of(query.text("state"))] = found.ids
+    obstacles = context.app.jobs.retry_obstacles(ids=found.ids) if name == "retry" and found.ids else {}
     return context.render(
         "confirm.html",
         name=name,
         action=ACTIONS[name],
         found=found,
-        counted_at=counted_at,
-        rows=job_lists.rows(context, found.ids[:EXAMPLES]),
-        filters=job_lists.active_filters(context.query),
-        back=safe_local_url(context.query.text("back")),
+        selected=selected,
+        jobs={phase: " ".join(map(str, ids)) for phase, ids in by_phase.items()},
+        obstacles=obstacles and _left_as_they_are(obstacles, "will be"),
+        rows=job_lists.rows(context, found.ids if selected else found.ids[:EXAMPLES]),
+        filters=job_lists.active_filters(query),
+        back=safe_local_url(query.text("back")),
     )
 
 
 @routes.post("/bulk")
-def apply_action(context: RequestContext) -> Response:
-    name, search = _request(context, context.form)
-    count, counted_at = context.form.integer("count", 1, MAX_AT_ONCE), context.form.seconds("counted_at")
-    if count is None or counted_at is None:
-        raise InvalidJob("a change to many jobs must be confirmed first")
-    # Leave out jobs that were created or ended after the count that the user confirmed.
-    search = msgspec.structs.replace(
-        search, down_to=context.form.integer("down_to") or 0, ended_by=counted_at
+def apply_action(context: RequestContext) -> Outcome:
+    form = context.form
+    name, by_phase = (
+        form.choice("action", *ACTIONS),
+        {each: form.ids(each, MAX_AT_ONCE) for each in shown_jobs.PHASES},
     )
-    ids = sorted(context.run(job_search.find(search, count, math.inf)).ids)
-    if name in ("retry", "replay") and search.state in ("failed", "cancelled"):
-        context.site.check_quota(context.viewer.tenant, len(ids))
-    options: dict[str, Any] = {
-        "state": WAITING_STATES if search.state in ("retrying", "dead_letter") else search.state
-    }
-    if ACTIONS[name].takes_queue:
-        options["to"] = context.form.name("to")
-    change = getattr(context.app.jobs, name)
-    changed = sum(change(ids=ids[start : start + BATCH], **options) for start in range(0, len(ids), BATCH))
-    rest = f" The other {count - changed:,} had changed, or had been dealt with." if changed < count else ""
-    return context.redirect_with_notice(f"{ACTIONS[name].done} {plural(changed, 'job')}.{rest}")
+    if name is None or form.seconds("shown_at") is None or not (count := sum(map(len, by_phase.values()))):
+        raise InvalidJob("a change to many jobs must be confirmed first")
+    if name in ("retry", "replay") and (revived := len(by_phase["failed"] + by_phase["cancelled"])):
+        context.site.check_quota(context.viewer.tenant, revived)
+    options: dict[str, Any] = {"to": form.name("to")} if ACTIONS[name].takes_queue else {}
+    changed = 0
+    obstacles: dict[int, str] = {}
+    for phase, ids in by_phase.items():
+        for start in range(0, len(ids), BATCH):
+            filters = shown_jobs.as_shown(context, phase) | {"ids": ids[start : start + BATCH]}
+            changed += getattr(context.app.jobs, name)(**filters, **options)
+            if name == "retry" and phase in FINAL_STATES:
+                obstacles |= context.app.jobs.retry_obstacles(**filters)
+    warnings = [_left_as_they_are(obstacles, "was" if len(obstacles) == 1 else "were")] if obstacles else []
+    if rest := count - changed - len(obstacles):
+        warnings.insert(
+            0, f"{plural(rest, 'other job')} had changed or been dealt with since the page was shown."
+        )
+    return Outcome(f"{ACTIONS[name].done} {plural(changed, 'job')}.", None, " ".join(warnings), changed > 0)
 
 
-def _request(context: RequestContext, fields: Fields) -> tuple[str, Search]:
-    name, search = fields.choice("action", *ACTIONS), job_lists.parse_search(context, fields)
-    if name is None or search.state not in ACTIONS[name].states:
-        raise InvalidJob("choose an action, and a state that it applies to")
-    return name, msgspec.structs.replace(search, unreplayed=True) if name in ("retry", "replay") else search
+def applies(name: str, job: JobInfo) -> bool:
+    if name == "redrive":
+        return "dead_letter_of" in job.meta and job.state in WAITING_STATES
+    return job.state in ACTIONS[name].states and (name != "replay" or job_lists.is_replayable(job))
+
+
+def _find(context: RequestContext, name: str) -> Found:
+    search = job_lists.parse_search(context, context.query)
+    if name in ("retry", "replay", "redrive"):
+        search = msgspec.structs.replace(
+            search, unreplayed=True, replayable=True if name == "replay" else None
+        )
+    return context.run(job_search.find(search, MAX_AT_ONCE, SEARCH_SECONDS))
+
+
+def _left_as_they_are(obstacles: dict[int, str], verb: str) -> str:
+    return f"{plural(len(obstacles), 'job')} {verb} left alone: {retry_obstacles.summary(obstacles)}."

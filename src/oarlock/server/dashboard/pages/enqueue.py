@@ -4,43 +4,37 @@ from typing import Any
 
 from oarlock.model import checks
 from oarlock.model.call import Call
-from oarlock.model.errors import InvalidJob
 from oarlock.model.retry import Retry
 from oarlock.model.unset import given
 from oarlock.server.dashboard.http import Response
-from oarlock.server.dashboard.request_context import RequestContext, Routes
+from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes
 from oarlock.store.reports import worker_reads
 
 routes = Routes()
 
 
 @routes.get("/enqueue")
-def show_form(context: RequestContext, error: str | None = None) -> Response:
-    values = context.form.given if error else context.query.given
-    return context.render(
-        "enqueue.html", status=400 if error else 200, error=error, values=values, tasks=known_tasks(context)
-    )
+def show_form(context: RequestContext) -> Response:
+    values = context.query.given
+    return context.render("enqueue.html", values=values, tasks=known_tasks(context))
 
 
 @routes.post("/enqueue")
-def enqueue(context: RequestContext) -> Response:
+def enqueue(context: RequestContext) -> Outcome:
     form = context.form
-    try:
-        attempts = form.integer("attempts", 1)
-        call = call_in_form(
-            context,
-            priority=form.priority(),
-            delay=form.seconds("delay"),
-            key=form.name("key"),
-            labels=[label.strip() for label in form.text("labels").split(",") if label.strip()] or None,
-            retry=attempts and Retry(attempts=attempts),
-        )
-        context.site.check_quota(context.viewer.tenant, 1)
-        [job] = context.app.enqueue_many([call])
-    except InvalidJob as error:
-        return show_form(context, str(error))
+    attempts = form.integer("attempts", 1)
+    call = call_in_form(
+        context,
+        priority=form.priority(),
+        delay=form.seconds("delay"),
+        key=form.name("key"),
+        labels=[label.strip() for label in form.text("labels").split(",") if label.strip()] or None,
+        retry=attempts and Retry(attempts=attempts),
+    )
+    context.site.check_quota(context.viewer.tenant, 1)
+    [job] = context.app.enqueue_many([call])
     message = f"Enqueued job {job.id}." if job.created else f"Job {job.id} already has that key."
-    return context.redirect_with_notice(message, f"/jobs/{job.id}")
+    return Outcome(message, f"/jobs/{job.id}", changed=job.created, on_job=(job.id, "enqueued"))
 
 
 def call_in_form(context: RequestContext, **options: Any) -> Call[Any]:

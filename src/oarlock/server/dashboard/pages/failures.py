@@ -1,34 +1,53 @@
-"""Failed and retrying jobs by task and exception, and what waits in dead-letter queues."""
+"""Failed and retrying jobs by task and cause, and what waits in dead-letter queues."""
+
+from typing import NamedTuple
 
 from oarlock.model.checks import MAX_ID
-from oarlock.model.records import moment
+from oarlock.model.records import JobInfo, moment
 from oarlock.server.dashboard import job_lists
 from oarlock.server.dashboard.http import Response
-from oarlock.server.dashboard.job_lists import group_failures
 from oarlock.server.dashboard.request_context import RequestContext, Routes
+from oarlock.store.reports import causes, job_search
+from oarlock.store.reports.job_search import Group, Search, SearchState
 
 MAX_GROUPS = 50
-# The page makes three searches.
-SECONDS_EACH = 0.03
+# For the search of each of the page's parts.
+SECONDS: dict[SearchState, float] = {"failed": 0.1, "retrying": 0.04, "dead_letter": 0.02}
 
 routes = Routes()
+
+
+class Example(NamedTuple):
+    """What a group's newest job says of its cause. It is read apart, so that its secrets are masked."""
+
+    message: str = ""
+    place: str = ""
 
 
 @routes.get("/failures")
 def list_failures(context: RequestContext) -> Response:
     tenant, queue = context.tenant_in(context.query), context.query.name("queue")
     parts = {}
-    for state in ("failed", "retrying", "dead_letter"):
+    for state, seconds in SECONDS.items():
         before = context.query.integer(f"{state}_before", 1) or MAX_ID
-        parts[state] = group_failures(
-            context, SECONDS_EACH, state=state, tenant=tenant, queue=queue, before=before
+        search = Search(state=state, tenant=tenant, queue=queue, before=before, unreplayed=True)
+        parts[state] = context.run(
+            job_search.group(search, "queue" if state == "dead_letter" else "cause", seconds)
         )
-    newest = [group.newest_id for part in parts.values() for group in part.groups[:MAX_GROUPS]]
+    groups = {group.newest_id: group for part in parts.values() for group in part.groups[:MAX_GROUPS]}
+    jobs = job_lists.visible_jobs(context, list(groups))
     return context.render(
         "failures.html",
         found=parts,
         most=MAX_GROUPS,
         moment=moment,
-        examples={job.id: job for job in job_lists.visible_jobs(context, newest)},
+        examples={job.id: _example(job, groups[job.id]) for job in jobs if job.last_error},
         scope={"tenant": context.query.name("tenant"), "queue": queue},
     )
+
+
+def _example(job: JobInfo, group: Group) -> Example:
+    message = (job.last_error or "").partition(": ")[2]
+    tracebacks = [error.traceback for error in job.errors if error.type == group.shared]
+    place = causes.place_of(tracebacks[-1]) if tracebacks else ""
+    return Example(causes.pattern_of(message) if group.jobs > 1 else message, place)

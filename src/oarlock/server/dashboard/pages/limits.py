@@ -1,10 +1,9 @@
 """Limits in use, and changing their bounds."""
 
-from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import limit_identity
 from oarlock.server.dashboard.form_fields import Fields
 from oarlock.server.dashboard.http import Response
-from oarlock.server.dashboard.request_context import RequestContext, Routes
+from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes
 from oarlock.store.reports import limit_reads
 
 PAGE = 50
@@ -24,41 +23,38 @@ def list_limits(context: RequestContext) -> Response:
 
 
 @routes.get("/limit")
-def show_limit(context: RequestContext, error: str | None = None) -> Response:
+def show_limit(context: RequestContext) -> Response:
     context.check_operator()
-    given = context.form if error else context.query
-    limit = None if error else context.run(limit_reads.limit(_identity(given)))
+    given = context.query
+    limit = context.run(limit_reads.limit(_identity(given)))
     values = dict(given.given)
     if limit:
         bounds = {"concurrency": limit.concurrency, "rate": limit.rate, "per": limit.per}
         values |= {field: f"{value:.15g}" for field, value in bounds.items() if value is not None}
-    return context.render("limit.html", status=400 if error else 200, error=error, limit=limit, values=values)
+    return context.render("limit.html", limit=limit, values=values)
 
 
 @routes.post("/limit")
-def set_limit(context: RequestContext) -> Response:
+def set_limit(context: RequestContext) -> Outcome:
     context.check_operator()  # a tenant's limits may be there to protect others from it
     form = context.form
-    try:
-        name = form.required("name")
-        context.app.limits.set(
-            name,
-            concurrency=form.integer("concurrency", 1),
-            rate=form.integer("rate", 1),
-            per=form.seconds("per"),
-            tenant=form.name("tenant"),
-        )
-    except InvalidJob as error:
-        return show_limit(context, str(error))
-    return context.redirect_with_notice(f"Set the limit “{name}”.", "/limits")
+    name = form.required("name")
+    context.app.limits.set(
+        name,
+        concurrency=form.integer("concurrency", 1),
+        rate=form.integer("rate", 1),
+        per=form.seconds("per"),
+        tenant=form.name("tenant"),
+    )
+    return Outcome(f"Set the limit “{name}”.", "/limits")
 
 
 @routes.post("/limit/reset")
-def reset_limit(context: RequestContext) -> Response:
+def reset_limit(context: RequestContext) -> Outcome:
     context.check_operator()
     name = context.form.required("name")
     context.app.limits.reset(name, tenant=context.form.name("tenant"))
-    return context.redirect_with_notice(f"The limit “{name}” is as its jobs declare it.")
+    return Outcome(f"The limit “{name}” is as its jobs declare it.")
 
 
 def _identity(fields: Fields) -> str:

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from oarlock.model.findings import Finding
+from oarlock.model.graphs import JOB_SET_TASK, WORKFLOW_TASK
 from oarlock.model.limits import limit_identity
 from oarlock.server.dashboard import charts, queue_health
 from oarlock.server.dashboard.http import Response, local_url
-from oarlock.server.dashboard.job_lists import group_failures
 from oarlock.server.dashboard.request_context import RequestContext, Routes
 from oarlock.server.dashboard.wait_reasons import Reason
-from oarlock.server.formatting import plural, sentence
-from oarlock.store.reports import limit_reads, rollups, worker_reads
+from oarlock.server.formatting import listed, plural, sentence
+from oarlock.store.reports import job_search, limit_reads, rollups, worker_reads
+from oarlock.store.reports.job_search import Search, SearchState
 from oarlock.store.reports.rollups import Period
 
 # Seconds: the default of `oarlock doctor --old-after`.
@@ -39,7 +40,7 @@ def show_overview(context: RequestContext) -> Response:
             for each in checks
             if not each.ok
         ),
-        *_failures(context, tenant),
+        *_failures(context, tenant, queues),
     ]
     return context.render(
         "overview.html",
@@ -79,18 +80,35 @@ def _missing_workers(
         )
 
 
-def _failures(context: RequestContext, tenant: str | None) -> Iterator[Reason]:
+def _failures(
+    context: RequestContext, tenant: str | None, queues: list[queue_health.Queue]
+) -> Iterator[Reason]:
     for job_id, name in context.run(limit_reads.failed_line_heads(limit_identity("", tenant or ""))).items():
         text, remedy = f"A failed job holds up the ordered limit “{name}”.", "Retry, replay or delete it."
         yield Reason("bad", text, remedy, (f"Job #{job_id}", f"/jobs/{job_id}"))
-    counts, causes = [], []
-    for state in ("failed", "retrying"):
-        groups, before = group_failures(context, queue_health.SEARCH_SECONDS, state=state, tenant=tenant)
-        if jobs := sum(group.jobs for group in groups):
-            counts.append(("at least " if before else "") + plural(jobs, f"{state} job"))
-            causes.append(groups[0])
-    if counts:
-        worst = max(causes, key=lambda group: group.jobs)
-        cause = f"The most common cause is {worst.shared or 'unknown'} in {worst.task}."
+    failed, retrying = (_by_error(context, state, tenant) for state in ("failed", "retrying"))
+    # Failed jobs are counted as in the table of queues, none of which holds workflows or sets.
+    depths = [queue.depth("failed") for queue in queues]
+    tallies = [("failed job", sum(jobs for jobs, _ in depths), any(capped for _, capped in depths))]
+    for noun, task in ("failed workflow", WORKFLOW_TASK), ("failed job set", JOB_SET_TASK):
+        tallies.append(
+            (noun, sum(each.jobs for each in failed.groups if each.task == task), bool(failed.before))
+        )
+    tallies.append(("retrying job", sum(each.jobs for each in retrying.groups), bool(retrying.before)))
+    if counts := [("at least " if capped else "") + plural(n, noun) for noun, n, capped in tallies if n]:
+        groups = [
+            each for each in failed.groups + retrying.groups if each.task not in (WORKFLOW_TASK, JOB_SET_TASK)
+        ]
+        worst, recent = (
+            max(groups, key=lambda each: each.jobs, default=None),
+            failed.before or retrying.before,
+        )
+        scope = "Among the newest, the" if recent else "The"
+        cause = f"{scope} most common error is {worst.shared or 'unknown'} in {worst.task}." if worst else ""
         link = "Failures", local_url("/failures", tenant=context.query.name("tenant"))
-        yield Reason("warn", sentence(" and ".join(counts)), cause, link)
+        yield Reason("warn", sentence(listed(counts)), cause, link)
+
+
+def _by_error(context: RequestContext, state: SearchState, tenant: str | None) -> job_search.Grouped:
+    search = Search(state=state, tenant=tenant, unreplayed=True)
+    return context.run(job_search.group(search, "error", queue_health.SEARCH_SECONDS))

@@ -4,7 +4,6 @@ from dataclasses import asdict
 from typing import Any
 
 from oarlock.model import checks
-from oarlock.model.errors import InvalidJob
 from oarlock.model.graphs import WORKFLOW_SPEC
 from oarlock.model.records import QueueDefaults
 from oarlock.model.retry import Retry
@@ -12,7 +11,7 @@ from oarlock.model.unset import given
 from oarlock.server.dashboard import queue_health
 from oarlock.server.dashboard.http import Response
 from oarlock.server.dashboard.pages.overview import history
-from oarlock.server.dashboard.request_context import RequestContext, Routes
+from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes
 from oarlock.store.flow import queues
 
 PAGE = 100
@@ -34,59 +33,54 @@ def list_queues(context: RequestContext) -> Response:
 
 
 @routes.get("/queue")
-def show_queue(context: RequestContext, error: str | None = None) -> Response:
+def show_queue(context: RequestContext) -> Response:
     name, tenant = checks.name("name", context.query.required("name")), context.tenant_in(context.query)
     if name == WORKFLOW_SPEC.queue:
         return context.redirect("/workflows")
     [queue] = [each for each in queue_health.queues(context, tenant, name) if each.info.name == name]
     return context.render(
         "queue.html",
-        status=400 if error else 200,
-        error=error,
         queue=queue,
         concerns=list(queue_health.concerns(context, queue, tenant)),
-        defaults=context.form.given if error else _as_fields(queue.info.defaults),
+        defaults=_as_fields(queue.info.defaults),
         **history(context, tenant, name),
     )
 
 
 @routes.post("/queue")
-def configure_queue(context: RequestContext) -> Response:
+def configure_queue(context: RequestContext) -> Outcome:
     context.check_operator()
     name, form = context.query.required("name"), context.form
-    try:
-        # The form has only `attempts` and `delay`. The other fields of the stored `Retry` are kept.
-        stored = context.run(queues.defaults()).get(name, {}).get("retry")
-        changes = given(attempts=form.integer("attempts", 1), delay=form.seconds("delay"))
-        kept = {k: v for k, v in asdict(stored or Retry()).items() if k not in ("attempts", "delay")}
-        context.app.queues.configure(
-            name,
-            priority=form.priority(),
-            retry=Retry(**kept, **changes) if changes else None,
-            timeout=form.seconds("timeout"),
-            expires=form.seconds("expires"),
-            retention=form.seconds("retention"),
-            dead_letter=form.name("dead_letter"),
-        )
-    except InvalidJob as error:
-        return show_queue(context, str(error))
-    return context.redirect_with_notice(f"Saved the defaults of the queue “{name}”.")
+    # The form has only `attempts` and `delay`. The other fields of the stored `Retry` are kept.
+    stored = context.run(queues.defaults()).get(name, {}).get("retry")
+    changes = given(attempts=form.integer("attempts", 1), delay=form.seconds("delay"))
+    kept = {k: v for k, v in asdict(stored or Retry()).items() if k not in ("attempts", "delay")}
+    context.app.queues.configure(
+        name,
+        priority=form.priority(),
+        retry=Retry(**kept, **changes) if changes else None,
+        timeout=form.seconds("timeout"),
+        expires=form.seconds("expires"),
+        retention=form.seconds("retention"),
+        dead_letter=form.name("dead_letter"),
+    )
+    return Outcome(f"Saved the defaults of the queue “{name}”.")
 
 
 @routes.post("/queue/pause")
-def pause_queue(context: RequestContext) -> Response:
+def pause_queue(context: RequestContext) -> Outcome:
     name, tenant = context.form.required("name"), context.tenant_in(context.form)
     context.app.queues.pause(name, tenant)
-    return context.redirect_with_notice(f"Paused {_label(name, tenant)}. Jobs that are running will finish.")
+    return Outcome(f"Paused {_label(name, tenant)}. Jobs that are running will finish.")
 
 
 @routes.post("/queue/resume")
-def resume_queue(context: RequestContext) -> Response:
+def resume_queue(context: RequestContext) -> Outcome:
     name, tenant = context.form.required("name"), context.tenant_in(context.form)
     if context.app.queues.resume(name, tenant):
-        return context.redirect_with_notice(f"Resumed {_label(name, tenant)}.")
+        return Outcome(f"Resumed {_label(name, tenant)}.")
     rest = " Only an operator can lift a pause for all tenants." if tenant else ""
-    return context.redirect_with_notice(f"There was no pause of {_label(name, tenant)}.{rest}")
+    return Outcome(f"There was no pause of {_label(name, tenant)}.{rest}")
 
 
 def _label(name: str, tenant: str | None) -> str:

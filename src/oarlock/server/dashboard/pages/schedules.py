@@ -4,14 +4,13 @@ from datetime import datetime
 from typing import Any
 
 from oarlock.model import codec, recurrence
-from oarlock.model.errors import InvalidJob
 from oarlock.model.secrets import redaction
 from oarlock.server.dashboard import job_lists
 from oarlock.server.dashboard.http import Response
 from oarlock.server.dashboard.pages.enqueue import call_in_form, known_tasks
-from oarlock.server.dashboard.request_context import RequestContext, Routes
+from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes
 from oarlock.store.reports import secret_arguments
-from oarlock.store.schedules.schedules import ScheduleExists, ScheduleInfo, find
+from oarlock.store.schedules.schedules import ScheduleInfo, find
 
 PAGE = 50
 UPCOMING = 5
@@ -27,25 +26,20 @@ def list_schedules(context: RequestContext) -> Response:
 
 
 @routes.get("/schedules/new")
-def show_form(context: RequestContext, error: str | None = None) -> Response:
-    return context.render(
-        "new_schedule.html", status=400 if error else 200, error=error, tasks=known_tasks(context)
-    )
+def show_form(context: RequestContext) -> Response:
+    return context.render("new_schedule.html", tasks=known_tasks(context))
 
 
 @routes.post("/schedules/new")
-def create_schedule(context: RequestContext) -> Response:
+def create_schedule(context: RequestContext) -> Outcome:
     form = context.form
     options: dict[str, Any] = {
         name: form.text(name) for name in ("tz", "catch_up", "overlap") if form.text(name)
     }
-    try:
-        created = context.app.schedules.create(
-            form.required("name"), form.text("rule"), call_in_form(context), **options
-        )
-    except (InvalidJob, ScheduleExists) as error:
-        return show_form(context, str(error))
-    return context.redirect_with_notice(f"Created the schedule “{created.name}”.", f"/schedules/{created.id}")
+    created = context.app.schedules.create(
+        form.required("name"), form.text("rule"), call_in_form(context), **options
+    )
+    return Outcome(f"Created the schedule “{created.name}”.", f"/schedules/{created.id}")
 
 
 @routes.get("/schedules/ID")
@@ -68,30 +62,30 @@ def show_schedule(context: RequestContext, schedule_id: int) -> Response:
 
 
 @routes.post("/schedules/ID/pause")
-def pause_schedule(context: RequestContext, schedule_id: int) -> Response:
+def pause_schedule(context: RequestContext, schedule_id: int) -> Outcome:
     schedule = context.app.schedules.pause(schedule_id, tenant=context.viewer.tenant)
-    return context.redirect_with_notice(f"Paused the schedule “{schedule.name}”.")
+    return Outcome(f"Paused the schedule “{schedule.name}”.")
 
 
 @routes.post("/schedules/ID/resume")
-def resume_schedule(context: RequestContext, schedule_id: int) -> Response:
+def resume_schedule(context: RequestContext, schedule_id: int) -> Outcome:
     schedule = context.app.schedules.resume(schedule_id, tenant=context.viewer.tenant)
-    return context.redirect_with_notice(f"Resumed the schedule “{schedule.name}”.")
+    return Outcome(f"Resumed the schedule “{schedule.name}”.")
 
 
 @routes.post("/schedules/ID/run")
-def run_schedule(context: RequestContext, schedule_id: int) -> Response:
+def run_schedule(context: RequestContext, schedule_id: int) -> Outcome:
     context.site.check_quota(context.viewer.tenant, 1)
     job = context.app.schedules.trigger(schedule_id, tenant=context.viewer.tenant)
     message = f"Enqueued job {job.id}." if job.created else f"Job {job.id} already has the schedule's key."
-    return context.redirect_with_notice(message, f"/jobs/{job.id}")
+    return Outcome(message, f"/jobs/{job.id}")
 
 
 @routes.post("/schedules/ID/delete")
-def delete_schedule(context: RequestContext, schedule_id: int) -> Response:
+def delete_schedule(context: RequestContext, schedule_id: int) -> Outcome:
     schedule = context.app.schedules.get(schedule_id, tenant=context.viewer.tenant)
     context.app.schedules.delete(schedule_id, tenant=context.viewer.tenant)
-    return context.redirect_with_notice(f"Deleted the schedule “{schedule.name}”.", "/schedules")
+    return Outcome(f"Deleted the schedule “{schedule.name}”.", "/schedules")
 
 
 def _upcoming(schedule: ScheduleInfo) -> list[datetime]:

@@ -5,10 +5,13 @@ from typing import NamedTuple, cast
 
 from oarlock.model.checks import MAX_ID
 from oarlock.model.records import JobInfo
-from oarlock.server.dashboard import job_lists, workflow_layout
+from oarlock.server.dashboard import job_lists, shown_jobs, workflow_layout
 from oarlock.server.dashboard.http import Response
-from oarlock.server.dashboard.request_context import RequestContext, Routes
+from oarlock.server.dashboard.pages.job import MAX_CHANGES, retry_obstacle, undo_job
+from oarlock.server.dashboard.pages.job_actions import not_retried
+from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes, unchanged
 from oarlock.server.errors import HttpError
+from oarlock.store.access import audit
 from oarlock.store.reports import job_search, secret_arguments, workflow_reads
 from oarlock.store.reports.workflow_reads import status_of
 
@@ -45,7 +48,7 @@ def list_workflows(context: RequestContext) -> Response:
 
 @routes.get("/workflows/ID")
 def show_workflow(context: RequestContext, workflow_id: int) -> Response:
-    job_lists.visible_job(context, workflow_id)
+    job = job_lists.visible_job(context, workflow_id)
     if not (
         found := context.run(secret_arguments.hidden_workflows([context.app.workflows.get(workflow_id)]))
     ):
@@ -54,6 +57,10 @@ def show_workflow(context: RequestContext, workflow_id: int) -> Response:
     return context.render(
         "workflow.html",
         flow=flow,
+        phase=shown_jobs.phase_of(job.state),
+        obstacle=retry_obstacle(context, job),
+        undo=undo_job(context, job),
+        changes=context.run(audit.of_job(workflow_id, MAX_CHANGES)),
         drawing=workflow_layout.lay_out({step.name: step.after for step in flow.steps}),
         box=(workflow_layout.WIDTH, workflow_layout.HEIGHT),
         most=MAX_STEPS_LISTED,
@@ -61,19 +68,18 @@ def show_workflow(context: RequestContext, workflow_id: int) -> Response:
 
 
 @routes.post("/workflows/ID/cancel")
-def cancel_workflow(context: RequestContext, workflow_id: int) -> Response:
+def cancel_workflow(context: RequestContext, workflow_id: int) -> Outcome:
     job_lists.visible_job(context, workflow_id)
     if context.app.workflows.cancel(workflow_id):
-        return context.redirect_with_notice(f"Cancelled workflow {workflow_id} and its unfinished steps.")
-    return context.redirect_with_notice(f"Workflow {workflow_id} had already ended.")
+        return Outcome(f"Cancelled workflow {workflow_id} and its unfinished steps.")
+    return unchanged(f"Workflow {workflow_id} had already ended.")
 
 
 @routes.post("/workflows/ID/retry")
-def retry_workflow(context: RequestContext, workflow_id: int) -> Response:
-    job_lists.visible_job(context, workflow_id)
+def retry_workflow(context: RequestContext, workflow_id: int) -> Outcome:
+    job, step = job_lists.visible_job(context, workflow_id), context.form.name("from_step")
     context.site.check_quota(context.viewer.tenant, 1)
-    if context.app.workflows.retry(workflow_id):
-        return context.redirect_with_notice(
-            f"Workflow {workflow_id} runs again, from the steps that did not complete."
-        )
-    return context.redirect_with_notice(f"Workflow {workflow_id} cannot be retried now.")
+    if shown_jobs.has_changed(context, job) or not context.app.workflows.retry(workflow_id, from_step=step):
+        return not_retried(context, job, "Workflow")
+    start = f"the step “{step}” and " if step else ""
+    return Outcome(f"Workflow {workflow_id} runs again, from {start}the steps that did not complete.")

@@ -1,8 +1,10 @@
 "use strict";
-// Every page works without this script. It adds the choice of theme, and keeps pages up to date.
+// Every page works without this script. It adds the choice of theme, keeps pages up to date, and helps with forms.
 
 const REFRESH_MS = 3000;
 const PATIENCE_MS = 15000;
+// How long after the pointer moved over a control the page holds still.
+const AIMING_MS = 1500;
 const root = document.documentElement;
 
 function setUpTheme(button) {
@@ -45,8 +47,24 @@ function patch(shown, fresh) {
 }
 
 const idOf = (node) => node.getAttribute?.("id") ?? null;
-// A focused button must not quietly become one that does something else.
-const identity = (node) => (node.nodeName === "FORM" ? node.getAttribute("action") : idOf(node));
+
+// A focused control must not quietly become one that does something else, or does it to something else.
+function identity(node) {
+  if (node.nodeName === "A") return node.getAttribute("href");
+  if (node.nodeName !== "FORM") return idOf(node);
+  const fields = [...node.querySelectorAll("input[type=hidden]")].filter(({ name }) => !["form_id", "shown_at"].includes(name));
+  return JSON.stringify([node.getAttribute("action"), ...fields.map(({ name, value }) => [name, value])]);
+}
+
+// A button must not move from under a click, nor a form change while it is being sent.
+let aimedAt = -Infinity;
+let isSending = false;
+const isBusy = () => isSending || performance.now() - aimedAt < AIMING_MS;
+for (const type of ["pointermove", "pointerdown"]) {
+  document.addEventListener(type, ({ target }) => {
+    if (target.closest?.("#page form button")) aimedAt = performance.now();
+  });
+}
 
 async function fetchPage(address) {
   const options = { headers: { "Oarlock-Refresh": "1" }, redirect: "manual", signal: AbortSignal.timeout(PATIENCE_MS) };
@@ -55,7 +73,7 @@ async function fetchPage(address) {
   if (response.type === "opaqueredirect") throw new Error("Your session has ended. Reload to sign in.");
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (response.ok) return page.getElementById("page");
-  throw new Error(page.querySelector(".empty strong")?.textContent ?? `The server answered ${response.status}.`);
+  throw new Error(page.querySelector("[role=alert]:not([hidden])")?.textContent ?? `The server answered ${response.status}.`);
 }
 
 function keepUpToDate(page, button, warning) {
@@ -70,7 +88,10 @@ function keepUpToDate(page, button, warning) {
   async function refresh() {
     if (live && !document.hidden) {
       try {
-        patch(page, await fetchPage(location.href));
+        const fresh = await fetchPage(location.href);
+        if (fresh?.dataset.viewer !== page.dataset.viewer) throw new Error("This browser has since signed in as someone else. Reload to go on as them.");
+        while (isBusy()) await new Promise((resolve) => setTimeout(resolve, 100));
+        patch(page, fresh);
         updatedAt = new Date();
         warning.hidden = true;
       } catch (error) {
@@ -100,10 +121,49 @@ document.addEventListener("click", (event) => {
   keepSearching(link).finally(() => location.assign(link.href));
 });
 
+function setUpSelection(form) {
+  const [all, label] = ["select-all", "selected"].map((id) => document.getElementById(id));
+  const boxes = [...document.querySelectorAll("[form=selection]")];
+  function update({ target } = {}) {
+    if (target === all) for (const box of boxes) box.checked = all.checked;
+    const count = boxes.filter((box) => box.checked).length;
+    all.checked = count > 0 && count === boxes.length;
+    all.indeterminate = count > 0 && !all.checked;
+    label.textContent = `${count} selected`;
+    for (const button of form.querySelectorAll("button")) button.hidden = !count;
+    // So that a button for all the matches is not taken for one about the selection.
+    document.getElementById("matching")?.toggleAttribute("hidden", count > 0);
+  }
+  all.parentElement.hidden = false;
+  document.addEventListener("change", update);
+  addEventListener("pageshow", () => update());
+  update();
+}
+
+function closeConfirmations(except) {
+  for (const open of document.querySelectorAll(".sure[open]")) {
+    if (open.contains(except)) continue;
+    if (open.contains(document.activeElement)) open.querySelector("summary").focus();
+    open.open = false;
+  }
+}
+
+document.addEventListener("keydown", ({ key }) => key === "Escape" && closeConfirmations(null));
+document.addEventListener("click", ({ target }) => closeConfirmations(target));
+
+// The server would take the form only once too, but would answer the second click with a warning.
+document.addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  if (isSending) return event.preventDefault();
+  isSending = true;
+  setTimeout(() => (isSending = false), 2000);
+});
+
 document.addEventListener("DOMContentLoaded", () => {
-  const [theme, page, live, stale] = ["theme", "page", "live", "stale"].map((id) => document.getElementById(id));
+  const [theme, page, live, stale, selection] = ["theme", "page", "live", "stale", "selection"].map((id) => document.getElementById(id));
   if (theme) setUpTheme(theme);
   if (live) keepUpToDate(page, live, stale);
+  if (selection) setUpSelection(selection);
   // On a phone the filters would push the list off the screen.
   if (matchMedia("(max-width: 700px)").matches) document.querySelector(".filtering")?.removeAttribute("open");
 });
