@@ -35,6 +35,7 @@ def main() -> int:
             faults=0 if options.no_faults else round(full.faults * options.scale),
             rounds=math.ceil(full.rounds * options.scale),
             seconds=full.seconds * options.scale,
+            stop_after=options.stop_after,
             seed=options.seed,
             network=database == "postgres" and _has_network(options.no_network),
             sabotage=options.sabotage,
@@ -50,6 +51,9 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("database", nargs="?", choices=FULL_SIZE, help="both, unless one is named")
     parser.add_argument("--scale", type=float, default=1.0, help="a share of the jobs, faults and time")
+    parser.add_argument(
+        "--stop-after", type=float, metavar="SECONDS", help="then drain and check what there is"
+    )
     parser.add_argument("--seed", type=int, default=1, help="decides the workload and the faults")
     parser.add_argument("--sabotage", choices=SABOTAGES, help="run a copy of Oarlock that lacks this")
     parser.add_argument("--no-faults", action="store_true", help="run the workload alone")

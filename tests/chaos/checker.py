@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tests.chaos.evidence import Evidence, Stored
-from tests.chaos.log import Began, Followed, Misanswered, Saw, Stepped, Streamed, Ticked, Undid, Wrote
+from tests.chaos.log import Began, Followed, Misanswered, Paused, Saw, Stepped, Streamed, Ticked, Undid, Wrote
 
 # None for a case that is in order, and else what is wrong with it.
 Verdicts = Iterator[str | None]
@@ -17,6 +17,7 @@ KEYED = ("keyed", "replacing")
 FAILURES = {
     ("doomed", ""): "exhausted",
     ("poison", ""): "crashed",
+    ("failing in line", ""): "exhausted",
     ("failing booking", ""): "permanent",
     ("failing set", ""): "member_failed",
     ("failing set", "bad"): "exhausted",
@@ -121,16 +122,16 @@ def limits(evidence: Evidence) -> Verdicts:
     for guard, runs in evidence.guarded.items():
         for run in runs:
             if until := evidence.live_until.get((run.job, run.claim)):
-                spans[guard].append((run.at, until, f"job {run.job}"))
+                spans[guard].append((run.at, until, guard.cost_of(run.tag), f"job {run.job}"))
     for step in evidence.of_type(Stepped):
-        spans[step.guard].append((step.began, step.ended, f"a step of tag {step.tag}"))
+        spans[step.guard].append((step.began, step.ended, 1, f"a step of tag {step.tag}"))
     for guard, found in spans.items():
         if most := 1 if guard.ordered else guard.concurrency:
-            running: list[tuple[float, str]] = []
-            for began, until, name in sorted(found):
-                running = [each for each in running if each[0] > began] + [(until, name)]
-                names = ", ".join(name for _, name in running)
-                yield f"{names} ran at once under {guard}" if len(running) > most else None
+            running: list[tuple[float, int, str]] = []
+            for began, until, cost, name in sorted(found):
+                running = [each for each in running if each[0] > began] + [(until, cost, name)]
+                _, costs, names = zip(*running, strict=True)
+                yield f"{', '.join(names)} ran at once under {guard}" if sum(costs) > most else None
 
 
 def rates(evidence: Evidence) -> Verdicts:
@@ -138,10 +139,17 @@ def rates(evidence: Evidence) -> Verdicts:
     for guard, runs in evidence.guarded.items():
         if guard.rate:
             for first in runs:
-                jobs = [
-                    r.job for r in runs if first.claimed_at <= r.claimed_at and r.at < first.claimed_at + 1
-                ]
-                yield f"jobs {jobs} started within a second under {guard}" if len(jobs) > guard.rate else None
+                within = [r for r in runs if first.claimed_at <= r.claimed_at and r.at < first.claimed_at + 1]
+                jobs, cost = [r.job for r in within], sum(guard.cost_of(r.tag) for r in within)
+                yield f"jobs {jobs} started within a second under {guard}" if cost > guard.rate else None
+
+
+def pauses(evidence: Evidence) -> Verdicts:
+    """No job is claimed and started while a pause holds it."""
+    for pause in evidence.of_type(Paused):
+        for run in evidence.guarded.get(pause.guard, ()):
+            held = pause.since < run.claimed_at and run.at < pause.until
+            yield f"job {run.job} started while {pause.guard.name} was paused" if held else None
 
 
 def order(evidence: Evidence) -> Verdicts:
@@ -290,8 +298,8 @@ def processes(evidence: Evidence) -> Verdicts:
 
 
 CHECKS: list[Callable[[Evidence], Verdicts]] = [
-    *(lost, endings, rolled_back, stale, limits, rates, order, keys),
-    *(effects, duplicates, workflows, undos, streams, schedules, stuck, processes),
+    *(lost, endings, rolled_back, stale, limits, rates, pauses, order, keys),
+    *(effects, duplicates, workflows, undos, streams, secrets, schedules, stuck, processes),
 ]
 
 

@@ -102,7 +102,10 @@ class Evidence:
         return until
 
     def finished_at(self, job: Stored) -> float | None:
-        """When the attempt that completed the job came to its end."""
+        """When the attempt that completed the job, or failed it for good, came to its end."""
+        if job.state == "failed":
+            last = max((run.claim for run in self.runs.get(job.id, ())), default=0)
+            return self.ended_at.get((job.id, last))
         return self.ended_at.get((job.id, job.result or 0))
 
     @cached_property

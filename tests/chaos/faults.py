@@ -212,14 +212,14 @@ def postgres_faults(pair: Pair, victim: Member, network: Network | None) -> list
             dice.linger(2, 5)
         return held
 
-    server, network, reader = (threading.Lock() for _ in range(3))
+    server, path, reader = (threading.Lock() for _ in range(3))
     return [
         [Fault("immediate stop of PostgreSQL", server, crash)],
         [Fault("promotion of the standby", server, fail_over)],
         *([[Fault("promotion in a partition", server, fail_over_silently)]] if network else []),
         [Fault("kill -9 in a commit", server, kill_in_commit)],
-        [Fault("dropped replies", network, drop_replies)],
-        [Fault("silent network", network, go_silent)],
+        [Fault("dropped replies", path, drop_replies)],
+        [Fault("silent network", path, go_silent)],
         [Fault("held snapshot", reader, hold_snapshot)],
     ]
 

@@ -5,13 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from oarlock import Call, Limit, Retry, ScheduleExists, Workflow
 from tests.chaos import tasks
 from tests.chaos.application import add_row, transaction
 from tests.chaos.client import Client, job_number
-from tests.chaos.log import Cancelled, Followed, Guard, Offered, note
+from tests.chaos.log import Cancelled, Followed, Guard, Offered, Paused, note
 from tests.chaos.offering import OUTAGE, Offers, RolledBack, insist
 from tests.chaos.plan import TENANTS
 from tests.chaos.tasks import app, plain, work
@@ -20,6 +21,8 @@ from tests.chaos.tasks import app, plain, work
 # good, where later traffic under the same name would have covered it up.
 EPOCH_SECONDS = 4
 POISON_ROUND = 20
+PAUSE_SECONDS = 1.5
+COSTS = (1, 4, 0, 2, 6)
 LANES = 200
 MANY_LANES_EVERY = 8
 QUEUES = ("default", "red", "blue", "remote")
@@ -38,26 +41,28 @@ class Features:
         self._readers: list[threading.Thread] = []
         # These leave nothing for the producer to do later, so it may be killed at any point.
         self._self_contained = [
-            *(
-                self._rates,
-                self._lines,
-                self._keys,
-                self._batches,
-                self._transactions,
-                self._job_sets,
-            ),
+            self._rates,
+            self._costs,
+            self._lines,
+            self._line_that_continues,
+            self._keys,
+            self._batches,
+            self._transactions,
+            self._job_sets,
+            self._encrypted,
+            self._timed_pause,
         ]
         self._followed_up = [
-            *(
-                self._many_lanes,
-                self._limits,
-                self._retries,
-                self._payments,
-                self._graph,
-                self._saga,
-                self._bookings,
-            ),
-            *(self._stream, self._over_http, self._pause),
+            self._many_lanes,
+            self._limits,
+            self._retries,
+            self._payments,
+            self._graph,
+            self._saga,
+            self._bookings,
+            self._stream,
+            self._over_http,
+            self._pause,
         ]
 
     def use_all(self) -> None:
@@ -158,6 +163,16 @@ class Features:
         limit, guard = self._limit("rate", rate=5, shared=True)
         self._enqueue("rated", 4, lambda tag: self._scattered(limits=[limit]).bind(tag), [guard])
 
+    def _costs(self) -> None:
+        stem, bounds = self._random.choice([("memory", {"concurrency": 6}), ("tokens", {"rate": 12})])
+        guard = Guard(self._name(stem), costs=COSTS, **bounds)
+
+        def bind(tag: int) -> Call[int]:
+            limit = Limit(guard.name, shared=True, cost=guard.cost_of(tag), **bounds)
+            return self._scattered(limits=[limit]).bind(tag, seconds=0.05, failures=self._sometimes(0.1))
+
+        self._enqueue("costly", len(COSTS), bind, [guard])
+
     def _lines(self) -> None:
         limit, guard = self._limit("line", ordered=True)
 
@@ -171,6 +186,13 @@ class Features:
             return ids
 
         self.offers.make("ordered", 4, send, [guard])
+
+    def _line_that_continues(self) -> None:
+        guard = Guard(self._name("loose-line"), ordered=True)
+        limits = [Limit(guard.name, ordered=True, shared=True, on_failure="continue")]
+        doomed = work.using(tenant=self._tenant, limits=limits, retry=Retry(attempts=2, delay=0.05))
+        self._enqueue("failing in line", 1, lambda tag: doomed.bind(tag, failures=2), [guard])
+        self._enqueue("ordered", 2, lambda tag: self._scattered(limits=limits).bind(tag), [guard])
 
     def _keys(self) -> None:
         key = self._name("key")
@@ -316,6 +338,26 @@ class Features:
             queue, tenant = self._random.choice(("bulk", *QUEUES)), self._tenant
             insist(lambda: app.queues.pause(queue, tenant=tenant))
             self._next_round.append(lambda: app.queues.resume(queue, tenant=tenant))
+
+    def _timed_pause(self) -> None:
+        """Nothing resumes it. It has a tenant to itself, so that no other pause replaces it."""
+        tenant, queue = f"guest-{self.offers.next_tag}", self._random.choice(QUEUES[:-1])
+        pause, from_a_task = self._random.choice(
+            [
+                (partial(app.limits.pause, "endpoint", tenant=tenant), {"limit": "endpoint"}),
+                (partial(app.queues.pause, queue, tenant), {"queue": True, "tenant": True}),
+                (partial(app.tenants.pause, tenant), {"tenant": True}),
+            ]
+        )
+        place = {"tenant": tenant, "queue": queue, "limits": [Limit("endpoint", concurrency=2)]}
+        guard = Guard(tenant, concurrency=2)
+        throttled = tasks.throttled.using(**place)
+        self._enqueue("throttled", 2, lambda tag: throttled.bind(tag, from_a_task), [guard])
+        if self._sometimes(0.7):  # or else the tasks' own pause is the one that must end
+            until = time.time() + PAUSE_SECONDS
+            insist(lambda: pause(duration=PAUSE_SECONDS))
+            note(Paused(guard, time.time(), until))
+        self._enqueue("limited", 2, work.using(**place).bind, [guard])
 
     def _cancel_sometimes(self, offered: Offered, chance: float = 0.2) -> None:
         def cancel() -> None:

@@ -29,6 +29,11 @@ class Guard(msgspec.Struct, frozen=True):
     ordered: bool = False
     # If above 1, it stands for this many limits, among which the tags are dealt.
     spread: int = 1
+    # The tags are dealt among these too.
+    costs: tuple[int, ...] = (1,)
+
+    def cost_of(self, tag: int) -> int:
+        return self.costs[tag % len(self.costs)]
 
     def of(self, tag: int) -> "Guard":
         return (
@@ -67,6 +72,14 @@ class Cancelled(Record):
 
     tag: int
     answer: bool | None
+
+
+class Paused(Record):
+    """The jobs under `guard` were paused from no later than `since` to no earlier than `until`."""
+
+    guard: Guard
+    since: float
+    until: float
 
 
 class Began(Record):
@@ -147,6 +160,7 @@ class Misanswered(Record):
 AnyRecord = (
     Offered
     | Cancelled
+    | Paused
     | Began
     | Ended
     | Wrote

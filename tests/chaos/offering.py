@@ -49,7 +49,7 @@ class Offers:
         self._is_victim = producer == VICTIM
         lives = published(run_folder(), f"lives{producer}")
         publish(run_folder(), f"lives{producer}", lives + 1)
-        self._next_tag = producer * TAGS_EACH + lives * TAGS_A_LIFE
+        self.next_tag = producer * TAGS_EACH + lives * TAGS_A_LIFE
         # How many different jobs have been acknowledged, at the least.
         self.jobs = 0
 
@@ -57,8 +57,8 @@ class Offers:
         self, kind: str, count: int, send: Callable[[range], list[int]], guards: Sequence[Guard] = ()
     ) -> Offered:
         """`send` enqueues a job for each tag, and gives their ids."""
-        tags = range(self._next_tag, self._next_tag + count)
-        self._next_tag += count
+        tags = range(self.next_tag, self.next_tag + count)
+        self.next_tag += count
         ids: list[int] = []
         fate: Fate = "acknowledged"
         asked_at = time.time()

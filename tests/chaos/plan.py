@@ -20,6 +20,7 @@ FOLDER_VARIABLE = "CHAOS_FOLDER"
 ALL_STRUCK = "all-struck"
 DIE_IN_ENQUEUE = "die-in-enqueue"
 DISK_FULL = "disk-full"
+OUT_OF_TIME = "out-of-time"
 WRITE_REFUSED = "write-refused"
 
 
@@ -32,6 +33,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     # How often each producer uses every feature.
     rounds: int
     seconds: float
+    # If set, no more jobs are enqueued or faults struck after this many seconds.
+    stop_after: float | None = None
     seed: int = 1
     # Whether each worker and producer has a network namespace, whose link is struck too.
     network: bool = False
@@ -41,7 +44,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def time_limit(self) -> float:
-        return 6 * self.seconds + 400
+        return (self.stop_after or 6 * self.seconds) + 400
 
 
 class Setting(msgspec.Struct, frozen=True):

@@ -9,6 +9,7 @@ from tests.chaos.features import Features
 from tests.chaos.offering import insist
 from tests.chaos.plan import (
     ALL_STRUCK,
+    OUT_OF_TIME,
     PRODUCERS,
     VICTIM,
     Plan,
@@ -45,6 +46,8 @@ def _produce(features: Features, number: int, plan: Plan) -> None:
     offers, share = features.offers, plan.jobs / PRODUCERS
     began = last_round = time.monotonic()
     while offers.jobs < share or features.rounds < plan.rounds or not _all_struck():
+        if (run_folder() / OUT_OF_TIME).exists():
+            break
         features.follow_up()
         faults = published(run_folder(), "faults") + FAULTS_AHEAD
         due = min(1.0, (time.monotonic() - began) / plan.seconds, faults / max(plan.faults, 1))

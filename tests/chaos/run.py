@@ -1,5 +1,6 @@
 """One run, from an empty database to its figures."""
 
+import math
 import random
 import time
 from collections import Counter
@@ -17,7 +18,7 @@ from tests.chaos.fleet import Fleet, address_of
 from tests.chaos.log import Began
 from tests.chaos.network import Network
 from tests.chaos.offering import OUTAGE, T
-from tests.chaos.plan import ALL_STRUCK, ENCRYPTION_KEY, PRODUCERS, Plan, publish, published
+from tests.chaos.plan import ALL_STRUCK, ENCRYPTION_KEY, OUT_OF_TIME, PRODUCERS, Plan, publish, published
 from tests.chaos.replication import Pair
 
 TICK = 0.05
@@ -94,6 +95,7 @@ class _Conductor:
         self._url = url
         self._say = say
         self._deadline = time.monotonic() + plan.time_limit
+        self._stop_at = time.monotonic() + (plan.stop_after or math.inf)
 
     def conduct(
         self, folder: Path, kinds_of_fault: Callable[[], list[list[faults.Fault]]]
@@ -106,6 +108,10 @@ class _Conductor:
                 self.struck = storm.struck
                 self._strike(storm, folder)
             (folder / ALL_STRUCK).touch()
+            self._until(
+                lambda: self._fleet.producers_are_done() or time.monotonic() > self._stop_at, "the producers"
+            )
+            (folder / OUT_OF_TIME).touch()
             self._until(self._fleet.producers_are_done, "the producers to finish")
             self._say("draining")
             occurrences = self._stop_schedules()
@@ -132,13 +138,15 @@ class _Conductor:
 
     def _strike(self, storm: faults.Storm, folder: Path) -> None:
         """Faults and jobs keep step with each other, so that they mix alike on a slow machine."""
-        plan = self._plan
+        plan, wanted = self._plan, self._plan.faults
         gaps = random.Random(f"{plan.seed} gaps")
-        while (dealt := storm.count_dealt()) < plan.faults or storm.struck.total() < dealt:
-            due = dealt < plan.faults and dealt / plan.faults <= published(folder, "jobs") / plan.jobs
-            if due and (kind := storm.strike()):
+        while (dealt := storm.count_dealt()) < wanted or storm.struck.total() < dealt:
+            jobs = published(folder, "jobs")
+            if time.monotonic() > self._stop_at:
+                wanted = 0
+            if dealt < wanted and dealt / plan.faults <= jobs / plan.jobs and (kind := storm.strike()):
                 publish(folder, "faults", dealt + 1)
-                self._say(f"fault {dealt + 1}, after {published(folder, 'jobs'):,} jobs: {kind}")
+                self._say(f"fault {dealt + 1}, after {jobs:,} jobs: {kind}")
                 self._wait(gaps.uniform(0, 1.5) * plan.seconds / plan.faults, "the faults")
             else:
                 self._wait(TICK, "the faults")

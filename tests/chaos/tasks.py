@@ -19,13 +19,13 @@ app = App()
 
 
 def begin(job: RunningJob, tag: int, part: str = "") -> int:
-    claim = job._claim
-    note(Began(job.id, claim.number, tag, part, claim.claimed_at, time.time()))
+    claim = job._claim  # in an undo job, `job.id` is that of the job being undone
+    note(Began(claim.id, claim.number, tag, part, claim.claimed_at, time.time()))
     return claim.number
 
 
 def end(job: RunningJob) -> int:
-    note(Ended(job.id, job._claim.number, time.time()))
+    note(Ended(job._claim.id, job._claim.number, time.time()))
     return job._claim.number
 
 
@@ -74,6 +74,14 @@ async def hesitant(tag: int) -> int:
         raise oarlock.Snooze(0.1)
     if claim == 2:
         await asyncio.Event().wait()
+    return end(job)
+
+
+@app.task(name="throttled", retry=PERSISTENT)
+async def throttled(tag: int, pause: dict[str, str | bool]) -> int:
+    job = oarlock.current()
+    if begin(job, tag) == 1:
+        raise (oarlock.Snooze if tag % 2 else oarlock.RetryIn)(0.5, **pause)
     return end(job)
 
 

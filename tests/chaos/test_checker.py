@@ -14,6 +14,7 @@ from tests.chaos.log import (
     Guard,
     Misanswered,
     Offered,
+    Paused,
     Saw,
     Stepped,
     Streamed,
@@ -116,6 +117,36 @@ def overlap_with_a_claim_that_was_lost(broken):
 def burst(broken):
     records = [offer("rated", 1, 2, guard=ONE_A_SECOND), *ran(1, 1), *ran(2, 1.99 if broken else 2.01, 3)]
     return history(records, done(1), done(2))
+
+
+def too_costly_at_once(broken):
+    guard = Guard("memory", concurrency=4, costs=(1, 3 + broken))
+    return history([offer("costly", 1, 2, guard=guard), *ran(1), *ran(2)], done(1), done(2))
+
+
+def too_costly_for_a_second(broken):
+    guard = Guard("tokens", rate=4, costs=(1, 3 + broken))
+    return history([offer("costly", 1, 2, guard=guard), *ran(1), *ran(2)], done(1), done(2))
+
+
+def paused(since, until):
+    return history(
+        [offer("limited", 1, guard=ONE_AT_ONCE), Paused(ONE_AT_ONCE, since, until), *ran(1)], done(1)
+    )
+
+
+def pause_begun_late(broken):
+    return paused(1.5 - broken, 3)
+
+
+def pause_ended_early(broken):
+    return paused(0, 0.5 + broken)
+
+
+def passing_a_job_that_has_yet_to_fail(broken):
+    offers = [offer("failing in line", 1, guard=LINE), offer("ordered", 2, guard=LINE)]
+    runs = [*ran(1), *ran(1, 3, 4, claim=2), *(ran(2, 2.2, 2.4) if broken else ran(2, 5, 6))]
+    return history([*offers, *runs], Stored(1, 1, "", "failed", "exhausted"), done(2))
 
 
 def overtaking(broken):
@@ -268,9 +299,16 @@ CAUGHT_BY = {
     "endings": [failed_for_nothing, cancellation_ignored, cancelled_unasked],
     "rolled_back": [rollback_ran, half_a_bulk, job_without_its_order],
     "stale": [stale_result, claimed_twice, stale_write, stale_error],
-    "limits": [overlap, overlap_with_a_claim_that_was_lost, steps_overlap, overlap_in_one_of_many_lanes],
-    "rates": [burst],
-    "order": [overtaking],
+    "limits": [
+        overlap,
+        overlap_with_a_claim_that_was_lost,
+        steps_overlap,
+        overlap_in_one_of_many_lanes,
+        too_costly_at_once,
+    ],
+    "rates": [burst, too_costly_for_a_second],
+    "pauses": [pause_begun_late, pause_ended_early],
+    "order": [overtaking, passing_a_job_that_has_yet_to_fail],
     "keys": [replacement_unrun],
     "effects": [paid_twice, never_paid],
     "duplicates": [enqueued_twice, callback_twice],
