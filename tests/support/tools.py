@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -24,6 +25,15 @@ HOME = Path(os.environ.get("OARLOCK_TEST_TOOLS", ROOT / ".tools")).resolve()
 
 NEWEST_PYTHON = "3.15"
 NEWEST_DJANGO = "Django==6.1.4"
+# The rest of the `dev` extra needs newer versions than Oarlock does.
+TEST_LIBRARIES = (
+    "httpx",
+    "hypothesis",
+    "opentelemetry-sdk",
+    "pytest-asyncio",
+    "pytest-timeout",
+    "pytest-xdist",
+)
 OLDEST_NODE = (22, 18)
 CONDA_NODE = "nodejs=26"
 NODE_PACKAGES = (
@@ -129,6 +139,29 @@ def newest_python() -> Path:
 
     recipe = pins + (ROOT / "pyproject.toml").read_text()
     return installed(f"venv{NEWEST_PYTHON}", recipe, install) / "bin" / "python"
+
+
+@_tool
+def oldest_dependencies() -> Path:
+    """The interpreter of an environment that has each dependency at the lowest version allowed for it."""
+    recipe = (ROOT / "pyproject.toml").read_text()
+    project = tomllib.loads(recipe)["project"]
+    extras = [
+        each for name, group in project["optional-dependencies"].items() if name != "dev" for each in group
+    ]
+    floors = dict(
+        re.findall(r"^([\w-]+)(?:\[\w+\])?>=([\d.]+)", "\n".join(project["dependencies"] + extras), re.M)
+    )
+    # What they depend on is as new as they allow, which is what a user who keeps an old version gets.
+    pins = [f"{name}=={version}" for name, version in floors.items()]
+
+    def install(directory: Path) -> None:
+        run(sys.executable, "-m", "venv", "--clear", directory)
+        (directory / "pins.txt").write_text("\n".join(pins))
+        options = ["--constraint", directory / "pins.txt", "--editable", f"{ROOT}[all]", *TEST_LIBRARIES]
+        run(directory / "bin" / "python", "-m", "pip", "install", *options)
+
+    return installed("venv-oldest", recipe, install) / "bin" / "python"
 
 
 @_tool
@@ -264,7 +297,9 @@ def _system_programs() -> None:
 
 def main() -> None:
     with ThreadPoolExecutor() as pool:
-        steps = [pool.submit(step) for step in (_system_programs, node_modules, newest_python)]
+        steps = [
+            pool.submit(step) for step in (_system_programs, node_modules, newest_python, oldest_dependencies)
+        ]
     if failures := [str(error) for step in steps if (error := step.exception())]:
         sys.exit("\n".join(failures))
 
