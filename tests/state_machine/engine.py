@@ -7,6 +7,7 @@ from oarlock.model.claims import Scope
 from oarlock.store.fetching import maintenance
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.jobs import leases
+from oarlock.store.workflows import deadlocks
 from oarlock.worker.completer import Completer
 from tests.state_machine.reference import RETRY
 from tests.support.helpers import sql
@@ -60,11 +61,15 @@ class Engine:
         return {job.id: job for job in self.app.jobs.list(limit=10_000)}
 
     def catch_up(self):
+        self.run(deadlocks.break_stalled_lines())
         for _ in range(20):
             self._bystander.scanner.scan()
             if not sql(self.app, "select 1 from {hint} where at <= {now} limit 1"):
                 return
         raise AssertionError(f"hints keep coming: {sql(self.app, 'select kind, subject from {hint}')}")
+
+    def jobs_in_lines(self):
+        return {job_id for (job_id,) in sql(self.app, "select job_id from {line}")}
 
     def expire(self):
         self.run(maintenance.expire(0.0))

@@ -117,6 +117,7 @@ class Machine(Pair):
     def catch_up(self):
         self.engine.catch_up()
         self.model.catch_up()
+        self.follow_broken_deadlocks()
         assert self.engine.run(limits.miscounts()) == {}
         for job_id, info in self.compare().items():
             job = self.model.jobs[job_id]
@@ -213,6 +214,20 @@ class Machine(Pair):
             if suspends:
                 self.engine.run(checkpoints.gather(claim, [child], "gather", 1))
                 self.report([(parent.holder, "gather", child)])
+
+    @rule(request=requests.in_a_line, child=st.sampled_from([{}, {"limits": [requests.LINE]}]))
+    def gather_from_a_line(self, request, child):
+        self.enqueue([request])
+        self.claim_all_that_can_run(0, 300)
+        self.spawn(0, {"task": "first"} | child, suspends=True)
+
+    @rule(request=requests.in_a_line)
+    def retry_behind_a_suspended_job_with_the_same_key(self, request):
+        request = request | {"key": f"own {next(self.numbers)}"}
+        self.enqueue([request])
+        self.cancel([0])
+        self.gather_from_a_line(request, {})
+        self.retry([0])
 
     @rule(worker=workers, claims_late=st.booleans())
     def lose_a_lease(self, worker, claims_late):
@@ -335,13 +350,18 @@ class Machine(Pair):
             self.leave_nothing_behind()
 
     def run_to_the_end(self):
+        """All work ends, given workers whose jobs succeed and an operator who clears failed jobs away."""
         while self.model.paused:
             self.pause_or_resume(None)
-        for _ in range(3):
-            self.finish_all("complete", [])
+        idle = 0
+        while live := [job.id for job in self.model.where(lambda job: job.live)]:
+            assert idle < 3, f"jobs {live} never end"
+            self.delete_all(lambda job: job.state == "failed" and job.limits)
             self.pass_time(200)
             self.claim_all_that_can_run(0, 300)
-        self.finish_all("complete", [])
+            idle = 0 if self.held() else idle + 1
+            self.finish_all("complete", [])
+            self.catch_up()
 
     def leave_nothing_behind(self):
         for _, name in self.model.overrides:

@@ -144,6 +144,27 @@ class Pair(RuleBasedStateMachine):
             if job:
                 self.model.finish(job, how, value)
 
+    def follow_broken_deadlocks(self):
+        while True:
+            failed = {info.id for info in self.app.jobs.list(state="failed") if info.reason == "deadlock"}
+            placed = self.engine.jobs_in_lines()
+            for job in self.model.where(lambda job: job.state == "waiting"):
+                is_ordered = any(limit.get("ordered") for limit in job.limits.values())
+                if job.id in failed:
+                    self.model.fail_as_deadlocked(job)
+                    break
+                if (
+                    is_ordered
+                    and job.id not in placed
+                    and not job.stands_aside
+                    and self.model.is_deadlocked(job)
+                ):
+                    self.model.stand_aside(job)
+                    break
+            else:
+                return
+            self.model.catch_up()
+
     def compare(self):
         found = self.engine.jobs()
         assert sorted(found) == sorted(self.model.jobs)

@@ -1,6 +1,7 @@
 """What the documentation promises, as plain Python that shares no code with Oarlock.
 
-It predicts everything but ids and the choice among runnable jobs. It is told those, and judges them.
+It predicts everything but ids, the choice among runnable jobs, and which job gives way in a deadlock. It is
+told those, and judges them.
 """
 
 from collections import defaultdict
@@ -42,6 +43,9 @@ class Job:
     progress: object = None
     replayed: bool = False
     is_successor: bool = False
+    has_been_claimed: bool = False
+    # It has left its ordered line, to break a deadlock, until its key is free.
+    stands_aside: bool = False
     # A workflow's steps, and the job of each one that was launched, or "done".
     steps: dict | None = None
     launched: dict = field(default_factory=dict)
@@ -136,6 +140,7 @@ class Model:
     def _replace(self, job, request):
         run_at, args, has_failed = job.run_at, job.args, job.attempts > 0
         job.describe(request, self.now)
+        job.stands_aside = False  # unless the engine says so again
         if request.get("on_conflict") == "preserve_run_at" and not has_failed:
             job.run_at = run_at
         if "max_wait" in request:
@@ -190,8 +195,9 @@ class Model:
     def _users_of_limits(self):
         users = defaultdict(list)
         for job in self.where(lambda job: job.limits and job.state not in ("completed", "cancelled")):
-            for name in job.limits:
-                users[name].append(job)
+            for name, limit in job.limits.items():
+                if not (limit.get("ordered") and job.stands_aside):
+                    users[name].append(job)
         return users
 
     def _admits(self, name, job, rate_margin, users):
@@ -212,6 +218,7 @@ class Model:
         assert not self.obstacle(job), f"job {job.id} was claimed in spite of: {self.obstacle(job)}"
         job.state, job.holder, job.lease, job.is_successor = "running", holder, lease, False
         job.attempts += 1
+        job.has_been_claimed = True
         for name in job.limits:
             self._starts[name].append((self.now, holder))
 
@@ -270,6 +277,7 @@ class Model:
         job.state, job.reason, job.finished_at = state, reason, self.now
         job.holder = job.lease = job.awaits = job.expires_at = None
         job.cancelling = job.has_suspended = False
+        job.stands_aside &= state == "failed"
         if state == "cancelled":
             self._stopped_parents.add(job.id)
         if state == "failed" and (queue := job.request.get("dead_letter")):
@@ -304,6 +312,7 @@ class Model:
             job.is_successor = bool(underway)
             job.state, job.reason, job.run_at, job.progress = "waiting", None, self.now, None
             job.attempts = job.crashes = job.lone_crashes = 0
+            job.stands_aside = False
         return sum(job.live for job in jobs)
 
     def replay(self, job):
@@ -331,6 +340,36 @@ class Model:
         for job in self.where(lambda job: job.awaits):
             if job.awaits not in self.jobs or not self.jobs[job.awaits].live:
                 job.awaits, job.run_at = None, self.now
+        for job in self.where(lambda job: job.stands_aside and job.live):
+            job.stands_aside = self.waits_for(job) == "key"
+
+    def waited_for_by(self, job):
+        """The jobs that must end before this one can."""
+        if job.state != "waiting":
+            return []
+        lines = [name for name, limit in job.limits.items() if limit.get("ordered")]
+        ahead = [next((o for o in self._users_of_limits()[name] if not o.replayed), job) for name in lines]
+        return [
+            *(head for head in ahead if head.id < job.id),
+            *self.where(lambda other: other.id == job.awaits or (job.steps and other.parent == job.id)),
+            *(holder for holder in self._holders(job.tenant, job.key)[:1] if holder not in (None, job)),
+        ]
+
+    def is_deadlocked(self, job):
+        reached, new = set(), {job}
+        while new:
+            new = {other for each in new for other in self.waited_for_by(each)} - reached
+            reached |= new
+        return job in reached
+
+    def fail_as_deadlocked(self, job):
+        assert self.is_deadlocked(job), f"job {job.id} was failed, but its wait could have ended"
+        self._end(job, "failed", "deadlock")
+
+    def stand_aside(self, job):
+        assert self.is_deadlocked(job), f"job {job.id} lost its place in line for nothing"
+        assert any(o.has_been_claimed and job in self.waited_for_by(o) for o in self.jobs.values())
+        job.stands_aside = True
 
     def _cancel_orphans(self):
         while self._stopped_parents:

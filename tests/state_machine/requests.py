@@ -67,6 +67,7 @@ _KEYS = st.tuples(
 ).map(_merged)
 
 unkeyed = st.tuples(*_FLOW).map(_merged)
+in_a_line = st.sampled_from([[LINE], [LINE, TWO]]).map(lambda limits: {"task": "first", "limits": limits})
 keyed = st.tuples(_KEYS, *_FLOW).map(_merged)
 requests = st.one_of(unkeyed, keyed, unkeyed.map(lambda request: request | {"idempotency_key": "i"}), keyed)
 

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from oarlock.app import App
 from oarlock.cli.common import DatabaseOption, JsonOption, cell, console, duration_option, print_json
+from oarlock.store.reports import stuck_jobs
 from oarlock.store.reports.doctor import examine_workers
 
 
@@ -18,7 +19,8 @@ def doctor(
 ) -> None:
     """Check the database and the workers. Exits with 1 if anything needs attention."""
     store = App(database, migrate=False)._database
-    findings = store.run(store.examine(old_after)) + store.run(examine_workers())
+    checks = [store.examine(old_after), examine_workers(), stuck_jobs.examine()]
+    findings = [finding for check in checks for finding in store.run(check)]
     if as_json:
         print_json(findings)
     else:

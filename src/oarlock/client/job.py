@@ -8,7 +8,9 @@ from typing import Any, Generic, Protocol, TypeVar, cast
 from oarlock.client import bulk
 from oarlock.client.stream_reader import StreamReader
 from oarlock.model import checks, codec
-from oarlock.model.errors import DatabaseUnavailable, JobCancelled, JobFailed, JobNotFound
+from oarlock.model.attempt import running_job
+from oarlock.model.claims import Claim
+from oarlock.model.errors import DatabaseUnavailable, InvalidJob, JobCancelled, JobFailed, JobNotFound
 from oarlock.model.records import CheckpointInfo, JobInfo, StreamEntry
 from oarlock.model.secrets.encryption import MissingKey
 from oarlock.store.database.database import Database
@@ -19,7 +21,7 @@ from oarlock.store.jobs.result_waiters import Waiters
 from oarlock.store.jobs.results import Ended
 from oarlock.store.jobs.selection import Selection
 from oarlock.store.reports import job_reads, job_search
-from oarlock.store.workflows import streams
+from oarlock.store.workflows import streams, wait_graph
 
 R = TypeVar("R", covariant=True)
 
@@ -57,10 +59,13 @@ class Job(Generic[R]):
         return await self._client._database.arun(read_job(self.id))
 
     def result(self, timeout: checks.Duration | None = None) -> R:
-        """Wait for the job to end. Raises JobFailed, JobCancelled, JobNotFound or TimeoutError."""
+        """Wait for the job to end. Raises JobFailed, JobCancelled, JobNotFound or TimeoutError.
+
+        In a task, a wait with no timeout raises InvalidJob if the job needs that task's own key or limit.
+        """
         database = self._client._database
         with self._waiting(timeout) as left:
-            if (ended := database.run(self._ending(), timeout=look_within(left()))) is None:
+            if (ended := database.run(self._first_look(timeout), timeout=look_within(left()))) is None:
                 with database.per_process(Waiters).watching(self.id) as future:
                     ended = future.result(left())
         return self._value(ended)
@@ -68,7 +73,7 @@ class Job(Generic[R]):
     async def aresult(self, timeout: checks.Duration | None = None) -> R:
         database = self._client._database
         with self._waiting(timeout) as left:
-            if (ended := await database.arun(self._ending(), timeout=look_within(left()))) is None:
+            if (ended := await database.arun(self._first_look(timeout), timeout=look_within(left()))) is None:
                 with database.per_process(Waiters).watching(self.id) as future:
                     ended = await asyncio.wait_for(asyncio.wrap_future(future), left())
         return self._value(ended)
@@ -135,6 +140,18 @@ class Job(Generic[R]):
         if not count:
             self._client._database.run(self._ending())  # raises JobNotFound
         return bool(count)
+
+    def _first_look(self, timeout: object) -> Op[Ended | None]:
+        # Read here, as the operation may be driven on another thread.
+        attempt = running_job.get() if timeout is None else None
+        is_ours = attempt and attempt._database_url == self._client._database.url
+        return self._ending_unless_stuck(attempt._claim) if attempt and is_ours else self._ending()
+
+    def _ending_unless_stuck(self, claim: Claim) -> Op[Ended | None]:
+        ended = yield from self._ending()
+        if ended is None and (cycle := (yield from wait_graph.cycle_if_blocking(claim, self.id))):
+            raise InvalidJob(f"this wait could never end: {wait_graph.describe(cycle)}")
+        return ended
 
     def _ending(self) -> Op[Ended | None]:
         found = yield from results.endings_of([self.id])

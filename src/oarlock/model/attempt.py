@@ -45,6 +45,10 @@ class Attempt:
         self._noticed = self._interruption is not None
         return self._noticed
 
+    @property
+    def _database_url(self) -> str:
+        raise NotImplementedError
+
     def _interrupted_outcome(self) -> Outcome:
         if self._interruption == "timeout":
             failure = Failure(

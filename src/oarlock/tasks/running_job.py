@@ -220,6 +220,10 @@ class RunningJob(Attempt, StepCalls):
         return await self._durable.arun(waits.gather(self._durable.journal, jobs, return_exceptions))
 
     @property
+    def _database_url(self) -> str:
+        return self._client._database.url
+
+    @property
     def _client(self) -> Client:
         return self._task._binding.client
 

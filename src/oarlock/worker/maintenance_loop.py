@@ -11,6 +11,7 @@ from oarlock.store.database.operation import Op, now
 from oarlock.store.fetching import maintenance
 from oarlock.store.fetching.positions import Sweep
 from oarlock.store.flow import declarations, limits
+from oarlock.store.workflows import deadlocks
 from oarlock.worker.scheduler import Scheduler
 
 INTERVAL = 1.0
@@ -60,7 +61,7 @@ class MaintenanceLoop:
         self._scheduler = scheduler or Scheduler(database)
         self._tasks: list[_MaintenanceTask | _FullScan] = [
             *map(_MaintenanceTask, (maintenance.expire, maintenance.prune)),
-            *map(_FullScan, (limits.audit, limits.forget_idle)),
+            *map(_FullScan, (limits.audit, limits.forget_idle, deadlocks.break_stalled_lines)),
         ]
         if published:
             self._tasks.append(_FullScan(lambda: declarations.publish(published)))

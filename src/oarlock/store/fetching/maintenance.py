@@ -13,7 +13,7 @@ from oarlock.store.database.operation import Op, column, notify, query, rows
 from oarlock.store.flow import lanes, pauses
 from oarlock.store.jobs import cascade, controls, finalize, keys, leases
 from oarlock.store.jobs.finalize import Ending, Locked
-from oarlock.store.workflows import graph_undos, graphs, job_sets, suspensions
+from oarlock.store.workflows import deadlocks, graph_undos, graphs, job_sets, suspensions
 
 log = logging.getLogger("oarlock")
 
@@ -51,6 +51,10 @@ HANDLERS: list[tuple[str, Callable[[set[str]], Op[set[str]]]]] = [
     ("signalled", suspensions.wake_signalled),
     ("suspension_due", suspensions.wake_due),
     ("child_ended", finalize.adopt_orphans),
+    # Last, as those above may end a wait.
+    ("key", deadlocks.break_at_keys),
+    ("suspended", deadlocks.break_at_jobs),
+    ("waiting", deadlocks.break_at_jobs),
 ]
 
 

@@ -96,6 +96,8 @@ def retry(selection: Selection, ids: Collection[int]) -> Op[Changed]:
         yield from undos.forget_undone(revived)
         if places := finalize.places_in_lines((row[0], row[2], row[4]) for row in finished):
             yield query("join_lines", places=places)
+            children = {row[0] for row in finished if row[5]}  # whose parents may be gathering them still
+            yield from hints.leave(*(("waiting", str(job_id)) for _, job_id in places if job_id in children))
 
     live = yield from finalize.lock(set(ids) - {row[0] for row in found})
     if scheduled := [job.id for job in live.values() if job.state == "scheduled"]:

@@ -74,6 +74,9 @@ def put_in_order(subjects: set[str]) -> Op[set[str]]:
     yield from finalize.end([Ending(job, "cancelled", "superseded") for job in superseded])
     if unblocked:
         yield query("unblock", ids=[job.id for job in unblocked])
+        # One may have left its line to break a deadlock.
+        if places := finalize.places_in_lines((job.id, job.tenant, job.flow) for job in unblocked):
+            yield query("join_lines", places=places)
         yield from lanes.announce([job.id for job in unblocked if job.lane])
     again |= yield from _forget(keys - found.keys())
     return {hints.about_key(*key)[1] for key in again}

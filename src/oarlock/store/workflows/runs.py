@@ -15,6 +15,7 @@ from oarlock.model.graph_runs import Run, StepState
 from oarlock.model.limits import with_encryption_key
 from oarlock.model.records import Spec
 from oarlock.model.secrets.encryption import Cipher
+from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, cipher_of, dialect, query
 from oarlock.store.jobs.finalize import Locked
 
@@ -63,6 +64,8 @@ def save(workflows: list[Loaded]) -> Op[set[int]]:
             spec = _step_spec(workflow, launch.spec, revision if launch.reads_context else None)
             children += [(spec, workflow.cipher.encrypt_args(args)) for args in launch.arguments]
     placed = iter((yield from (yield from dialect()).put(children)) if children else ())
+    in_lines = {spec.parent_id for spec, _ in children if spec.line}
+    yield from hints.leave(*(("waiting", str(workflow_id)) for workflow_id in in_lines))
     steps, inner = [], set()
     for (job, run, earlier, cipher), revision in zip(workflows, revisions, strict=True):
         launched: dict[str, tuple[object, ...]] = {}
