@@ -95,6 +95,7 @@ class Engine:
             self.app._database,
             lease,
             lambda *saved: verdicts.update(zip(map(id, saved[0]), saved[1], strict=True)),
+            deploy_window=0,
         )
         completer._save(outcomes)
         return [verdicts[id(outcome)].state for outcome in outcomes]

@@ -20,7 +20,7 @@ from tests.support.helpers import advance_clock, sql
 
 CROWD = 10_000
 FEW = 10
-ANY_LABELS = lanes.label_filter(Scope())
+ANY_LABELS = lanes.label_filter(Scope(), [])
 HEAD = Stream("default", "task", 0, 0, 0, 0, FEW)
 ROWS_READ = """
     select sum(pg_stat_get_xact_tuples_returned(c.oid)) from pg_class c

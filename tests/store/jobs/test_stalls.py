@@ -8,12 +8,13 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from oarlock import App, Limit
-from oarlock.model.claims import Scope
+from oarlock import App, Limit, Workflow
+from oarlock.model.claims import Outcome, Scope
 from oarlock.store.database.operation import query
 from oarlock.store.fetching.claimer import Claimer
-from oarlock.store.jobs import leases
-from tests.support.helpers import aeventually, eventually
+from oarlock.store.jobs import leases, outcomes
+from oarlock.store.postgres.connection import PostgresConnection
+from tests.support.helpers import advance_clock, aeventually, eventually
 
 
 def test_a_lane_that_a_frozen_worker_has_changed_holds_up_no_claim(postgres_url):
@@ -60,3 +61,37 @@ async def test_an_uncommitted_cancellation_holds_up_no_other_outcome(postgres_ur
             assert locked.info().state == "running"
             caller.rollback()
             await locked.aresult(30)
+
+
+def test_a_worker_that_freezes_after_any_statement_holds_up_no_plain_job(postgres_url, monkeypatch):
+    """The bystander works within each freeze, so it would time out if it waited for the worker's locks."""
+    with closing(App(postgres_url)) as app, closing(App(postgres_url)) as other:
+        bystander = Claimer(other._database, Scope(tasks=frozenset(["unrelated"])))
+        bystander.scanner._maintain = lambda scan: False  # that is left for the worker to freeze in
+        other_lease, lease = (each._database.run(leases.open_lease("remote", 3600)) for each in (other, app))
+        claimer = Claimer(app._database, Scope(tasks=frozenset(["task"])))
+        flow = Workflow("flow")
+        flow.add("step", app.bind("task", group="new"))
+        limits = [Limit("line", ordered=True), Limit("rate", rate=100)]
+        app.enqueue_many([flow.bind(), app.bind("task", limits=limits, key="k", delay=5)])
+        advance_clock(app, 10)
+        execute, frozen_after = PostgresConnection.execute, []
+
+        def then_freeze(connection, statement, parameters):
+            rows = execute(connection, statement, parameters)
+            with monkeypatch.context() as patch:
+                patch.setattr(PostgresConnection, "execute", execute)
+                job = other.enqueue("unrelated")
+                [claim] = bystander.claim(other_lease, 1)
+                assert other._database.run(outcomes.complete([Outcome(claim, "completed")])) == [job.id]
+            frozen_after.append(statement.text["named"])
+            return rows
+
+        monkeypatch.setattr(PostgresConnection, "execute", then_freeze)
+        for kind in ("released", "completed"):
+            claims = []
+            while len(claims) < 2:
+                claims += claimer.claim(lease, 10)
+            app._database.run(outcomes.settle([Outcome(claim, kind) for claim in claims]))
+        claimer.scanner.scan()
+        assert sum("announce" in text for text in frozen_after) >= 2

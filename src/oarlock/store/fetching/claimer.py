@@ -17,8 +17,9 @@ from oarlock.store.jobs.outcomes import settle
 
 # With a backlog, how often to look for work of a higher priority.
 BUSY_SCAN_INTERVAL = 0.01
-# However claims are going, the last scan is never older than this.
+# However claims are going, the last scan is never older than this, or than so many times its own cost.
 MAX_SCAN_AGE = 0.1
+MAX_AGE_IN_SCANS = 4
 MAX_LARGE_ARGUMENTS = 32
 # How long a job under a rate limit may take to start: while the rate binds, and while it is far from binding.
 MIN_START_SLACK = 0.025
@@ -67,7 +68,8 @@ class Claimer:
         now = time.monotonic()
         age, claims = now - scanner.scanned_at, []
         if self.expects_more:
-            if age < max(BUSY_SCAN_INTERVAL, min(scanner.rest, MAX_SCAN_AGE)):
+            rest = max(BUSY_SCAN_INTERVAL, min(scanner.rest, MAX_SCAN_AGE), MAX_AGE_IN_SCANS * scanner.cost)
+            if age < rest:
                 claims = self._claim_best(lease, count, slots)
         elif self._database.remote and slots > 1 and now < scanner.next_due:  # noqa: SIM102
             # After a wake-up, trying the last source first saves a round trip. With room for more than one
@@ -101,12 +103,14 @@ class Claimer:
 
     def _claim_best(self, lease: int, count: int, slots: int) -> list[Claim]:
         """Serve the best priority on offer. Sources that offer the same one take turns."""
-        # While scans lag, only a claim can tell that a stream is no longer empty.
-        ranks = self._ranks(or_empty=self.scanner.lags)
-        for source in sorted(ranks, key=lambda source: (ranks[source], self._tried_at.get(source, 0.0))):
-            if claims := self._claim_from(source, lease, count, slots):
-                return claims
-        return []
+        while True:
+            # While scans lag, only a claim can tell that a stream is no longer empty.
+            ranks, deferred = self._ranks(or_empty=self.scanner.lags), self.scanner.deferred
+            for source in sorted(ranks, key=lambda source: (ranks[source], self._tried_at.get(source, 0.0))):
+                if claims := self._claim_from(source, lease, count, slots):
+                    return claims
+            if self.scanner.deferred >= deferred:  # no stream has taken an empty one's place
+                return []
 
     def _claim_from(self, source: Source, lease: int, count: int, slots: int) -> list[Claim]:
         rank_limit = min(

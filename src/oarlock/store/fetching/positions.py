@@ -5,6 +5,8 @@ because a late commit lands behind it. So it trails the clock by `TRAIL`, and `S
 again as often as a small share of the time allows.
 """
 
+import heapq
+import itertools
 import math
 import time
 from collections.abc import Iterable, Mapping
@@ -23,9 +25,13 @@ MAX_REST = 6.0
 REMEMBER_FOR = 600.0
 MAX_REMEMBERED = 64
 MIN_DEPTH = 40
+# Claims read no more streams than this, so their cost does not grow with the number of queues and tasks.
+MAX_STREAMS = 200
 
 # A rank, a time and an id.
 Place = tuple[int, float, int]
+# A queue, a task and the rank at which their stream was found.
+_Key = tuple[str, str, int]
 
 
 class Sweep:
@@ -66,9 +72,18 @@ class Positions:
     """A position in each stream of ready jobs, or of open lanes."""
 
     def __init__(self) -> None:
-        # By queue, task and the rank at which the stream was found.
-        self._known: dict[tuple[str, str, int], _Known] = {}
+        self._known: dict[_Key, _Known] = {}
         self._given: list[_Known] = []
+        # A heap of the streams beyond `MAX_STREAMS`, by rank and then by when each is next to be read.
+        self._deferred: list[tuple[int, int, _Key, _Known]] = []
+        self._turns = itertools.count()
+
+    @property
+    def deferred(self) -> int:
+        return len(self._deferred)
+
+    def queues(self) -> set[str]:
+        return self.best_ranks().keys() | {known.stream.queue for *_, known in self._deferred}
 
     def best_ranks(self, *, or_empty: bool = False) -> dict[str, int]:
         """For each queue, the best rank of its streams that have jobs."""
@@ -81,6 +96,8 @@ class Positions:
 
     def streams(self, rank_limit: int, wanted: int, queue: str | None = None) -> list[Stream]:
         """The streams for one claim, best first, each to be read deep enough for a share of `wanted`."""
+        if self._deferred:
+            rank_limit = min(rank_limit, self._deferred[0][0])
         self._given = [
             known
             for known in self._known.values()
@@ -127,6 +144,23 @@ class Positions:
                 known.has_jobs = False
                 if not (place and complete):
                     stream.run_at, stream.id, stream.last_rank = now - TRAIL, 0, stream.rank
+        if self._deferred:
+            # Streams that gave nothing to a claim that passed a deferred one are empty, or have later jobs.
+            following = _place(self._deferred[0][-1])
+            is_passed = not complete and any(place > following for place in places.values())
+            self._refill({id(each) for n, each in enumerate(self._given) if is_passed and n not in places})
+
+    def _refill(self, idle: set[int]) -> None:
+        """Make room for deferred streams: forget the empty ones, and defer those that can wait."""
+        best_rank = self._deferred[0][0]
+        for key, known in list(self._known.items()):
+            if not known.has_jobs or id(known) in idle or known.stream.rank > best_rank:
+                del self._known[key]
+                if known.has_jobs:
+                    heapq.heappush(self._deferred, (known.stream.rank, next(self._turns), key, known))
+        while self._deferred and len(self._known) < MAX_STREAMS:
+            *_, key, known = heapq.heappop(self._deferred)
+            self._known[key] = known
 
     def add(self, queue: str, task: str, rank: int, now: float) -> None:
         """A lane has just moved to this rank, which a lagging scan would not report for seconds."""
@@ -158,4 +192,13 @@ class Positions:
         kept = sorted(kept, key=lambda item: item[1].seen_at)[-MAX_REMEMBERED:]
         for _, known in kept:
             known.has_jobs, known.stream.last_rank = False, known.stream.rank
+        self._deferred = []
+        if len(found) > MAX_STREAMS:
+            in_order = sorted(found.items(), key=lambda item: _place(item[1]))
+            found, rest = dict(in_order[:MAX_STREAMS]), in_order[MAX_STREAMS:]
+            self._deferred = [(key[2], next(self._turns), key, known) for key, known in rest]
         self._known = dict(kept) | found
+
+
+def _place(known: _Known) -> Place:
+    return known.stream.rank, known.stream.run_at, known.stream.id

@@ -40,12 +40,22 @@ class Scanner:
         """How long to go between scans from the head."""
         return self._sweep.rest
 
+    @property
+    def cost(self) -> float:
+        """How long a scan keeps claims waiting. On SQLite that grows with the number of streams."""
+        return 0.0 if self.lags else self._sweep.cost
+
+    @property
+    def deferred(self) -> int:
+        """How many streams with work it has found that claims have yet to come to."""
+        return self.plain.deferred + self.lanes.deferred
+
     def look_again_in(self, seconds: float) -> None:
         self.next_due = min(self.next_due, time.monotonic() + seconds)
 
     def queues_with_work(self) -> set[str]:
         self.scan()
-        queues = self.plain.best_ranks().keys() | self.lanes.best_ranks().keys()
+        queues = self.plain.queues() | self.lanes.queues()
         if queues:
             queues -= {queue for queue, tenant in self._run(rows("pauses")) if not tenant}
         return queues
