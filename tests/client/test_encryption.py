@@ -163,3 +163,20 @@ def test_encrypting_with_no_key_or_a_short_one_is_refused(make_app):
             make()
     with pytest.raises(ConfigurationError, match="needs a key"):
         make_app().enqueue("echo", {"value": 1}, encrypt=True)
+
+
+def test_the_children_of_an_encrypted_job_are_encrypted_unless_they_say_otherwise(make_app):
+    app = make_app(OLD)
+    echo = app.tasks["echo"]
+
+    @app.task(encrypt=True)
+    def parent(value):
+        job, flow = oarlock.current(), Workflow("flow")
+        flow.add("step", echo.bind(value))
+        calls = [echo.bind(value), flow.bind(), echo.using(encrypt=False).bind("readable")]
+        return job.gather([job.spawn(str(n), call) for n, call in enumerate(calls)])
+
+    job = parent.enqueue("t0psecret")
+    drain(app)
+    assert job.result(0) == ["t0psecret", {"step": "t0psecret"}, "readable"]
+    assert ("t0psecret" in dump(app), "readable" in dump(app)) == (False, True)

@@ -9,7 +9,7 @@ import oarlock
 from oarlock import Fail, Limit, Workflow
 from oarlock.client import tenants
 from oarlock.store.flow import limits
-from tests.support.helpers import aeventually, drain, dump
+from tests.support.helpers import aeventually, drain, dump, eventually
 
 
 @pytest.fixture
@@ -106,3 +106,32 @@ async def test_running_jobs_are_stopped_or_else_deleted_under_their_workers(app,
         release.set()
     assert "ada@" not in dump(app)
     assert app._database.run(limits.miscounts()) == {}
+
+
+async def test_a_step_that_completes_during_an_erasure_is_not_undone(app):
+    undone, began = [], threading.Event()
+
+    def charge():
+        began.set()
+        eventually(lambda: oarlock.current().cancelled)
+
+    @app.task(tenant="acme")
+    def order():
+        oarlock.current().using(undo=undone.append).step("charge", charge)
+
+    order.enqueue()
+    async with app.worker():
+        await aeventually(began.is_set)
+        await app.tenants.aerase("acme")
+    assert (undone, app.jobs.count()) == ([], 0)
+
+
+def test_a_tenants_job_set_goes_with_its_members_and_fires_nothing(app, work):
+    email = "ada@example.com"
+    members = app.job_sets.create(on_end=work.bind(email), tenant="acme")
+    app.enqueue_many(work.using(job_set=members.id).bind(email, end) for end in ("completed", "waiting"))
+    members.close()
+    drain(app)
+    assert app.tenants.erase("acme").jobs == {"completed": 1, "blocked": 2}
+    drain(app)
+    assert (email in dump(app), app.jobs.count(), work.undone) == (False, 0, [])

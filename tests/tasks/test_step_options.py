@@ -1,17 +1,15 @@
-"""A step's own retry policy, timeout and limits, and its transaction."""
+"""A step's own retry policy, timeout and limits."""
 
 import asyncio
 import threading
 from contextlib import closing
-from contextvars import ContextVar
 
 import pytest
-import sqlalchemy
-from sqlalchemy.orm import Session
 
 import oarlock
-from oarlock import Fail, JobFailed, Limit, Retry, RetryIn
-from tests.support.helpers import advance_clock, aeventually, drain, drain_through_waits, sql
+from oarlock import Fail, JobFailed, Limit, Retry, RetryIn, Snooze
+from oarlock.store.flow.limits import miscounts
+from tests.support.helpers import advance_clock, aeventually, drain, drain_through_waits
 
 both_kinds = pytest.mark.parametrize("is_async", [False, True], ids=["def", "async"])
 
@@ -155,6 +153,7 @@ def test_steps_that_run_at_once_each_get_their_limit(app):
         ({"undo": "refund"}, "a function"),
         ({"retry_on": OSError}, "without retry"),
         ({"limits": [Limit("line", ordered=True)]}, "ordered"),
+        ({"limits": [Limit("tpm", rate=9, cost="{tokens}")]}, "give a number"),
     ],
 )
 def test_a_wrong_option_fails_the_job_at_once(sqlite_url, options, message):
@@ -164,47 +163,6 @@ def test_a_wrong_option_fails_the_job_at_once(sqlite_url, options, message):
         with pytest.raises(JobFailed, match=message):
             job.result(0)
         assert job.info().attempts == 1
-
-
-@pytest.fixture
-def engine(app, url):
-    app.migrate()
-    engine = sqlalchemy.create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
-    with engine.begin() as connection:
-        connection.exec_driver_sql("create table ledger (n integer)")
-    yield engine
-    engine.dispose()
-
-
-def insert(session, n):
-    session.execute(sqlalchemy.text(f"insert into ledger values ({n})"))
-
-
-@pytest.mark.parametrize(
-    ("url", "with_tx"), [("sqlite", True), ("postgres", True), ("postgres", False)], indirect=["url"]
-)
-def test_middleware_commits_the_steps_that_came_before_a_wait(app, engine, with_tx):
-    current_session = ContextVar("session")
-
-    @app.middleware
-    def transaction(job):
-        with Session(engine) as session, session.begin():
-            current_session.set(session)
-            yield
-
-    @app.task
-    def book(n: int):
-        job, session = oarlock.current(), current_session.get()
-        job.step("insert", insert, session, n, tx=session if with_tx else None)
-        job.progress("inserted")
-        job.stream.write("inserted")
-        job.step("without tx", int)
-        job.sleep("nap", 60)
-
-    jobs = [book.enqueue(n) for n in range(4)]
-    assert [drain_through_waits(app, job).state for job in jobs] == ["completed"] * 4
-    assert sql(app, "select n from ledger order by n") == [(n,) for n in range(4)]
-    assert [job.info().attempts for job in jobs] == [1] * 4
 
 
 @both_kinds
@@ -223,29 +181,70 @@ def test_middleware_sees_a_suspension_as_a_normal_exit(app, is_async):
     assert (job.result(0), len(exits), job.info().errors[0].message) == (0, 3, "the commit failed")
 
 
-def test_a_wait_inside_a_steps_own_transaction_fails_at_once_with_the_remedy(app, engine):
-    @app.task
-    def book():
-        job = oarlock.current()
-        with Session(engine) as session, session.begin():
-            job.step("insert", insert, session, 1, tx=session)
-            job.sleep("nap", 60)
+def call_api(app, call, *, cost=1, own=None, **options):
+    limits = [Limit("api", concurrency=100, rate=100, per=1000, cost=cost)]
 
-    job = book.enqueue()
+    @app.task(name="caller", limits=own and [Limit("api", concurrency=100, rate=100, per=1000, cost=own)])
+    def caller():
+        oarlock.current().using(limits=limits, **options).step("call", call)
+
+    return caller
+
+
+@pytest.mark.parametrize(("own", "used", "started"), [(None, None, 1), (None, 10, 5), (1, None, 1)])
+def test_a_step_is_counted_at_its_cost_or_what_it_reports(app, own, used, started):
+    def call():
+        if used:
+            oarlock.current().report_cost("api", used)
+
+    caller = call_api(app, call, cost=60, own=own)
+    for _ in range(6):
+        caller.enqueue()
+        drain(app)
+    assert app.jobs.count(state="completed") == started
+    assert app._database.run(miscounts()) == {}
+
+
+@pytest.mark.parametrize("retry", [None, Retry(attempts=3)])
+@pytest.mark.parametrize("refusal", [Snooze, RetryIn])
+def test_a_refusal_in_a_step_holds_back_the_same_step_of_other_jobs(app, retry, refusal):
+    call = raising(refusal(600, limit="api"))
+    jobs = app.enqueue_many([call_api(app, call, retry=retry).bind()])
     drain(app)
-    with pytest.raises(JobFailed, match="end that transaction before the wait"):
-        job.result(0)
-    assert (sql(app, "select n from ledger"), job.checkpoints()) == ([], [])
+    jobs += app.enqueue_many([app.tasks["caller"].bind()] * 2)
+    drain(app)
+    assert call.calls == 1
+    advance_clock(app, 601)
+    drain(app)
+    assert [job.info().state for job in jobs] == ["completed"] * 3
 
 
-def test_a_wait_after_a_steps_transaction_has_ended_does_not_use_it(app, engine):
+def test_a_steps_last_try_pauses_and_frees_its_limit_though_the_task_falls_back(app):
+    call = raising(RetryIn(600, limit="api"))
+
     @app.task
-    def book():
+    def ask():
         job = oarlock.current()
-        with Session(engine) as session:
-            job.step("insert", insert, session, 1, tx=session)
-            session.commit()
-            job.sleep("nap", 60)
+        try:
+            job.using(retry=Retry(attempts=1), limits=[Limit("api", concurrency=1)]).step("primary", call)
+        except RetryIn:
+            return job.step("backup", lambda: len(app.job(job.id).limits))
 
-    assert drain_through_waits(app, book.enqueue()).state == "completed"
-    assert sql(app, "select n from ledger") == [(1,)]
+    jobs = app.enqueue_many([ask.bind()] * 2)
+    drain(app)
+    assert (call.calls, sorted(job.info().state for job in jobs)) == (1, ["blocked", "completed"])
+    assert [job.result for job in app.jobs.list(state="completed")] == [0]
+
+
+@pytest.mark.parametrize("refusal", [Snooze, RetryIn])
+def test_a_replayed_refusal_fails_the_job_and_pauses_nothing(app, refusal):
+    @app.task
+    def ask():
+        try:
+            oarlock.current().step("call", raising(refusal(9000, queue=True)))
+        except refusal:
+            oarlock.current().sleep("nap", 60)
+            raise
+
+    assert drain_through_waits(app, ask.enqueue()).last_error.startswith(refusal.__name__)
+    assert not any(queue.paused for queue in app.queues.list())

@@ -115,3 +115,24 @@ def test_a_callbacks_secret_is_hidden_in_its_job_set(app):
 def test_a_path_that_begins_at_no_parameter_is_refused(app):
     with pytest.raises(InvalidJob, match=r"write '\*\.token'"):
         app.task(name="sync", secret=["token"])(lambda login: None)
+
+
+@pytest.mark.parametrize("source", ["signal", "child"])
+def test_a_secret_from_a_signal_or_a_child_is_followed_into_logs_and_children(app, source, caplog):
+    mint = app.task(name="mint", secret=["result"])(lambda: SECRET)
+
+    @app.task
+    def use(code: str):
+        raise Fail(f"refused {code}")
+
+    @app.task(secret=["steps.code"] if source == "signal" else [])
+    def parent():
+        job = oarlock.current()
+        code = job.wait_for("code") if source == "signal" else job.gather([job.spawn("mint", mint.bind())])[0]
+        job.logger.warning("got %s", code)
+        job.gather([job.spawn("use", use.bind(code))])
+
+    app.signal(parent.enqueue().id, "code", SECRET)
+    drain(app)
+    assert app.jobs.count(state="failed") == 2
+    assert not leaks([caplog.text, everything_shown(app)])

@@ -8,7 +8,7 @@ from oarlock.client.job import HasDatabase, Job
 from oarlock.model import checks, codec, job_meta
 from oarlock.model.call import Call
 from oarlock.model.claims import Claim
-from oarlock.model.graphs import as_child
+from oarlock.model.graphs import as_child, in_tenant
 from oarlock.store.database.deadline import DEFAULT_TIMEOUT
 from oarlock.store.database.operation import Op, dialect
 from oarlock.store.workflows import checkpoints, graphs, job_sets
@@ -64,8 +64,8 @@ def insert(client: Producer, pieces: list[list[Call[R]]], *, advance: bool = Fal
     """With `advance` the calls are workflows, and their first steps are enqueued in the same transaction."""
     put, max_bytes = (yield from dialect()).put, client._max_payload_bytes
     jobs: list[Job[R]] = []
-    if joined := job_sets_of(pieces):
-        yield from job_sets.admit(joined)
+    if (joined := job_sets_of(pieces)) and any((tenants := (yield from job_sets.admit(joined))).values()):
+        pieces = [[_in_tenant_of_set(call, tenants) for call in calls] for calls in pieces]
     for calls in pieces:
         placed = yield from put(
             [
@@ -82,11 +82,19 @@ def insert(client: Producer, pieces: list[list[Call[R]]], *, advance: bool = Fal
     return jobs
 
 
+def _in_tenant_of_set(call: Call[R], tenants: dict[int, str]) -> Call[R]:
+    if call._spec.tenant or not (tenant := tenants.get(call._spec.parent_id or 0)):
+        return call
+    return Call(in_tenant(call._spec, tenant), call._args, call._load_result)
+
+
 def spawn(client: Producer, parent: Claim, name: str, call: Call[Any], position: int) -> Op[Checkpoint]:
     """Enqueue a child of a running job, once for each `name`. The checkpoint holds `[id, created]`."""
 
     def insert_child() -> Op[Checkpoint]:
         spec = (yield from client._declared.applied(call))._spec
+        if "encrypted" in job_meta.read(parent.meta) and "encrypt" not in job_meta.read(spec.meta):
+            spec = spec.with_meta(encrypt=True)  # as its arguments may hold the parent's data
         child: Call[Any] = Call(as_child(spec, parent.id, parent.tenant), call._args)
         [job] = yield from insert(client, [[child]])
         return Checkpoint("spawn", codec.encode([job.id, job.created]))

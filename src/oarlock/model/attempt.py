@@ -67,9 +67,9 @@ class Attempt:
                 found += redaction.decoded_values_of(self._signature.load(self._claim.args), names)
         return [*found, *self._learnt_secrets]
 
-    def _learn_secrets(self, stored: str, *place: str) -> None:
-        """For a step's result, which may hold a secret that later errors and children repeat."""
-        names = redaction.names_of(self._claim.meta, self._signature.secret)
+    def _learn_secrets(self, stored: str, *place: str, names: set[str] | None = None) -> None:
+        """For what a durable call gives, which may hold a secret that later errors and children repeat."""
+        names = names or redaction.names_of(self._claim.meta, self._signature.secret)
         if names and (found := redaction.values_in(codec.peek(stored), names, *place)):
             self._learnt_secrets, self._scrubber = (*self._learnt_secrets, *found), None
 

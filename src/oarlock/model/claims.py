@@ -199,8 +199,6 @@ class Outcome(msgspec.Struct, gc=False):
     seconds: float = 0.0
     # For a suspension: the step that is next, and the limits that it must start under.
     step_limits: tuple[str, tuple[Bound, ...]] | None = None
-    # For a suspension: a checkpoint that was saved in the task's own transaction, which must have committed.
-    requires: str | None = None
     # Checkpoints to delete, so that the next attempt runs their steps again.
     forget: tuple[str, ...] = ()
     # For an error: the arguments of the next attempt, if only a part of the work is left.

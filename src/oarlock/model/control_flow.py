@@ -17,6 +17,8 @@ class Snooze(Exception):
     A `limit`, `queue` or `tenant` is paused for as long. True stands for the job's own queue or tenant.
     """
 
+    _pause: Pause | None = None  # for one that a replay rebuilds, without `__init__`
+
     def __init__(
         self,
         seconds: float | timedelta,
@@ -35,6 +37,8 @@ class RetryIn(Exception):
 
     It can pause what `Snooze` can.
     """
+
+    _pause: Pause | None = None
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ step_limits                 the step whose limits its `flow` includes for now, a
 undo_job, undo_of           the job that undoes its steps, and the reverse
 has_undo, rerun_from        that a workflow has steps to undo, and the step that its retry starts from
 snoozes, unfit_since        how often it has snoozed, and since when workers have left it for another
+erased                      that its tenant is being erased, so that its steps are not to be undone
 ran_to_end                  that its task returned, although it was cancelled as it ran
 replay_id, replay_of, copy_id, dead_letter_of, source_queue   its lineage: see `dead_letters`
 """

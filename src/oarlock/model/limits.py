@@ -144,9 +144,13 @@ def with_encryption_key(stored: str | None, key_id: str) -> str | None:
 
 
 def with_limits(stored: str | None, added: Iterable[Bound]) -> str | None:
-    """The flow with more limits, other than those that it has already."""
+    """The flow with more limits. One that it has already keeps its bounds, and takes the greater cost."""
     flow = load_flow(stored)
-    bounds = {bound.name: bound for bound in (*added, *flow.limits)}
+    bounds = {bound.name: bound for bound in flow.limits}
+    for bound in added:
+        own = bounds.setdefault(bound.name, bound)
+        if bound.cost > own.cost and not own.ordered:
+            bounds[bound.name] = msgspec.structs.replace(own, cost=bound.cost)
     return dump_flow(msgspec.structs.replace(flow, limits=tuple(bounds[name] for name in sorted(bounds))))
 
 

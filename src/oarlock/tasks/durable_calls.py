@@ -15,7 +15,8 @@ from oarlock.background import on_event_loop, start_call
 from oarlock.model.control_flow import Suspended
 from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable
 from oarlock.store.database.runner import adrive, drive
-from oarlock.tasks.journal import CallStep, Journal, Pause, Plan, RunOp
+from oarlock.tasks.journal import Journal
+from oarlock.tasks.plans import CallStep, Pause, Plan, RunOp
 from oarlock.telemetry.logs import log_fields
 
 T = TypeVar("T")

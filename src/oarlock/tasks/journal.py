@@ -1,24 +1,18 @@
 """One attempt's checkpoints: what is replayed, what is still to be saved, and when the attempt suspends.
 
-Each durable call is written once for sync and async tasks, as a `Plan`: a generator of requests, which
-`DurableRunner` executes. `steps` and `waits` have the calls themselves.
+`steps` and `waits` have the durable calls themselves.
 """
 
-import asyncio
 import sys
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator
-from contextlib import suppress
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from oarlock.background import on_event_loop
 from oarlock.client.client import Client
 from oarlock.model import checks, codec, job_meta, limits
 from oarlock.model.attempt import Attempt
@@ -31,6 +25,8 @@ from oarlock.store.jobs import outcomes
 from oarlock.store.jobs.results import Ended
 from oarlock.store.workflows import checkpoints, streams
 from oarlock.store.workflows.checkpoints import Checkpoint
+from oarlock.tasks.plans import Branch, Pause, Plan, RunOp, current_branch
+from oarlock.tasks.step_transactions import StepTransactions
 
 T = TypeVar("T")
 
@@ -39,36 +35,6 @@ T = TypeVar("T")
 WAIT_FOR_OTHER_BRANCHES = 30.0
 
 _CALL_OF_KIND = {"retrying": "step"} | dict.fromkeys(("waiting", "signalled", "timed_out"), "wait_for")
-
-
-class RunOp(NamedTuple):
-    """Run a store operation. `make` is called again for each retry during an outage."""
-
-    make: Callable[[], Op[Any]]
-    tx: object = None
-    single: bool = False
-    # Whether it must go through even if the task is being cancelled.
-    shielded: bool = False
-    # Whether doing it twice does no harm, as a retry may.
-    repeatable: bool = True
-
-
-class CallStep(NamedTuple):
-    """Call a step's function."""
-
-    function: Callable[[], Any]
-    timeout: float | None = None
-    is_async: bool = False
-
-
-class Pause(NamedTuple):
-    seconds: float
-
-
-Plan = Generator[RunOp | CallStep | Pause, Any, T]
-
-# The transaction that the last step of this thread or asyncio task was saved in, and that step's name.
-_last_transaction: ContextVar[tuple["Journal", object, str] | None] = ContextVar("oarlock_tx", default=None)
 
 
 class _Record(msgspec.Struct, omit_defaults=True):
@@ -81,11 +47,11 @@ class _Record(msgspec.Struct, omit_defaults=True):
 
 @dataclass
 class _Failure:
+    step: str
     name: str
     error: BaseException
     saved_form: object
-    # The thread or asyncio task that it was raised in.
-    branch: object
+    branch: Branch
     is_saved: bool = False
 
 
@@ -105,6 +71,9 @@ class Journal:
         self.endings: dict[int, Ended] = {}
         self.used_names: set[str] = set()
         self.waiting = False
+        self.transactions = StepTransactions(self.claim)
+        # The secret names that each spawned child declares, by its id.
+        self.secrets_of_children: dict[int, set[str]] = {}
         # For an undo job: the undo of each step that has been replayed, by the step's name.
         self.undos: dict[str, Callable[[], Plan[Any]]] = {}
         self.last_position = self._last_loaded = self._replayed_to = 0
@@ -214,12 +183,14 @@ class Journal:
         if saved and not msgspec.json.decode(saved.value, type=_Record).provisional:
             self.permanent(error)
         else:
-            self._failures.append(_Failure(stored_name, error, saved_form, _branch(), bool(saved)))
+            self._failures.append(
+                _Failure(name, stored_name, error, saved_form, current_branch(), bool(saved))
+            )
 
     def _save_what_was_passed(self) -> Plan[None]:
         named, self._unsaved_patches = self._unsaved_patches, []
-        branch, handled = _branch(), sys.exception()
-        is_main = branch in (self.attempt._handle, self.attempt._thread)
+        branch, handled, passed = current_branch(), sys.exception(), []
+        is_main = branch is self.attempt._handle or getattr(branch, "ident", 0) == self.attempt._thread
         for failure in list(self._failures):
             is_certain = (
                 is_main or branch == failure.branch or bool(handled and failure.error in contents_of(handled))
@@ -231,8 +202,11 @@ class Journal:
             if is_certain:
                 self._failures.remove(failure)
                 self.permanent(failure.error)
+                passed.append(failure.step)
         if named:
             yield from self.write(lambda: checkpoints.save_all(self.claim, named))
+        for step in passed:
+            yield from self.release_limits(step)
 
     def to_forget(self) -> tuple[str, ...]:
         """The failures that were saved in case the task went on from them, when it has not."""
@@ -250,15 +224,13 @@ class Journal:
 
     def write(self, make: Callable[[], Op[T]], tx: object = None, **how: bool) -> Plan[T]:
         """Run an operation that locks the job. If a step's transaction still has that lock, run it there."""
-        if (last := _last_transaction.get()) and last[0] is self and last[1] is not tx:
-            if not (yield from self._is_open(*last[1:])):
-                _last_transaction.set(None)
-            elif tx is None:
-                tx = last[1]
-            else:
+        if last := (yield from self.transactions.open(unless=tx)):
+            if tx is not None:
                 self.refuse(
-                    f"the transaction of step {last[2]!r} is still open: end it first, or pass it here too"
+                    f"the transaction of step {last.steps[-1]!r} is still open: "
+                    "end it first, or pass it here too"
                 )
+            tx = last.tx
         result: T = yield RunOp(make, tx, **how)
         return result
 
@@ -271,15 +243,10 @@ class Journal:
         yield from self.write(append, repeatable=False)
         self._redone_from = None
 
-    def saved_in(self, tx: object, name: str) -> None:
-        _last_transaction.set((self, tx, name))
-
-    def _is_open(self, tx: object, name: str) -> Plan[bool]:
-        if (yield RunOp(lambda: checkpoints.read(self.claim, name))):
-            return False
-        with suppress(Exception):  # the connection has been closed
-            return bool((yield RunOp(lambda: checkpoints.read(self.claim, name), tx)))
-        return False
+    def release_limits(self, step: str, tx: object = None) -> Plan[None]:
+        if self.holds_limits_of == step:
+            self.holds_limits_of = None
+            yield from self.write(lambda: outcomes.release_step_limits(self.claim), tx, shielded=True)
 
     # Ending the attempt
 
@@ -312,15 +279,12 @@ class Journal:
         failure: Failure | None = None,
         pauses: tuple[limits.Pause, ...] = (),
     ) -> Plan[Any]:
-        last = _last_transaction.get()
-        is_open = last and last[0] is self and (yield from self._is_open(*last[1:]))
+        yield from self.transactions.note_wait()
         outcome = Outcome(
             self.claim, "suspended", reason=blocked_on, delay=delay, failure=failure, step_limits=step_limits
         )
         earlier = self.attempt._outcome = self.attempt._outcome or outcome
         earlier.pauses += pauses
-        if last and is_open:
-            earlier.requires = last[2]
         # Of concurrent branches, the one that can go on first decides when the job wakes.
         if earlier is not outcome and earlier.kind == "suspended" and not blocked_on:
             wakes_in = earlier.delay if earlier.delay is not None else float("inf") if earlier.reason else 0.0
@@ -328,6 +292,11 @@ class Journal:
                 earlier.delay, earlier.step_limits = delay or 0.0, step_limits
             earlier.failure = earlier.failure or failure
         raise Suspended
+
+    def conclude(self, outcome: Outcome) -> Plan[Outcome]:
+        # The errors' tracebacks keep the task's local variables alive, and so any session that it left open.
+        self._failures, self._permanent_errors = [], []
+        return self.transactions.conclude(outcome)
 
     def end(self, outcome: Outcome) -> NoReturn:
         self.attempt._outcome = outcome
@@ -337,7 +306,3 @@ class Journal:
         self.end(
             Outcome(self.claim, "failed", failure=Failure("Incompatible", message), reason="incompatible")
         )
-
-
-def _branch() -> object:
-    return asyncio.current_task() if on_event_loop() else threading.get_ident()

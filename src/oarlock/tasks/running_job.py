@@ -23,7 +23,8 @@ from oarlock.store.database.operation import Op
 from oarlock.store.jobs import outcomes, shared_context
 from oarlock.tasks import waits
 from oarlock.tasks.durable_calls import DurableRunner
-from oarlock.tasks.journal import Journal, Plan
+from oarlock.tasks.journal import Journal
+from oarlock.tasks.plans import Plan
 from oarlock.tasks.step_calls import StepCalls
 from oarlock.tasks.task import Task
 from oarlock.telemetry.logs import JobLogger, job_log, log_fields

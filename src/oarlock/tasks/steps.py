@@ -16,14 +16,15 @@ from oarlock.model.conversion import annotations, converters
 from oarlock.model.conversion.converters import Converter
 from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import Bound, Limit
-from oarlock.model.options import check_option
+from oarlock.model.options import check_option, refuse_cost_templates
 from oarlock.model.retry import Retry, load_retry
 from oarlock.store.database.operation import Op, now
 from oarlock.store.jobs import outcomes, undos
 from oarlock.store.workflows import checkpoints
 from oarlock.store.workflows.checkpoints import Checkpoint
 from oarlock.tasks import step_errors
-from oarlock.tasks.journal import CallStep, Journal, Pause, Plan, RunOp
+from oarlock.tasks.journal import Journal
+from oarlock.tasks.plans import CallStep, Pause, Plan, RunOp
 from oarlock.tasks.step_errors import SavedError
 from oarlock.tasks.task import RetryRule, retry_predicate
 from oarlock.telemetry import tracing
@@ -73,6 +74,7 @@ class StepSettings(NamedTuple):
         settings = self._replace(**given)
         if any(bound.ordered for bound in settings.limits or ()):
             raise InvalidJob("a step cannot have an ordered limit: put it on the task, or spawn a child")
+        refuse_cost_templates(settings.limits or ())
         if settings.retry_on and not settings.retry:
             raise InvalidJob("retry_on has no meaning for a step without retry")
         return settings
@@ -147,7 +149,7 @@ def _run_and_save(
     save = functools.partial(checkpoints.save, journal.claim, name, checkpoint)
     yield from journal.write(save, tx, single=not settings.undo, shielded=bool(settings.undo))
     if tx is not None:
-        journal.saved_in(tx, name)
+        journal.transactions.saved_in(tx, name)
     return value
 
 
@@ -159,7 +161,7 @@ def _replay(
     except msgspec.DecodeError as error:
         journal.incompatible(f"the saved result of step {name!r} no longer fits its function: {error}")
     journal.attempt._learn_secrets(saved.value, "steps", name)
-    yield from _release_limits(journal, name, None)
+    yield from journal.release_limits(name)
     if journal.undo_of and settings.undo and saved.undo == "pending":
         call = _call(f"undo {name}", functools.partial(settings.undo, value), settings)
         own = StepSettings(settings.retry or Retry(), limits=settings.limits)
@@ -190,7 +192,7 @@ def _run(
         except Exception as error:
             raised = error
         else:
-            yield from _release_limits(journal, name, tx)
+            yield from journal.release_limits(name, tx)
             return result, None
         tries.attempts += 1
         if (delay := _backoff(journal, settings, raised, tries.attempts)) is None:
@@ -211,9 +213,13 @@ def _run(
     if settings.retry and not (journal.attempt._interruption or isinstance(raised, Snooze)):
         journal.permanent(raised)  # the job's own policy must not multiply the step's
         yield from journal.write(lambda: checkpoints.forget(journal.claim, name))
+        # The last try pauses as the others did, even if the task catches its error. In the task's own
+        # transaction the pause would keep the limit locked.
+        if (asked := pauses_of(raised)) and not (yield from journal.transactions.open()):
+            yield RunOp(lambda: outcomes.pause(journal.claim, asked))
     # An error that pauses a limit keeps it, or another job could take its place before the pause begins.
     if tx is None and not (journal.attempt._interruption or pauses_of(raised)):
-        yield from _release_limits(journal, name, None)
+        yield from journal.release_limits(name)
     return None, raised
 
 
@@ -227,12 +233,6 @@ def _backoff(journal: Journal, settings: StepSettings, error: Exception, attempt
     if isinstance(error, Fail | Snooze) or (settings.retry_on and not settings.retry_on(error)):
         return None
     return retry._delay_after(attempts)
-
-
-def _release_limits(journal: Journal, name: str, tx: object) -> Plan[None]:
-    if journal.holds_limits_of == name:
-        journal.holds_limits_of = None
-        yield from journal.write(lambda: outcomes.release_step_limits(journal.claim), tx, shielded=True)
 
 
 def unreached_undos(journal: Journal) -> list[str]:

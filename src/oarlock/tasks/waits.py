@@ -11,12 +11,13 @@ from oarlock.model import checks, codec
 from oarlock.model.call import Call
 from oarlock.model.claims import Failure, Outcome
 from oarlock.model.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound
-from oarlock.model.secrets import passing_on
+from oarlock.model.secrets import passing_on, redaction
 from oarlock.store.database.operation import now
 from oarlock.store.jobs import results
 from oarlock.store.jobs.results import Ended
 from oarlock.store.workflows import checkpoints, suspensions
-from oarlock.tasks.journal import Journal, Plan, RunOp
+from oarlock.tasks.journal import Journal
+from oarlock.tasks.plans import Plan, RunOp
 from oarlock.telemetry import tracing
 
 P = ParamSpec("P")
@@ -78,6 +79,7 @@ def wait_for(journal: Journal, name: str, signal: str | None, timeout: checks.Du
     if saved.kind == "waiting":
         left = None if value is None else max(value - (yield RunOp(now)), 0.0)
         yield from journal.suspend(suspensions.SIGNAL + signal, left)
+    journal.attempt._learn_secrets(saved.value, "steps", name)
     return value
 
 
@@ -96,6 +98,8 @@ def spawn(journal: Journal, name: str, call: Call[T]) -> Plan[Job[T]]:
         except InvalidJob as error:
             raise journal.permanent(error) from None
     child_id, created = codec.peek(saved.value)
+    if names := redaction.names_of(call._spec.meta, ()):
+        journal.secrets_of_children[child_id] = names
     return Job(journal.client, child_id, created, call._load_result)
 
 
@@ -112,6 +116,8 @@ def gather(journal: Journal, given: Iterable[Job[Any]], return_exceptions: bool)
         try:
             if not (ending := endings[job.id]):
                 raise JobNotFound(job.id)
+            if ending.state == "completed" and (names := journal.secrets_of_children.get(job.id)):
+                journal.attempt._learn_secrets(ending.result or "null", "result", names=names)
             values.append(job._value(ending))
         except (JobFailed, JobCancelled, JobNotFound) as error:
             values.append(journal.permanent(error))

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -42,8 +43,14 @@ async def run_on_loop(job: RunningJob) -> Outcome:
         else:
             result = await call(**arguments)
     except BaseException as error:
-        return _outcome_of_error(job, error)
-    return _outcome_of_result(job, result)
+        outcome = _outcome_of_error(job, error)
+    else:
+        outcome = _outcome_of_result(job, result)
+    if job._runner and job._runner.journal.transactions:
+        with suppress(Exception, asyncio.CancelledError):
+            return await job._runner.arun_anywhere(job._runner.journal.conclude(outcome))
+        return _unconfirmed(job, outcome)
+    return outcome
 
 
 def run_on_thread(job: RunningJob, loop: asyncio.AbstractEventLoop) -> Outcome:
@@ -58,8 +65,19 @@ def run_on_thread(job: RunningJob, loop: asyncio.AbstractEventLoop) -> Outcome:
         else:
             result = _call(job, arguments, loop)
     except BaseException as error:
-        return _outcome_of_error(job, error)
-    return _outcome_of_result(job, result)
+        outcome = _outcome_of_error(job, error)
+    else:
+        outcome = _outcome_of_result(job, result)
+    if job._runner and job._runner.journal.transactions:
+        with suppress(Exception, asyncio.CancelledError):
+            return job._runner.run_anywhere(job._runner.journal.conclude(outcome))
+        return _unconfirmed(job, outcome)
+    return outcome
+
+
+def _unconfirmed(job: RunningJob, outcome: Outcome) -> Outcome:
+    """It is not known whether a step's transaction committed, which a replay will find out."""
+    return Outcome(job._claim, "released") if outcome.kind in ("completed", "suspended") else outcome
 
 
 def _setup(job: RunningJob) -> contexts.Setup:

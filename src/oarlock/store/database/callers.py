@@ -52,6 +52,14 @@ def is_django(tx: object) -> bool:
     )
 
 
+def in_transaction(tx: Any) -> bool:
+    """Unlike `adapt`, this neither begins a transaction nor makes a session take a connection."""
+    tx = async_sqlalchemy(tx) or (tx() if _is(tx, "sqlalchemy.orm", "scoped_session") else tx)
+    if callable(ask := getattr(tx, "in_transaction", None)):
+        return bool(ask())
+    return adapt(tx).in_transaction
+
+
 def adapt(tx: Any) -> Caller:
     if isinstance(tx, sqlite3.Connection):
         return Caller("sqlite", "named", _sqlite_fetch(tx), *_sqlite_state(tx), tx)

@@ -55,13 +55,14 @@ def release_hints(
 ) -> list[hints.Hint]:
     """For jobs that stop running, as (tenant, flow, when it was claimed if it never started).
 
-    The limits of the flow `keeping` are not released.
+    What the flow `keeping` costs is not released.
     """
     costs: Counter[tuple[str, float | None]] = Counter()
     for tenant, flow, claimed_at in stopped:
         for limit_id, bound in bounds_by_identity(flow, tenant).items():
-            if limit_id not in bounds_by_identity(keeping, tenant):
-                costs[limit_id, claimed_at] += bound.cost
+            kept = bounds_by_identity(keeping, tenant).get(limit_id)
+            if not kept or kept.cost < bound.cost:
+                costs[limit_id, claimed_at] += bound.cost - (kept.cost if kept else 0)
     return _as_hints([Release(i, at or 0, cost, cost if at else 0) for (i, at), cost in costs.items()])
 
 
@@ -74,7 +75,9 @@ def correction_hints(
             return _as_hints(
                 [Release(limit_id, claimed_at, 0, (bound.cost if counted is None else counted) - used)]
             )
-    raise InvalidJob(f"the job is not running under a limit named {name!r}")
+    raise InvalidJob(
+        f"the job is not running under a limit named {name!r}. A step's limit is held only inside that step"
+    )
 
 
 def wake(since: float) -> Op[bool]:

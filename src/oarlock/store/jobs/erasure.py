@@ -4,9 +4,9 @@ from collections import Counter
 
 import msgspec
 
-from oarlock.model import codec
+from oarlock.model import codec, job_meta
 from oarlock.model.limits import SEPARATOR
-from oarlock.store.database.operation import Op, column, notify, query
+from oarlock.store.database.operation import Op, column, for_each, notify, query
 from oarlock.store.flow import lanes
 from oarlock.store.jobs import finalize
 from oarlock.store.jobs.finalize import Ending
@@ -48,9 +48,12 @@ def stop_producing(tenant: str) -> Op[None]:
 def ask_to_stop(tenant: str) -> Op[bool]:
     """Tell the workers of the tenant's running jobs to stop them. Says whether any is running."""
     running = yield from column("tenant_live_jobs", tenant=tenant, running=True, count=100 * BATCH)
-    if untold := [job.id for job in (yield from finalize.lock(running)).values() if not job.cancelling]:
-        yield query("mark_cancelling", ids=untold)
-        yield query("delete_checkpoints", ids=untold)  # or the job's end would start its undos
+    locked = (yield from finalize.lock(running)).values()
+    if untold := [job for job in locked if "erased" not in job_meta.read(job.meta)]:
+        yield query("mark_cancelling", ids=[job.id for job in untold])
+        # Or the job's end would start its undos, including that of a step which is running now.
+        marked = [{"id": job.id, "meta": job_meta.changed(job.meta, erased=True)} for job in untold]
+        yield from for_each("set_meta", marked)
         yield from notify("cancel")
     return bool(running)
 

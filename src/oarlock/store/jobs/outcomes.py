@@ -22,13 +22,6 @@ from oarlock.store.jobs.finalize import Ending, Locked
 _SPEND_NO_ATTEMPT = ("snoozed", "suspended", "released", "crashed")
 
 
-_ROLLED_BACK = Failure(
-    "InvalidJob",
-    "a wait unwound the transaction that a step was saved in, and so rolled the step back: "
-    "end that transaction before the wait, or open it in middleware or a dependency",
-)
-
-
 class Verdict(NamedTuple):
     """What became of an outcome: the job's new state, "stale" if refused, or "busy" if it must be resent."""
 
@@ -88,8 +81,6 @@ def settle(outcomes: Sequence[Outcome]) -> Op[list[Verdict]]:
     for outcome in outcomes:
         claim, job = outcome.claim, locked.get(outcome.claim.id)
         if job is not None and job.claim == claim.number and job.lease is not None:
-            if outcome.requires and not (yield query("checkpoint", id=claim.id, name=outcome.requires)):
-                outcome.kind, outcome.reason, outcome.failure = "failed", "permanent", _ROLLED_BACK
             if outcome.args:
                 yield query("set_arguments", id=claim.id, args=outcome.args)
             if outcome.forget:
@@ -136,6 +127,11 @@ def report_cost(claim: Claim, limit: str, used: int, counted: int | None) -> Op[
         *limits.correction_hints(job.tenant, job.flow, job.started_at or 0, limit, used, counted)
     )
     yield from notify("work")
+
+
+def pause(claim: Claim, asked: Sequence[Pause]) -> Op[None]:
+    job = yield from lock_claimed(claim, or_cancelling=True)
+    yield from pauses.apply_requests([((job.queue, job.tenant, job.flow), each) for each in asked])
 
 
 def release_step_limits(claim: Claim) -> Op[None]:

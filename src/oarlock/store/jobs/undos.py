@@ -42,7 +42,7 @@ class _Undone(NamedTuple):
 def start(ids: list[int]) -> Op[bool]:
     """For jobs that have just moved to the history unsuccessfully. Says whether any had steps to undo."""
     found = (yield query("jobs_to_undo", ids=ids)) if ids else []
-    jobs = [job for job in map(_Undone._make, found) if "undo_of" not in job_meta.read(job.meta)]
+    jobs = [job for job in map(_Undone._make, found) if not job_meta.pick(job.meta, "undo_of", "erased")]
     if not jobs:
         return False
     placed = yield from (yield from dialect()).put([(_spec(job), job.args) for job in jobs])

@@ -14,7 +14,7 @@ from oarlock.model.claims import Failure
 from oarlock.model.errors import InvalidJob, JobNotFound
 from oarlock.model.records import JobSetCounts, Spec
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, cipher_of, column, dialect, notify, query
+from oarlock.store.database.operation import Op, cipher_of, dialect, notify, query
 from oarlock.store.jobs import finalize
 from oarlock.store.jobs.finalize import Ending
 from oarlock.store.workflows.graphs import KEY_WAIT
@@ -50,10 +50,12 @@ def create(spec: Spec, definition: Definition) -> Op[int]:
     return set_id
 
 
-def admit(ids: Collection[int]) -> Op[None]:
-    """Keep these sets from ending until this transaction has added its jobs, or refuse the jobs."""
-    if ended := set(ids) - set((yield from column("hold_job_sets", ids=list(ids)))):
+def admit(ids: Collection[int]) -> Op[dict[int, str]]:
+    """Keep these sets from ending until this transaction has added its jobs, and give their tenants."""
+    tenants = dict((yield query("hold_job_sets", ids=list(ids))))
+    if ended := set(ids) - tenants.keys():
         raise InvalidJob(f"job set {min(ended)} has ended, or does not exist")
+    return tenants
 
 
 def close(set_id: int) -> Op[bool]:

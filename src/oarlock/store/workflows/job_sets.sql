@@ -3,7 +3,7 @@
 update {job} set claim = 1, suspended = true, started_at = {now}, expires_at = null where id = :id
 
 -- name: hold_job_sets
-select id from {job} where id in bigint[:ids] and task || '' = 'oarlock.job_set' and blocked_on in ('open', 'members')
+select id, tenant from {job} where id in bigint[:ids] and task || '' = 'oarlock.job_set' and blocked_on in ('open', 'members')
 {lock_shared}
 
 -- name: close_job_set
