@@ -8,19 +8,20 @@ from rich.text import Text
 
 from oarlock.app import App
 from oarlock.cli.common import DatabaseOption, JsonOption, cell, console, duration_option, print_json
-from oarlock.store.reports import stuck_jobs
-from oarlock.store.reports.doctor import examine_workers
+from oarlock.store.reports.doctor import examine
 
 
 def doctor(
     database: DatabaseOption = None,
     old_after: Annotated[float, duration_option("The time after which an open transaction is old.")] = 60,
+    reindex: Annotated[
+        bool, typer.Option("--reindex", help="First rebuild bloated or invalid indexes, while jobs go on.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Check the database and the workers. Exits with 1 if anything needs attention."""
     store = App(database, migrate=False)._database
-    checks = [store.examine(old_after), examine_workers(), stuck_jobs.examine()]
-    findings = [finding for check in checks for finding in store.run(check)]
+    findings = (store.reindex(old_after) if reindex else []) + examine(store, old_after)
     if as_json:
         print_json(findings)
     else:

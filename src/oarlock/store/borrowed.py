@@ -52,6 +52,12 @@ class BorrowedDatabase(Database):
     def examine(self, old_after: float) -> Op[list[Finding]]:
         return self._own.examine(old_after)
 
+    def examine_schema(self) -> Op[list[Finding]]:
+        return self._own.examine_schema()
+
+    def reindex(self, old_after: float) -> list[Finding]:
+        return self._own.reindex(old_after)
+
     def per_process(self, make: Callable[[Any], T]) -> T:
         return self._own_if_reachable().per_process(make)
 

@@ -7,6 +7,7 @@ import pytest
 
 from oarlock import App, InvalidJob
 from oarlock.store.postgres import database
+from oarlock.store.reports import doctor
 from tests.support.cluster import Cluster
 from tests.support.helpers import drain, eventually
 
@@ -68,3 +69,19 @@ def test_a_callers_connection_is_refused_on_a_copy_but_not_after_a_restart(pair)
         with psycopg.connect(host=primary.socket_dir, port=primary.port, user="postgres") as tx:
             app.enqueue("t", tx=tx)
         assert app.jobs.count() == 2
+
+
+def test_the_doctor_examines_a_standby(pair):
+    primary, standby = pair
+    run(primary, "drop index oarlock.job_blocked")
+    eventually(lambda: run(standby, "select to_regclass('oarlock.job_blocked') is null"))
+    with closing(App(standby.url(), migrate=False)) as app:
+        found = {finding.check: finding for finding in doctor.examine(app._database, 60)}
+    assert found["schema"].message == "index job_blocked is missing"
+    assert "not checked on a standby" in found["indexes"].message
+    assert "1 unfinished jobs" in found["workers"].message
+    assert {check for check, finding in found.items() if not finding.ok} == {
+        "schema",
+        "workers",
+        "durability",
+    }

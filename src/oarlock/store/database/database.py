@@ -95,6 +95,14 @@ class Database(ABC):
     def examine(self, old_after: float) -> Op[list[Finding]]:
         """The checks of `oarlock doctor`. A transaction open for `old_after` seconds is reported."""
 
+    @abstractmethod
+    def examine_schema(self) -> Op[list[Finding]]:
+        """The checks of `oarlock doctor` that read only the catalog, and so work on a damaged schema."""
+
+    def reindex(self, old_after: float) -> list[Finding]:
+        """Rebuild bloated and invalid indexes. SQLite has none: it merges pages as they empty."""
+        return []
+
     def housekeep(self) -> None:  # noqa: B027 - a server does its own housekeeping
         pass
 

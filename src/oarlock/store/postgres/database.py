@@ -4,6 +4,7 @@ import logging
 import time
 import weakref
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import psycopg
@@ -12,14 +13,14 @@ from oarlock.model.errors import InvalidJob
 from oarlock.model.findings import Finding
 from oarlock.store.database import migrations
 from oarlock.store.database.callers import Caller
-from oarlock.store.database.database import Database, DatabaseSettings
+from oarlock.store.database.database import DEFAULT_TIMEOUT, Database, DatabaseSettings
 from oarlock.store.database.deadline import Deadline, Timeout
 from oarlock.store.database.encoding import NarrowEncoding
 from oarlock.store.database.listener import RECONNECT_DELAY, Listener
 from oarlock.store.database.operation import Op, rows
 from oarlock.store.database.runner import Step, Steps
 from oarlock.store.database.statements import Statement
-from oarlock.store.postgres import health
+from oarlock.store.postgres import citus, drift, health, indexes
 from oarlock.store.postgres.connection import IDENTITY, PostgresConnection
 from oarlock.store.postgres.connector import Connector
 from oarlock.store.postgres.dialect import PostgresDialect
@@ -72,7 +73,14 @@ class Postgres(Database):
         self._accepted.add(caller.raw)
 
     def examine(self, old_after: float) -> Op[list[Finding]]:
-        return health.examine(self.settings.schema, old_after)
+        return (yield from health.examine(self.settings.schema, old_after)) + (yield from indexes.examine())
+
+    def examine_schema(self) -> Op[list[Finding]]:
+        return (yield from drift.examine()) + (yield from citus.examine())
+
+    def reindex(self, old_after: float) -> list[Finding]:
+        with closing(self.connect(DEFAULT_TIMEOUT)) as connection:
+            return list(indexes.rebuild(self, connection, old_after))
 
     def check_schema(self, deadline: Deadline, *, caller_may_block: bool) -> None:
         migrations.ensure(self, deadline, caller_may_block=caller_may_block)

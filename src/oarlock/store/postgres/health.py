@@ -15,18 +15,31 @@ def examine(schema: str, old_after: float) -> Op[list[Finding]]:
     settings = dict((yield query("server_settings")))
     tables = yield query("table_health")
     [(connected, listening, hidden)] = yield query("sessions")
+    [(is_standby,)] = yield query("is_standby")
     workers = sum(worker.alive for worker in (yield from worker_reads.workers()))
     return [
         *(yield from _horizon(old_after)),
         *_dead_tuples(schema, tables),
         *_autovacuum(schema, tables, settings),
         *_retained_wal((yield query("lagging_slots"))),
-        _listeners(workers, listening, hidden),
+        fine("wake-ups", "not checked on a standby")
+        if is_standby
+        else _listeners(workers, listening, hidden),
         _connections(
             connected, int(settings["max_connections"]) - int(settings["superuser_reserved_connections"])
         ),
         _durability(settings),
     ]
+
+
+def has_old_transaction(old_after: float) -> Op[bool]:
+    """A concurrent reindex waits for these, but not for a standby or a replication slot."""
+    sessions = [row[3:] for row in (yield query("horizon_sessions")) if not row[2]]
+    prepared = [(seconds, 0) for _, seconds in (yield query("horizon_prepared"))]
+    return any(
+        transactions >= OLD_IN_TRANSACTIONS if seconds is None else seconds >= old_after
+        for seconds, transactions in sessions + prepared
+    )
 
 
 def _horizon(old_after: float) -> Op[list[Finding]]:

@@ -1,9 +1,31 @@
-"""The checks of `oarlock doctor` that are the same on both databases: whether every job has a worker."""
+"""`oarlock doctor`: running all its checks, and the one of whether every job has a worker."""
 
 from oarlock.model import job_meta
+from oarlock.model.errors import ConfigurationError
 from oarlock.model.findings import Finding, fine, problem
+from oarlock.store.database.database import Database
 from oarlock.store.database.operation import Op, query
-from oarlock.store.reports import queue_reads, worker_reads
+from oarlock.store.reports import queue_reads, stuck_jobs, worker_reads
+
+
+def examine(database: Database, old_after: float) -> list[Finding]:
+    findings = database.run(database.examine_schema())
+    is_damaged = not all(finding.ok for finding in findings)
+    checks = {
+        "database": database.examine(old_after),
+        "workers": examine_workers(),
+        "waits": stuck_jobs.examine(),
+    }
+    for name, check in checks.items():
+        try:
+            findings += database.run(check)
+        except Exception as error:
+            if not (is_damaged or isinstance(error, ConfigurationError)):  # which is a missing privilege
+                raise
+            cause = str(error).strip().partition("\n")[0]
+            remedy = "Put the schema right first." if is_damaged else "Run it as the workers' role."
+            findings.append(problem(name, f"not checked: {cause}", remedy))
+    return findings
 
 
 def examine_workers() -> Op[list[Finding]]:

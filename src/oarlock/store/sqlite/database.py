@@ -17,7 +17,7 @@ from oarlock.store.database.listener import Listener
 from oarlock.store.database.operation import Op
 from oarlock.store.database.runner import Step, Steps
 from oarlock.store.database.statements import Statement
-from oarlock.store.sqlite import health, statistics
+from oarlock.store.sqlite import drift, health, statistics
 from oarlock.store.sqlite.connection import WAL_SIZE_LIMIT, SQLiteConnection
 from oarlock.store.sqlite.dialect import SQLiteDialect
 from oarlock.store.sqlite.file import DatabaseFile
@@ -60,6 +60,9 @@ class SQLite(Database):
 
     def examine(self, old_after: float) -> Op[list[Finding]]:
         return health.examine(self.path)
+
+    def examine_schema(self) -> Op[list[Finding]]:
+        return drift.examine()
 
     def housekeep(self) -> None:
         self.run(health.return_space())

@@ -41,5 +41,7 @@ select
 from pg_stat_activity
 
 -- name: lagging_slots
-select slot_name, cast(pg_wal_lsn_diff(pg_current_wal_lsn(), restart_lsn) as bigint)
+select slot_name, cast(pg_wal_lsn_diff(
+    case when pg_is_in_recovery() then pg_last_wal_replay_lsn() else pg_current_wal_lsn() end, restart_lsn
+) as bigint)
 from pg_replication_slots where restart_lsn is not null order by 2 desc

@@ -8,3 +8,6 @@ pragma incremental_vacuum(1)
 
 -- name: journal_mode
 pragma journal_mode
+
+-- name: catalog_objects
+select type, name, tbl_name, sql from sqlite_master where sql is not null and name not like 'sqlite!_%' escape '!'

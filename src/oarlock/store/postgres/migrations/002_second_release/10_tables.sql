@@ -1,4 +1,4 @@
--- docs/architecture.md explains the tables, and why `lane` and `limiter` lose their unique indexes.
+-- store/postgres/schema.sql shows the tables as these changes leave them, and explains each.
 -- No row of `job`, `lane` or `line` is rewritten, so a large backlog does not make producers wait.
 
 -- All at once and `job` first: a reader that held `job` while it waited for `lane` would make every try fail.
