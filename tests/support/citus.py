@@ -27,11 +27,13 @@ def execute_alone(node, statement, database, tries=5):
         execute_alone(node, statement, database, tries - 1)
 
 
-def join(url, wanted):
+def join(admin, url, wanted):
     """Make a cluster of the database, which is on every node, unless its template was one already."""
-    with psycopg.connect(url, autocommit=True) as coordinator:
+    with psycopg.connect(url, autocommit=True) as coordinator, admin.transaction():
         if workers(coordinator):
             return
+        # Adding a node rewrites its roles, which all of its databases share.
+        admin.execute("select pg_advisory_xact_lock(hashtext('citus_add_node'))")
         coordinator.execute("create extension if not exists citus")
         address = [coordinator.info.host, coordinator.info.port]
         coordinator.execute("select citus_set_coordinator_host(%s, %s)", address)

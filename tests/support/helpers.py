@@ -61,7 +61,7 @@ def new_database(server_url, template="template1"):
         for node in nodes:
             execute(node, f"create database {name} template {template} {strategy}", template)
         if workers:
-            citus.join(url, workers)
+            citus.join(admin, url, workers)
         yield url
         for node in nodes:
             execute(node, f"drop database {name} with (force)", name)

@@ -66,7 +66,12 @@ class PostgresDialect(Dialect):
     name = "postgresql"
     package = "oarlock.store.postgres"
     atomic_procedures = True
-    script_preamble = "set local standard_conforming_strings = on;\n"
+    # Citus would otherwise take charge of the new tables. Without it, its settings are accepted and ignored.
+    script_preamble = (
+        "set local standard_conforming_strings = on;\n"
+        "set local citus.enable_schema_based_sharding = off;\n"
+        "set local citus.use_citus_managed_tables = off;\n"
+    )
 
     def __init__(self, schema: str, *, notify: bool) -> None:
         macros = {
