@@ -96,10 +96,13 @@ def test_the_whole_page_runs(reader, page):
 @pytest.mark.parametrize(
     "page",
     [
+        "declarations",
+        "flow-control",
         "flow-recipes",
         "from-queueflow",
         "guarantees",
         "integrations",
+        "personal-data",
         "reference",
         "schedules",
         "workflows",

@@ -6,7 +6,7 @@ import json
 import sqlite3
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, time
 
 import psycopg
 import pydantic
@@ -176,15 +176,15 @@ def test_of_two_versions_the_newer_gives_the_options_and_either_may_take_the_arg
         produce("send", {"recipients": 1})
 
 
-@pytest.mark.parametrize("key", ["{at}", "{colour}", "{n:05}", "{n!r}"])
+@pytest.mark.parametrize("key", ["{at}", "{times[0]}", "{colour}", "{n:05}", "{n!r}"])
 def test_a_template_that_only_python_can_spell_is_never_guessed(make_owner, produce, key):
     owner = make_owner()
 
     @owner.task(name="report", key=key)
-    def report(at: datetime, colour: Colour, n: int): ...
+    def report(at: datetime, times: list[time | None], colour: Colour, n: int): ...
 
     owner.declarations.publish()
-    args = {"at": "2030-01-01T00:00:00Z", "colour": "red", "n": 1}
+    args = {"at": "2030-01-01T00:00:00Z", "times": ["10:00:00Z"], "colour": "red", "n": 1}
     with pytest.raises(REFUSALS, match="cannot be filled in"):
         produce("report", args)
     assert produce("report", args, key="mine").key == "mine"

@@ -183,7 +183,7 @@ def test_arguments_that_no_longer_fit_fail_that_job_for_good(app):
     ]
     jobs = [app.enqueue("echo", args) for args in stored]
     good = echo(app, Order).enqueue(Order([]))
-    drain(app)
+    drain(app, deploy_window=0)
     for job, cause in zip(jobs, [r"lines\[0\]\.colour", "'value' of echo is missing", "'old'"], strict=True):
         with pytest.raises(JobFailed, match=f"invalid_arguments.*{cause}"):
             job.result(0)

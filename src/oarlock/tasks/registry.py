@@ -170,10 +170,10 @@ class Registry:
     def _published(self) -> list[Published]:
         rows = []
         for name, task in self._tasks.items():
-            settings, signature = task._settings, task._signature
+            settings = task._settings
             if self._client._keyring.by_default and "encrypt" not in settings.values:
                 settings = settings.overridden({"encrypt": True})
-            rows.append(published(name, settings, signature.json_schema, signature.defaults))
+            rows.append(published(name, settings, task._signature))
         return rows
 
     def _family(self) -> list["Registry"]:

@@ -12,6 +12,7 @@ from oarlock.model.declarations import pieces, schemas
 from oarlock.model.errors import InvalidJob
 from oarlock.model.json_options import from_plain
 from oarlock.model.options import Settings
+from oarlock.model.signature import Signature
 
 
 class Declaration(msgspec.Struct, frozen=True):
@@ -37,18 +38,15 @@ class Published(msgspec.Struct, frozen=True):
     takes_more: bool
 
 
-def published(
-    task: str, settings: Settings, schema: dict[str, Any], defaults: Mapping[str, Any]
-) -> Published:
+def published(task: str, settings: Settings, signature: Signature) -> Published:
+    schema = signature.json_schema
     options = {
         option: codec.peek(value) if option == "retry" else msgspec.to_builtins(value)
         for option, value in settings.values.items()
         if option != "run_at" and not isinstance(value, datetime)
     }
     split = {
-        option: pieces.split(value, schema, defaults)
-        if option in settings.templates
-        else [codec.encode(value)]
+        option: pieces.split(value, signature) if option in settings.templates else [codec.encode(value)]
         for option, value in options.items()
     }
     parameters = {
