@@ -8,6 +8,9 @@ from importlib.metadata import version
 import psycopg
 import pytest
 
+import oarlock
+from tests.support.helpers import drain
+
 sqlite_only = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 
 TASKS = """
@@ -146,3 +149,13 @@ def test_durations_may_have_units_and_the_version_is_printed(make_project, sqlit
     )
     assert "no length of time" in project.cli("enqueue", "job", "--delay", "soon", check=False).stderr
     assert project.cli("--version").stdout == f"oarlock {version('oarlock')}\n"
+
+
+def test_a_signal_reaches_a_waiting_job(project):
+    approve = project.app.task(name="approve")(lambda: oarlock.current().wait_for("decision"))
+    job = approve.enqueue()
+    assert "must be JSON" in project.cli("jobs", "signal", job.id, "decision", "yes", check=False).stderr
+    project.cli("jobs", "signal", job.id, "decision", '{"by": "ann"}')
+    drain(project.app)
+    assert job.result(0) == {"by": "ann"}
+    assert "is completed" in project.cli("jobs", "signal", job.id, "decision", check=False).stderr

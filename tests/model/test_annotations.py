@@ -276,3 +276,19 @@ def test_a_decorator_may_supply_arguments(app):
     assert [job.result(0) for job in jobs] == [[5, "Session"]] * 5
     assert jobs[1].info().args == {"order_id": 5}
     assert (lacking.info().reason, lacking.info().attempts) == ("invalid_arguments", 1)
+
+
+def test_a_decorated_task_without_annotations_has_its_templates_secrets_and_checks(app):
+    def shown(session, order_id):
+        return order_id
+
+    for number, options in enumerate([{"key": "order-{order_id}"}, {"secret": ["order_id"]}]):
+        job = app.task(name=f"task{number}", **options)(as_first(shown)).enqueue(5)
+        assert job.info().args == {"order_id": 5}
+
+    @app.task
+    @by_keyword
+    def typed(order_id: int, session): ...
+
+    with pytest.raises(InvalidJob, match="'order_id'"):
+        typed.enqueue("five")

@@ -373,3 +373,19 @@ def test_a_patch_that_was_saved_does_not_make_the_next_one_false(app):
     advance_clock(app, 100)
     drain(app)
     assert job.result(0) == [True, True]
+
+
+def test_a_step_whose_result_was_refused_is_not_run_again_once_the_task_has_gone_on(app):
+    results = [object(), "primary"]
+
+    @app.task
+    def ask():
+        job = oarlock.current()
+        try:
+            text = job.step("primary", results.pop, 0)
+        except ValueError:
+            text = job.step("backup", str, "backup")
+        job.sleep("nap", 60)
+        return text
+
+    assert (drain_through_waits(app, ask.enqueue()).result, results) == ("backup", ["primary"])

@@ -151,6 +151,8 @@ def test_steps_that_run_at_once_each_get_their_limit(app):
         ({"retry": 3}, "a Retry"),
         ({"timeout": -1}, "timeout"),
         ({"undo": "refund"}, "a function"),
+        ({"undo": lambda: None}, "takes the step's result"),
+        ({"undo": asyncio.sleep}, "is async"),
         ({"retry_on": OSError}, "without retry"),
         ({"limits": [Limit("line", ordered=True)]}, "ordered"),
         ({"limits": [Limit("tpm", rate=9, cost="{tokens}")]}, "give a number"),
@@ -248,3 +250,20 @@ def test_a_replayed_refusal_fails_the_job_and_pauses_nothing(app, refusal):
 
     assert drain_through_waits(app, ask.enqueue()).last_error.startswith(refusal.__name__)
     assert not any(queue.paused for queue in app.queues.list())
+
+
+@pytest.mark.parametrize(
+    ("error", "state", "attempts"),
+    [(Fail(), "failed", 1), (Snooze(600), "scheduled", 0), (RetryIn(600), "scheduled", 0)],
+)
+def test_an_exception_group_steers_a_step_as_its_contents_would(app, error, state, attempts):
+    call = raising(ExceptionGroup("group", [error]))
+    job = task_of_one_step(app, True, call, retry=Retry(delay=0), retry_on=OSError).enqueue()
+    drain(app)
+    assert (job.info().state, job.info().attempts, call.calls) == (state, attempts, 1)
+
+
+def test_the_traceback_of_a_try_begins_in_the_steps_function(app):
+    job = task_of_one_step(app, False, raising(OSError()), retry=Retry(delay=600)).enqueue()
+    drain(app)
+    assert job.info().errors[0].traceback.count("File ") == 1

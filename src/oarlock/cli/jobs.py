@@ -268,6 +268,24 @@ def stream(
         raise OarlockError(str(error)) from None
 
 
+@cli.command()
+def signal(
+    job_id: int,
+    name: str,
+    value: Annotated[str, typer.Argument(help="A JSON value.")] = "null",
+    database: DatabaseOption = None,
+) -> None:
+    """Send a signal, which the job keeps until its task waits for it."""
+    try:
+        decoded = msgspec.json.decode(value)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise InvalidJob(f"""the value must be JSON, such as true or '"yes"': {error}""") from None
+    app = App(database)
+    if not app.signal(job_id, name, decoded):
+        raise OarlockError(f"job {job_id} is {app.job(job_id).state}, and was not signalled")
+    print(f"Job {job_id} signalled.")
+
+
 _bulk_command("cancel", "cancelled", "Cancel waiting and running jobs.")
 _bulk_command("delete", "deleted", "Delete jobs that are not running, with their records.")
 _bulk_command("fail_unknown", "failed", "Fail the waiting jobs of a --task that no longer exists.")

@@ -46,6 +46,8 @@ class Signature:
 
     # The parameters whose values no message may repeat.
     secret: frozenset[str] = frozenset()
+    # The parameters that are secret or fill a template, and so come from callers and not from a decorator.
+    named_by_options: frozenset[str] = frozenset()
 
     def __init__(self, task: str, function: Callable[..., Any]) -> None:
         self.task = task
@@ -101,14 +103,36 @@ class Signature:
         """The arguments of a call as JSON, and by name."""
         try:
             arguments = self.by_name(args, kwargs)
-            return self.dump(arguments, max_bytes), arguments
+            stored = self.dump(arguments, max_bytes), arguments
         except InvalidJob:
-            for skip in range(1, len(self._positional) - len(args) + 1) if self._is_wrapped and args else ():
+            if self._is_wrapped and (shifted := self._dump_shifted(args, kwargs, max_bytes)):
+                return shifted
+            raise
+        if self._is_wrapped and self.missing(arguments) & self.named_by_options:
+            return self._dump_shifted(args, kwargs, max_bytes) or stored
+        return stored
+
+    def _dump_shifted(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], max_bytes: int
+    ) -> tuple[str, dict[str, Any]] | None:
+        """As `dump_call`, for a decorator that supplies the leading arguments."""
+        for skip in range(1, len(self._positional) - len(args) + 1) if args else ():
+            supplied, filled = self._positional[:skip], self._positional[skip : skip + len(args)]
+            # Or a wrong value for `order_id: int` would pass for the unannotated `session` after it.
+            looks_mistaken = self._takes_json(supplied[-1]) and not self._takes_json(filled[-1])
+            if self.named_by_options.isdisjoint(supplied) and (
+                not looks_mistaken or filled[-1] in self.named_by_options
+            ):
                 with suppress(InvalidJob):
                     arguments = self.by_name(args, kwargs, skip)
-                    if not (self.missing(arguments).difference(self._positional[:skip])):
+                    if not self.missing(arguments).difference(supplied):
                         return self.dump(arguments, max_bytes), arguments
-            raise
+        return None
+
+    def _takes_json(self, name: str) -> bool:
+        """Whether the parameter is annotated with a type of data, which a session or a client is not."""
+        schema = self.json_schema["properties"][name]
+        return bool(schema.keys() - {"title"})
 
     def dump(self, arguments: dict[str, Any], max_bytes: int) -> str:
         """The arguments as JSON, once it is known that the task will receive equal values."""

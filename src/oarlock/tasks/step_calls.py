@@ -1,5 +1,6 @@
 """The calls that run a step, which a running job has and `job.using(...)` gives with other options."""
 
+import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, Unpack, overload
 
@@ -32,6 +33,11 @@ class StepCalls:
 
         With `tx`, the result is saved in that transaction, and so commits with the function's writes.
         """
+        undo = self._step_settings.undo
+        if undo and inspect.iscoroutinefunction(getattr(undo, "function", undo)):
+            self._durable.journal.refuse(
+                f"the undo of step {name!r} is async: await job.astep in an async task"
+            )
         return self._durable.run(
             steps.step(self._durable.journal, self._step_settings, name, function, args, kwargs, tx)
         )

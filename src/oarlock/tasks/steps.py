@@ -11,7 +11,7 @@ import msgspec
 
 from oarlock.model import checks, codec
 from oarlock.model.claims import Failure, Outcome
-from oarlock.model.control_flow import Fail, RetryIn, Snooze, pauses_of
+from oarlock.model.control_flow import Fail, RetryIn, Snooze, contents_of, pauses_of
 from oarlock.model.conversion import annotations, converters
 from oarlock.model.conversion.converters import Converter
 from oarlock.model.errors import InvalidJob
@@ -66,7 +66,7 @@ class StepSettings(NamedTuple):
                     value = load_retry(check_option(option, value))
                 case "retry_on":
                     value = retry_predicate(value)
-                case "undo" if not callable(value):
+                case "undo" if not _takes_one_argument(value):
                     raise checks.refuse(option, "a function that takes the step's result", value)
                 case "timeout" | "limits":
                     value = check_option(option, value)
@@ -78,6 +78,16 @@ class StepSettings(NamedTuple):
         if settings.retry_on and not settings.retry:
             raise InvalidJob("retry_on has no meaning for a step without retry")
         return settings
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        annotations.signature_of(function, follow_wrapped=False).bind(None)
+    except ValueError:  # a built-in has no signature
+        return True
+    except TypeError:
+        return False
+    return True
 
 
 class _Tries(msgspec.Struct):
@@ -136,14 +146,24 @@ def _run_and_save(
     journal: Journal, settings: StepSettings, name: str, function: Callable[[], Any], tx: object
 ) -> Plan[Any]:
     yield from journal.do_new_work()
-    result, raised = yield from _run(journal, settings, name, _call(name, function, settings), tx)
-    if raised:
-        journal.note_failure(name, raised, step_errors.save(raised))
-        raise raised
     try:
-        stored, value = _result_converter(function).round_trip(result, journal.client._max_payload_bytes)
+        result, raised = yield from _run(journal, settings, name, _call(name, function, settings), tx)
+        if not raised:
+            return (yield from _save(journal, settings, name, _result_converter(function), result, tx))
+    except Exception as error:  # a task may go on from a result that was not saved, as from any failure
+        raised = error
+    journal.note_failure(name, raised, step_errors.save(raised))
+    raise raised
+
+
+def _save(
+    journal: Journal, settings: StepSettings, name: str, converter: Converter, result: object, tx: object
+) -> Plan[Any]:
+    try:
+        stored, value = converter.round_trip(result, journal.client._max_payload_bytes)
     except codec.Unstorable as error:
-        journal.refuse(f"the result of step {name!r} cannot be stored: {error}")
+        lost = ", so the step will not be undone" if settings.undo else ""
+        journal.refuse(f"the result of step {name!r} cannot be stored{lost}: {error}")
     journal.attempt._learn_secrets(stored, "steps", name)
     checkpoint = Checkpoint("step", stored, journal.next_position(), "pending" if settings.undo else None)
     save = functools.partial(checkpoints.save, journal.claim, name, checkpoint)
@@ -210,7 +230,7 @@ def _run(
         log.warning("Retrying step %r after %s", name, failure, extra=log_fields(journal.claim))
         journal.redo_from(began_at)
         yield Pause(delay)
-    if settings.retry and not (journal.attempt._interruption or isinstance(raised, Snooze)):
+    if settings.retry and not (journal.attempt._interruption or _only_snoozes(raised)):
         journal.permanent(raised)  # the job's own policy must not multiply the step's
         yield from journal.write(lambda: checkpoints.forget(journal.claim, name))
         # The last try pauses as the others did, even if the task catches its error. In the task's own
@@ -228,11 +248,19 @@ def _backoff(journal: Journal, settings: StepSettings, error: Exception, attempt
     retry = settings.retry
     if not retry or attempts >= retry.attempts or journal.attempt._interruption or journal.would_recur(error):
         return None
-    if isinstance(error, RetryIn):
-        return error.seconds
-    if isinstance(error, Fail | Snooze) or (settings.retry_on and not settings.retry_on(error)):
+    raised = contents_of(error)  # a group steers the step as its contents would
+    if any(isinstance(each, Fail) for each in raised) or _only_snoozes(error):
         return None
+    errors = error.split((Snooze, RetryIn))[1] if isinstance(error, ExceptionGroup) else error
+    if errors and not isinstance(errors, RetryIn) and settings.retry_on and not settings.retry_on(errors):
+        return None
+    if asked := [each.seconds for each in raised if isinstance(each, Snooze | RetryIn)]:
+        return max(asked)
     return retry._delay_after(attempts)
+
+
+def _only_snoozes(error: BaseException) -> bool:
+    return all(isinstance(each, Snooze) for each in contents_of(error))
 
 
 def unreached_undos(journal: Journal) -> list[str]:
@@ -249,8 +277,9 @@ def _undo_all(journal: Journal) -> Plan[None]:
         undo_name = checkpoints.undo_name(name)
         if not (saved := journal.saved.get(undo_name)) or saved.kind == "retrying":
             _, raised = yield from journal.undos[name]()
-            if isinstance(raised, Snooze):
-                journal.end(Outcome(journal.claim, "snoozed", delay=raised.seconds, pauses=pauses_of(raised)))
+            if raised and _only_snoozes(raised):
+                delay = max(each.seconds for each in contents_of(raised) if isinstance(each, Snooze))
+                journal.end(Outcome(journal.claim, "snoozed", delay=delay, pauses=pauses_of(raised)))
             value = codec.encode({"error": str(describe(raised))} if raised else None)
             saved = Checkpoint("failed" if raised else "step", value, journal.next_position())
             yield from journal.write(functools.partial(_save_undo, journal, name, saved))

@@ -84,6 +84,9 @@ class Task(Generic[P, R, Returned]):
         self._tx: object = None
         declared = Settings().overridden(options)
         self._signature.secret = frozenset(declared.values.get("secret", ()))
+        self._signature.named_by_options = frozenset(
+            filter(None, map(redaction.root_of, self._signature.secret))
+        )
         self._apply_settings(declared.as_templates(self._fits_in_template))
 
     def __repr__(self) -> str:
@@ -149,6 +152,7 @@ class Task(Generic[P, R, Returned]):
     def _fits_in_template(self, field: str) -> bool:
         if field in self._signature.secret:
             raise InvalidJob(f"{field!r} of {self.name} is secret, and would show in a key, limit or label")
+        self._signature.named_by_options |= {field}
         return self._signature.accepts(field)
 
     @property

@@ -9,10 +9,12 @@ from oarlock.model.claims import MAX_MESSAGE, MAX_TRACEBACK, Failure
 from oarlock.model.control_flow import Fail, Snooze, contents_of
 from oarlock.telemetry.logs import printable
 
+_RUN_STEPS = ("oarlock.tasks.", "oarlock.store.database.runner")
+
 
 def describe(error: BaseException) -> Failure:
     frames = error.__traceback__
-    while frames and frames.tb_next and "HIDDEN_FROM_TRACEBACKS" in frames.tb_frame.f_globals:
+    while frames and frames.tb_next and _leads_to_user_code(frames.tb_frame.f_globals):
         frames = frames.tb_next
     try:
         text = "".join(traceback.format_exception(type(error), error, frames))
@@ -31,6 +33,11 @@ def describe(error: BaseException) -> Failure:
         storable(text, MAX_TRACEBACK),
         storable(qualified, 400),
     )
+
+
+def _leads_to_user_code(module: dict[str, object]) -> bool:
+    """The frames above a task, and those between a durable call and its step's function."""
+    return "HIDDEN_FROM_TRACEBACKS" in module or str(module.get("__name__")).startswith(_RUN_STEPS)
 
 
 def stack_of(thread: int) -> str | None:
