@@ -43,6 +43,7 @@ NODE_PACKAGES = (
     "@electric-sql/pglite@0.6.3",
     "@electric-sql/pglite-socket@0.3.4",
 )
+AXE = "axe-core@4.14.1"
 PGBOUNCER_WITH_PREPARED_STATEMENTS = (1, 21)
 TRIXIE_PGBOUNCER = ("pgbouncer", "libc6", "libcares2", "libevent-2.1-7t64")
 PROGRAM_NAMES = {
@@ -109,13 +110,29 @@ def node() -> Path:
 @_tool
 def node_modules() -> Path:
     """The `node_modules` folder that holds NODE_PACKAGES. Scripts run in its parent can import them."""
+    return _from_npm("npm", *NODE_PACKAGES)
 
+
+@_tool
+def axe() -> Path:
+    """The script of axe-core, which checks a page's accessibility."""
+    return _from_npm("axe", AXE) / "axe-core" / "axe.min.js"
+
+
+@_tool
+def nginx() -> Path:
+    """Not from the system's packages, as installing Debian's would start a server."""
+    found = shutil.which("nginx", path=os.pathsep.join([os.environ["PATH"], "/usr/sbin"]))
+    return Path(found) if found else from_conda_forge("nginx").parent / "sbin" / "nginx"
+
+
+def _from_npm(name: str, *packages: str) -> Path:
     def install(directory: Path) -> None:
         options = ["--no-package-lock", "--ignore-scripts", "--no-audit", "--legacy-peer-deps"]
         path = os.pathsep.join([str(node().parent), os.environ["PATH"]])
-        run("npm", "install", *options, f"--prefix={directory}", *NODE_PACKAGES, PATH=path)
+        run("npm", "install", *options, f"--prefix={directory}", *packages, PATH=path)
 
-    return installed("npm", " ".join(NODE_PACKAGES), install) / "node_modules"
+    return installed(name, " ".join(packages), install) / "node_modules"
 
 
 @_tool
@@ -298,7 +315,8 @@ def _system_programs() -> None:
 def main() -> None:
     with ThreadPoolExecutor() as pool:
         steps = [
-            pool.submit(step) for step in (_system_programs, node_modules, newest_python, oldest_dependencies)
+            pool.submit(step)
+            for step in (_system_programs, node_modules, axe, nginx, newest_python, oldest_dependencies)
         ]
     if failures := [str(error) for step in steps if (error := step.exception())]:
         sys.exit("\n".join(failures))

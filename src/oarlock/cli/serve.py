@@ -78,6 +78,14 @@ def serve(
     max_waiting_jobs: Annotated[
         str, _option("max-waiting-jobs", "Waiting jobs for each tenant.", metavar="N,TENANT=N,...")
     ] = "",
+    min_schedule_interval: Annotated[
+        str,
+        _option(
+            "min-schedule-interval",
+            "The fewest seconds between a tenant's firings.",
+            metavar="N,TENANT=N,...",
+        ),
+    ] = "",
     default_queue: Annotated[str, _option("default-queue", "For jobs that name no queue.")] = "default",
     retention_hours: Annotated[
         float | None, _option("retention-hours", "How long jobs created here stay on record.", min=0)
@@ -118,6 +126,7 @@ def serve(
         cors_origins=comma_list([cors_origins]),
         max_request_rate=_quota("max-request-rate", max_request_rate),
         max_waiting_jobs=_quota("max-waiting-jobs", max_waiting_jobs),
+        min_schedule_interval=_quota("min-schedule-interval", min_schedule_interval),
         default_queue=default_queue,
         retention=None if retention_hours is None else retention_hours * 3600,
         max_batch=max_batch,

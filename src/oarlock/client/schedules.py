@@ -104,14 +104,14 @@ class Schedules(Manager):
         self, rule: RuleLike, *, tz: str = "UTC", count: int = 5, after: datetime | None = None
     ) -> builtins.list[datetime]:
         """A rule's next times, in its zone. Needs no database, and raises InvalidJob as `create` would."""
-        parsed = _parsed(rule, tz)
+        parsed = parse_rule(rule, tz)
         start = time.time() if after is None else checks.timestamp("after", after)
         times = islice(parsed.between(start), checks.integer("count", count, 1, MAX_PREVIEW))
         return [datetime.fromtimestamp(at, parsed.zone) for at in times]
 
     def describe(self, rule: RuleLike, *, tz: str = "UTC") -> str:
         """A rule in English words. Needs no database."""
-        return _parsed(rule, tz).explain()
+        return parse_rule(rule, tz).explain()
 
     def get(self, schedule: str | int, *, tenant: str | None = None) -> ScheduleInfo:
         return self._database.run(schedules.get(schedule, tenant))
@@ -205,7 +205,7 @@ class Schedules(Manager):
         return (yield from schedules.update(schedule, options.get("tenant"), change))
 
 
-def _parsed(rule: RuleLike, tz: object) -> recurrence.Rule:
+def parse_rule(rule: RuleLike, tz: object) -> recurrence.Rule:
     return recurrence.parse(recurrence.rule_text(rule), checks.name("tz", getattr(tz, "key", tz)))
 
 
@@ -229,14 +229,17 @@ def _changed(
                 "A job's options go in task.using(...).bind(...)"
             )
     text = old.rule if rule is None else recurrence.rule_text(rule)
-    parsed, policy = _parsed(text, options.get("tz", old.tz)), _changed_policy(old, options)
-    if policy.min_interval and (gap := parsed.shortest_gap(time.time())) < policy.min_interval:
-        raise InvalidJob(
-            f"the rule fires twice within {gap:,.0f} s, and the shortest interval allowed is "
-            f"{policy.min_interval:,.0f} s"
-        )
+    parsed, policy = parse_rule(text, options.get("tz", old.tz)), _changed_policy(old, options)
+    check_interval(parsed, policy.min_interval)
     spec, args = (old.spec, old.args) if call is None else _stored_call(bound(call), old.tenant)
     return Definition(old.tenant, old.name, text, parsed.zone.key, codec.encode(policy), spec, args)
+
+
+def check_interval(rule: recurrence.Rule, least: float | None) -> None:
+    if least and (gap := rule.shortest_gap(time.time())) < least:
+        raise InvalidJob(
+            f"the rule fires twice within {gap:,.0f} s, and the shortest interval allowed is {least:,.0f} s"
+        )
 
 
 def _changed_policy(old: Definition, options: Mapping[str, Any]) -> Policy:

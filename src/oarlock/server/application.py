@@ -19,6 +19,7 @@ from oarlock.server.api.requests import ApiRequest
 from oarlock.server.api.routes import (
     cron,
     dead_letters,
+    flow_control,
     health,
     job_sets,
     jobs,
@@ -41,6 +42,8 @@ _API = [
     dead_letters.router,
     cron.router,
     workflows.router,
+    flow_control.router,
+    flow_control.admin_router,
     system.router,
 ]
 # The paths that the dashboard handles: /ui and below, and the root, which redirects there.

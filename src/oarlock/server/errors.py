@@ -11,6 +11,7 @@ from litestar.exceptions import HTTPException
 
 from oarlock.background import log_retried_error
 from oarlock.model.errors import DatabaseUnavailable, InvalidJob, JobNotFound, SchemaError
+from oarlock.model.secrets.encryption import MissingKey
 from oarlock.store.schedules.schedules import ScheduleExists, ScheduleNotFound
 from oarlock.telemetry.logs import printable
 
@@ -51,6 +52,8 @@ def as_http_error(error: Exception, method: str, path: str) -> HttpError:
             return HttpError(404, "no such schedule")
         case ScheduleExists():
             return HttpError(409, str(error))
+        case MissingKey():
+            return HttpError(409, "that needs an encryption key which this server does not have")
         case DatabaseUnavailable() | SchemaError():
             # The cause names hosts and files, so it goes only to the log.
             log_retried_error("answering a request", error)

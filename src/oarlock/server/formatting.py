@@ -8,6 +8,7 @@ import msgspec
 from markupsafe import Markup
 
 from oarlock.model.records import LimitInfo
+from oarlock.model.retry import Retry
 
 MAX_SHOWN_CHARACTERS = 100_000
 
@@ -75,7 +76,7 @@ def clip(text: str, most: int) -> str:
 
 
 def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
+    return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?")) else ".")
 
 
 def with_code(text: str) -> Markup:
@@ -105,6 +106,10 @@ def brief(value: Any, most: int = 90) -> str:
     return clip(", ".join(pairs), most)
 
 
+def pause_end(until: datetime | None, now: float) -> str:
+    return f"until {exact(until)} ({relative(until, now)})" if until else "until it is resumed"
+
+
 def bounds(limit: LimitInfo) -> str:
     parts = ["one at a time, in order"] if limit.ordered else []
     if limit.concurrency is not None and not limit.ordered:
@@ -112,7 +117,20 @@ def bounds(limit: LimitInfo) -> str:
     if limit.rate is not None:
         period = _PERIODS.get(limit.per or 1) or f"every {span(limit.per or 1)}"
         parts.append(f"{limit.rate:,} {period}")
-    return " and ".join(parts)
+    return " and ".join(parts) or "no bounds of its own"
+
+
+def seconds_list(delay: float | tuple[float, ...]) -> str:
+    return ", ".join(f"{each:.15g}" for each in (delay if isinstance(delay, tuple) else [delay]))
+
+
+def retry_policy(retry: Retry) -> str:
+    if retry.attempts == 1:
+        return "None"
+    if isinstance(retry.delay, tuple):
+        return "After " + ", ".join(map(span, retry.delay))
+    growth = "" if retry.backoff == "fixed" else f", {retry.backoff} up to {span(retry.max_delay)}"
+    return f"After {span(retry.delay)}{growth}"
 
 
 FILTERS: dict[str, Callable[..., str | None]] = {
@@ -132,5 +150,7 @@ FILTERS: dict[str, Callable[..., str | None]] = {
         pretty,
         brief,
         bounds,
+        pause_end,
+        retry_policy,
     )
 }

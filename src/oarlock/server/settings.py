@@ -33,6 +33,7 @@ class ServerOptions(TypedDict, total=False):
     max_body_bytes: int
     max_request_rate: int | Mapping[str, int] | None
     max_waiting_jobs: int | Mapping[str, int] | None
+    min_schedule_interval: int | Mapping[str, int] | None
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class ServerSettings:
     max_body_bytes: int = MAX_BODY_BYTES
     max_request_rate: int | Mapping[str, int] | None = None
     max_waiting_jobs: int | Mapping[str, int] | None = None
+    min_schedule_interval: int | Mapping[str, int] | None = None
 
     def __post_init__(self) -> None:
         for name in ("api_keys", "cors_origins"):
@@ -70,7 +72,7 @@ class ServerSettings:
             checks.integer("max_body_bytes", self.max_body_bytes)
             if self.retention is not None:
                 checks.duration("retention", self.retention)
-            for name in ("max_request_rate", "max_waiting_jobs"):
+            for name in ("max_request_rate", "max_waiting_jobs", "min_schedule_interval"):
                 for most in by_tenant(getattr(self, name)).values():
                     checks.integer(name, most)
         except InvalidJob as error:

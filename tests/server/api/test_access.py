@@ -25,6 +25,7 @@ from tests.server.api.support import (
 from tests.support.helpers import eventually
 
 WORKER_ROUTES = ("lease", "heartbeat", "complete", "fail", "settle")
+ADMIN_ROUTES = ("/limits/", "/tenants/erase")
 
 
 @pytest.mark.parametrize(
@@ -98,12 +99,15 @@ def test_every_route_with_every_kind_of_credential(served):
         token_of("acme", scope="openid read"): {"read"},
         READ_ONLY_TOKEN: {"read"},
         WORKER_TOKEN: {"work"},
-        ADMIN_TOKEN: {"read", "write", "work"},
+        ADMIN_TOKEN: {"read", "write", "work", "admin"},
     }
-    routes = routes_of(served)
-    assert len(routes) == 39
+    routes = [
+        each for each in routes_of(served) if not each[1].startswith("/watch/")
+    ]  # which has its own token
+    assert len(routes) == 59
     for method, template in routes:
         need = "work" if template.endswith(WORKER_ROUTES) else "read" if method == "GET" else "write"
+        need = "admin" if template.startswith(ADMIN_ROUTES) else need
         path = template.format(id=to_uuid(2**62), queue="unused")
         body = {"queue": "unused"} if method == "POST" else None
         for token in [*strangers, *may]:
@@ -122,6 +126,7 @@ def test_a_tenant_can_neither_see_nor_touch_anothers(tenant, other):
         "dlq": tenant.info(tenant.dead_letter()).id,
         "jobs": tenant.create(),
         "cron": tenant.post("/cron", 201, name="same", cron_expr="@yearly", task_name="t")["cron_id"],
+        "job-sets": tenant.post("/job-sets", 201)["job_set_id"],
         "workflows": tenant.post("/workflows", 201, name="w", steps=[step])["workflow_id"],
     }
     lists = {"/jobs": "jobs", "/dlq": "dead_letters", "/cron": "crons", "/workflows": "workflows"}
@@ -129,7 +134,8 @@ def test_a_tenant_can_neither_see_nor_touch_anothers(tenant, other):
     for method, template in routes_of(tenant.served):
         if "{id}" in template and not template.endswith(WORKER_ROUTES):
             path = template.format(id=ids[template.split("/")[1]])
-            assert other.request(method, path, json={"name": "signal"}).status_code == 403, template
+            body = {"name": "signal"} if template.endswith("signal") else {}
+            assert other.request(method, path, json=body).status_code == 403, template
     for path, field in (lists | {"/queues": "queues"}).items():
         assert other.get(path)[field] == []
     assert set(other.get("/stats").values()) == {0}

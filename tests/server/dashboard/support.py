@@ -13,6 +13,7 @@ from starlette.routing import Mount, Router
 import oarlock
 from oarlock import Limit, Retry, Workflow
 from oarlock.server import Dashboard, Viewer, uvicorn_runner
+from oarlock.store.access import audit
 from oarlock.store.jobs import leases
 from tests.support import helpers
 
@@ -95,10 +96,12 @@ class Form:
 
 
 class Mounted(Client):
-    def __init__(self, host, app):
+    def __init__(self, host, app, **options):
         super().__init__(f"{host.base}/ops")
         self.viewer = Viewer("ada")
-        host.application = Router([Mount("/ops", Dashboard(app, authorize=lambda scope: self.viewer))])
+        host.application = Router(
+            [Mount("/ops", Dashboard(app, authorize=lambda scope: self.viewer, **options))]
+        )
 
 
 def _text(response, status):
@@ -179,9 +182,14 @@ def one_of_everything(app, text, tenant):
     schedule = app.schedules.create(
         text, "0 3 * * *", app.bind(text, {text: text}, queue=text), tenant=tenant
     )
+    app.limits.pause(text, tenant=tenant, duration=600)
+    app.queues.pause(f"dead {text}", tenant)
+    members = app.job_sets.create(text, tenant=tenant)
+    app.enqueue(text, job_set=members.id, **names)
+    app._database.run(audit.record(audit.Actor(text, tenant), text))
     name = httpx.QueryParams(name=text, tenant=tenant)
     return [
-        *(f"/jobs/{job.id}" for job in (done, failed, retrying, durable, unknown, held)),
+        *(f"/jobs/{job.id}" for job in (done, failed, retrying, durable, unknown, held, members)),
         *(
             "/",
             "/jobs",
@@ -192,8 +200,12 @@ def one_of_everything(app, text, tenant):
             "/schedules",
             "/workflows",
             "/enqueue",
+            "/tenants",
+            "/changes",
         ),
         *(f"/queue?{name}", f"/limit?{name}", f"/workers/{worker}", f"/workflows/{workflow.id}"),
-        *(f"/schedules/{schedule.id}", "/schedules/new"),
+        *(f"/schedules/{schedule.id}", f"/schedules/{schedule.id}/edit", "/schedules/new"),
+        f"/tenant/erase?{httpx.QueryParams(name=tenant)}",
+        f"/schedules/preview?{httpx.QueryParams(rule='@daily', tz=text)}",
         f"/bulk?{httpx.QueryParams(action='delete', state='failed', queue=text)}",
     ]

@@ -41,7 +41,7 @@ def test_a_tenant_sees_and_changes_nothing_of_another(app, site):
     app.queues.configure("confidential", priority=1)
     before = app.jobs.list(), app.schedules.list()
     for path in paths:
-        assert "confidential" in site.get(path), path
+        assert "confidential" in site.get(path) or path.startswith("/tenant/erase"), path
     site.viewer = Viewer("eve", tenant="acme")
     for path in [
         *paths,
@@ -51,7 +51,7 @@ def test_a_tenant_sees_and_changes_nothing_of_another(app, site):
         "/limits?tenant=globex",
     ]:
         response = site.http.get(site.base + path)
-        if re.search(r"/\d+$|^/workers|^/limit\?", path):
+        if re.search(r"/\d+(/edit)?$|^/workers|^/limit\?|^/tenant", path):
             assert response.status_code in (403, 404), path
         if "confidential" not in path and path not in (
             "/enqueue",
@@ -63,12 +63,13 @@ def test_a_tenant_sees_and_changes_nothing_of_another(app, site):
             site.post(path, 404, name="x")
     bulk = {"action": "delete", "failed": " ".join(map(str, range(1, 20))), "shown_at": time.time() + 60}
     assert "Deleted 0 jobs" in site.post("/bulk", tenant="globex", **bulk)
-    for path in ("/limit", "/limit/reset", "/queue?name=confidential"):
+    for path in ("/limit", "/limit/reset", "/limit/pause", "/limit/resume", "/queue?name=confidential"):
         site.post(path, 403, name="confidential", concurrency=9)
+    site.post("/tenant/erase", 403, name="globex", confirmation="globex")
     assert (app.jobs.list(), app.schedules.list()) == before
 
-    site.post("/enqueue", task="mine", tenant="globex")
-    site.post("/schedules/new", name="mine", rule="@daily", task="mine", tenant="globex")
+    site.post("/enqueue", task="mine", tenant="globex", anyway=1)
+    site.post("/schedules/new", name="mine", rule="@daily", task="mine", tenant="globex", anyway=1)
     site.post("/queue/pause", name="confidential")
     assert app.jobs.list(task="mine")[0].tenant == app.schedules.list()[0].tenant == "acme"
     assert [

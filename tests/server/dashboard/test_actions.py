@@ -134,6 +134,7 @@ def test_a_signal_is_not_kept_for_a_wait_that_the_page_did_not_show(app, site):
 
 
 def test_a_form_takes_effect_once_however_often_it_is_sent(app, site, host):
+    declare_tasks(app)
     schedule = app.schedules.create("nightly", "@daily", app.bind("report"))
     enqueue, run = site.form("/enqueue", "Enqueue job"), site.form("/schedules", "Run now nightly")
     with ThreadPoolExecutor(4) as pool:
@@ -179,6 +180,7 @@ def kept(form):
 
 
 def test_a_form_that_meets_an_outage_can_be_sent_again(app, site, monkeypatch):
+    declare_tasks(app)
     form, database = site.form("/enqueue", "Enqueue job"), app._database
     blocker = database.connect(30)
     blocker.execute(database.begin, {})

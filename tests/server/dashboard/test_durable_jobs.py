@@ -95,7 +95,8 @@ def test_the_stream_and_the_snoozes(app, site):
     drain(app)
     page = site.get(f"/jobs/{job.id}")
     assert section(page, "stream") == (
-        'Stream6 values <b>It is [secret] The task began again here, at value 5. {"n":1} {"n":1}'
+        'Stream6 values <b>It is [secret] The task began again here, at value 5. {"n":1} '
+        'The task began again here, at value 6. {"n":1}'
     )
     assert "Snoozed2 times" in words(page)
     assert "It has snoozed 2 times, and is due in 1 h" in site.why(job)

@@ -7,40 +7,12 @@ from playwright.sync_api import expect
 
 from oarlock import Limit, Retry, Workflow
 from oarlock.server import Server
+from tests.server.dashboard.browsing import fill, follow, press, refresh, says
 from tests.server.dashboard.support import declare_tasks, drain, hold, idle_worker, one_of_everything
 
 pytestmark = pytest.mark.tools
 
 MARKER = """<i id=m>"' data-m='1" data-m="1 &amp; {{7*7}} ../é"""
-
-
-@pytest.fixture
-def url(sqlite_url):
-    """The tests beside these load the same pages from both databases."""
-    return sqlite_url
-
-
-def press(page, name):
-    with page.expect_navigation():
-        page.get_by_role("button", name=name, exact=True).click()
-
-
-def follow(page, name):
-    with page.expect_navigation():
-        page.get_by_role("link", name=name, exact=True).click()
-
-
-def fill(page, **fields):
-    for name, value in fields.items():
-        page.locator(f"[name={name}]:visible").fill(str(value))
-
-
-def says(page, text):
-    expect(page.locator("main")).to_contain_text(text)
-
-
-def refresh(page):
-    page.evaluate("dueRefresh()")
 
 
 def test_users_text_stays_text_and_every_page_fits_a_phone(app, site, page):
@@ -105,7 +77,7 @@ def test_the_overview_tells_an_empty_queue_from_a_dead_worker_as_things_change(a
 
     app.queues.pause("served")
     refresh(page)
-    press(page, "Resume")
+    press(page, "Resume the queue “served”")
     assert not any(queue.paused for queue in app.queues.list())
 
     site.viewer = None
@@ -237,14 +209,14 @@ def test_failures_are_grouped_and_changed_in_bulk_after_a_count(app, site, page)
     expect(page.locator("#failed .lead > a")).to_have_text(["explode KeyError", "explode ValueError"])
     expect(page.locator("#failed td strong")).to_have_text(["3", "2"])
 
-    follow(page, "Cancel explode KeyError")
+    follow(page, "Cancel explode KeyError: 'no good'")
     press(page, "Cancel 1 job")
     page.locator("#failed").get_by_role("link", name="Retry explode KeyError").click()
     press(page, "Retry 3 jobs")
     says(page, "Retried 3 jobs.")
     assert (app.jobs.count(state="ready"), app.jobs.count(state="failed")) == (3, 2)
 
-    follow(page, "Replay explode ValueError")
+    follow(page, "Replay explode ValueError: no good")
     fill(page, to="second chance")
     press(page, "Replay 2 jobs")
     assert app.jobs.count(queue="second chance") == 2
@@ -260,10 +232,10 @@ def test_failures_are_grouped_and_changed_in_bulk_after_a_count(app, site, page)
 
     drain(app)
     page.reload()
-    follow(page, "Delete explode ValueError")
+    follow(page, "Delete explode ValueError: no good")
     follow(page, "Go back")
     assert app.jobs.count(state="failed", replayed=False) == 1
-    follow(page, "Delete explode ValueError")
+    follow(page, "Delete explode ValueError: no good")
     press(page, "Delete 1 job")
     assert app.jobs.count(state="failed", replayed=False) == 0
 
@@ -281,11 +253,11 @@ def test_pausing_and_adjusting_a_queue(app, site, page):
     fill(page, timeout=30)
     press(page, "Save defaults")
     fill(page, tenant="acme")
-    press(page, "Pause tenant")
+    press(page, "Add pause")
     [queue] = app.queues.list()
     assert (queue.paused, queue.paused_tenants) == (False, ["acme"])
     assert queue.defaults == {"retry": Retry(attempts=7, backoff="linear"), "timeout": 30}
-    press(page, "Resume for acme")
+    press(page, "Resume the queue “mail” for the tenant “acme”")
     assert app.queues.list()[0].paused_tenants == []
 
 
@@ -323,8 +295,13 @@ def test_a_schedules_life(app, site, page):
     press(page, "Create schedule")
     expect(page.get_by_role("alert")).to_contain_text("Bad rule")
     fill(page, rule="30 3 * * *")
+    expect(page.locator("#preview li")).to_have_text([re.compile("03:30:00 JST")] * 5)
     press(page, "Create schedule")
     expect(page.locator("#upcoming dd")).to_have_text([re.compile("03:30:00 JST")] * 5)
+    follow(page, "Edit")
+    fill(page, rule="45 4 * * *")
+    press(page, "Save schedule")
+    expect(page.locator("#upcoming dd")).to_have_text([re.compile("04:45:00 JST")] * 5)
     follow(page, "Schedules")
     press(page, "Pause nightly")
     assert app.schedules.get("nightly").paused
@@ -357,7 +334,13 @@ def test_a_workflow_is_drawn_in_the_colours_of_its_states(app, site, page):
         "boxes => boxes.map(box => getComputedStyle(box).stroke)"
     )
     assert len(set(colours)) == 4
-    press(page, "Cancel workflow")
+    page.get_by_text("Cancel workflow…").click()
+    assert app.workflows.get(job.id).status == "running"
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("button", name="Yes")).to_have_count(0)
+    page.get_by_text("Cancel workflow…").click()
+    with page.expect_navigation():
+        page.get_by_role("button", name="Yes").click()
     assert app.workflows.get(job.id).status == "cancelled"
     press(page, "Retry workflow")
     assert app.workflows.get(job.id).status == "running"

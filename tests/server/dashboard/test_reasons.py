@@ -19,7 +19,8 @@ def test_each_thing_in_a_jobs_way_is_named_until_it_is_gone(app, site):
     ):
         assert cause in site.why(job)
     site.viewer = Viewer("ada", tenant="acme")
-    assert site.why(job).count("Resume") == 1
+    assert site.why(job).count("Only an operator can lift it") == 2
+    assert "Resume" not in site.why(job)
     site.viewer = Viewer("ada")
 
     job.retry()

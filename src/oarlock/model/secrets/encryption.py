@@ -28,6 +28,11 @@ _ARGUMENTS = "$encrypted"
 _NONCE_BYTES = 12
 
 
+def is_unreadable(args: object) -> bool:
+    """Whether these are arguments as a reader without their key is shown them."""
+    return isinstance(args, dict) and args.get(_ARGUMENTS) == UNREADABLE
+
+
 class MissingKey(ConfigurationError):
     def __init__(self, key_id: str) -> None:
         super().__init__(f"the data is encrypted with the key {key_id}, which is not among this app's keys")

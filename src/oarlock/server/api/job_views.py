@@ -8,7 +8,7 @@ import msgspec
 from oarlock.model import codec
 from oarlock.model.claims import Claim
 from oarlock.model.codec import load_fields
-from oarlock.model.limits import load_flow
+from oarlock.model.limits import OnFailure, load_flow
 from oarlock.model.records import WAITING_STATES, State, moment
 from oarlock.server.api.ids import to_uuid
 from oarlock.server.api.job_config import Config, describe_config
@@ -20,6 +20,17 @@ Object = dict[str, Any]
 
 # The type of the errors that remote workers report.
 REMOTE_ERROR = "RemoteError"
+
+
+class JobLimit(msgspec.Struct, omit_defaults=True):
+    name: str
+    concurrency: int | None = None
+    rate: int | None = None
+    per_secs: float | None = None
+    ordered: bool = False
+    shared: bool = False
+    cost: int = 1
+    on_failure: OnFailure = "hold"
 
 
 class Job(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -51,6 +62,15 @@ class Job(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     key: str | None = None
     group: str | None = None
     labels: list[str] | None = None
+    limits: list[JobLimit] | None = None
+    # The end of the timed pause that keeps it waiting.
+    blocked_until: datetime | None = None
+    snoozes: int = 0
+    encrypted: bool = False
+    job_set_id: str | None = None
+    # The job that undoes this one's steps, and the reverse.
+    undo_job_id: str | None = None
+    undo_of: str | None = None
 
 
 def status_of(state: str, attempts: int) -> Status:
@@ -99,6 +119,8 @@ def show_job(row: JobRow) -> Job:
         key=row.key,
         group=flow.group or None,
         labels=list(flow.labels) or None,
+        limits=[JobLimit(*msgspec.structs.astuple(bound)) for bound in flow.limits] or None,
+        blocked_until=moment(row.blocked_until),
     )
     return _with_origin(job, row.meta, row.parent_id, row.args) if row.meta else job
 
@@ -147,5 +169,8 @@ def _with_origin(job: Job, stored_meta: str, parent_id: int | None, args: str) -
             }
     else:
         job.idempotency_key = meta.get("idempotency_key")
-    job.metadata = metadata
+    job.metadata, job.snoozes, job.encrypted = metadata, meta.get("snoozes", 0), "encrypted" in meta
+    job.job_set_id, job.undo_job_id, job.undo_of = (
+        to_uuid(meta[field]) if field in meta else None for field in ("job_set", "undo_job", "undo_of")
+    )
     return job

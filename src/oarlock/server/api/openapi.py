@@ -50,7 +50,7 @@ def describe_errors(document: OpenAPI) -> None:
         MediaType.JSON.value: spec.OpenAPIMediaType(schema=spec.Reference("#/components/schemas/Error"))
     }
     for item in (document.paths or {}).values():
-        for operation in filter(None, [item.get, item.post, item.delete]):
+        for operation in filter(None, [item.get, item.post, item.patch, item.delete]):
             successes = {code: each for code, each in (operation.responses or {}).items() if code != "400"}
             operation.responses = successes | {"default": spec.OpenAPIResponse("An error", content=content)}
 

@@ -1,4 +1,4 @@
-"""Per-tenant quotas on requests a second and on waiting jobs."""
+"""Per-tenant quotas on requests a second, on waiting jobs and on how often a schedule fires."""
 
 import asyncio
 import math
@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from oarlock.client.schedules import check_interval, parse_rule
 from oarlock.server.errors import HttpError
 from oarlock.server.settings import EVERY_TENANT
 
@@ -23,6 +24,11 @@ def check_waiting(waiting: int, jobs: int, most: int, *, retry_after: float | No
     if waiting + jobs > most:
         message = f"{jobs} more would be over this tenant's quota of {most} waiting jobs"
         raise HttpError(429, message, retry_after=retry_after)
+
+
+def check_rule(intervals: Mapping[str, int], tenant: str | None, rule: str, tz: str) -> None:
+    """`tenant` is that of whoever gives the rule, so that an operator is not bound."""
+    check_interval(parse_rule(rule, tz), quota_of(intervals, tenant or ""))
 
 
 class RequestRates:

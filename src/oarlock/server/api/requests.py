@@ -134,6 +134,12 @@ async def tenants_only(received: Request[Any, Any, Any]) -> None:
     tracing.receive(request.headers)
 
 
+async def admin_only(request: Request[Any, Any, Any]) -> None:
+    await tenants_only(request)
+    if request.user.actor.tenant is not None:
+        raise HttpError(403, "this route needs the admin token")
+
+
 async def workers_only(request: Request[Any, Any, Any]) -> None:
     principal = authenticate(cast(ApiRequest, request))
     if not principal.works:

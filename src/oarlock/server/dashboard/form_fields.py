@@ -9,6 +9,7 @@ import msgspec
 from oarlock.model import checks
 from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import InvalidJob
+from oarlock.model.records import moment
 from oarlock.server.dashboard.http import quoted
 from oarlock.store.database.operation import T
 
@@ -47,12 +48,20 @@ class Fields:
         number = self._parse(field, float, "a number of seconds")
         return None if number is None else checks.duration(field, number)
 
+    def delays(self, field: str) -> float | list[float] | None:
+        """One number of seconds, or several between commas."""
+        found = [
+            Fields({field: word}).seconds(field) or 0 for word in self.text(field).split(",") if word.strip()
+        ]
+        return found if found[1:] else found[0] if found else None
+
+    def moment(self, field: str) -> datetime | None:
+        return moment(self.timestamp(field))
+
     def timestamp(self, field: str) -> float | None:
         """In UTC, unless it has an offset."""
-        moment = self._parse(field, datetime.fromisoformat, "a time such as 2030-01-31T09:00")
-        return (
-            None if moment is None else checks.timestamp(field, moment.replace(tzinfo=moment.tzinfo or UTC))
-        )
+        given = self._parse(field, datetime.fromisoformat, "a time such as 2030-01-31T09:00")
+        return None if given is None else checks.timestamp(field, given.replace(tzinfo=given.tzinfo or UTC))
 
     def json(self, field: str) -> Any:
         try:

@@ -34,6 +34,7 @@ FILTERS = (
     "until",
     "parent",
     "step",
+    "schedule",
     "worker",
     "replayed",
 )
@@ -69,6 +70,7 @@ def parse_search(context: RequestContext, fields: Fields) -> Search:
         since=fields.timestamp("since"),
         until=fields.timestamp("until"),
         parent=parent,
+        schedule=fields.integer("schedule", 1),
         worker=fields.integer("worker"),
         unreplayed=True if fields.choice("replayed", "no") else None,
         before=min(before, ids.stop),

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 from urllib.parse import urlencode
 
@@ -12,6 +12,7 @@ from oarlock.server.dashboard.asgi import AsgiAdapter, Receive, Scope, Send
 from oarlock.server.dashboard.handler import Handler
 from oarlock.server.dashboard.http import Request, Viewer
 from oarlock.server.errors import HttpError
+from oarlock.server.settings import ServerSettings, by_tenant
 
 Authorize = Callable[[Any], Viewer | Awaitable[Viewer | None] | None]
 
@@ -23,11 +24,20 @@ class Dashboard:
     returns a Viewer, or None for somebody who may not come in and is sent to `login_url`.
     """
 
-    def __init__(self, app: App, *, authorize: Authorize, login_url: str | None = None) -> None:
+    def __init__(
+        self,
+        app: App,
+        *,
+        authorize: Authorize,
+        login_url: str | None = None,
+        min_schedule_interval: int | Mapping[str, int] | None = None,
+    ) -> None:
         if not callable(authorize):
             raise ConfigurationError("authorize must be a function that returns a Viewer or None")
         self._authorize = authorize
         self._handler = _MountedHandler(app, login_url)
+        settings = ServerSettings(min_schedule_interval=min_schedule_interval)  # which checks it
+        self._handler.schedule_intervals = by_tenant(settings.min_schedule_interval)
         self._asgi = AsgiAdapter(self._handler)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from oarlock.model.records import PauseInfo
 from oarlock.server.changes import OnJob
 from oarlock.server.dashboard.form_fields import Fields
 from oarlock.server.dashboard.http import Request, Response, Viewer, redirect
@@ -13,6 +14,7 @@ from oarlock.server.dashboard.site import Site
 from oarlock.server.errors import HttpError
 from oarlock.store.database.database import BACKGROUND_TIMEOUT
 from oarlock.store.database.operation import Op, T, now
+from oarlock.store.flow import pauses
 
 
 class Outcome(NamedTuple):
@@ -89,6 +91,10 @@ class RequestContext:
     @cached_property
     def now(self) -> float:
         return self.run(now())
+
+    @cached_property
+    def pauses(self) -> list[PauseInfo]:
+        return self.run(pauses.describe())
 
     @property
     def is_operator(self) -> bool:

@@ -4,7 +4,7 @@ import hashlib
 import secrets
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from importlib.resources import files
@@ -44,6 +44,8 @@ class Site:
         self.signer = TokenSigner(self.read_secret)
         # Options for enqueued jobs whose task the app does not declare.
         self.job_defaults: dict[str, Any] = {}
+        # The shortest interval that each tenant may give a schedule.
+        self.schedule_intervals: Mapping[str, int] = {}
         self._cache: dict[Hashable, tuple[float, Any]] = {}
         self._cache_lock = threading.Lock()
 

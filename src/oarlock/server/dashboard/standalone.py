@@ -28,6 +28,7 @@ class StandaloneHandler(Handler):
         self._anyone = service.credentials.anyone and _viewer(service.credentials.anyone)
         self.has_login = self._anyone is None
         self.job_defaults = {"queue": service.settings.default_queue, "retention": service.settings.retention}
+        self.schedule_intervals = by_tenant(service.settings.min_schedule_interval)
 
     def read_secret(self) -> str:
         """The signing secret includes the credentials, so that changing one ends every session."""

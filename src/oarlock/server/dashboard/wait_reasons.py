@@ -1,23 +1,34 @@
 """Explaining why a job is not running, and what to do about it."""
 
+import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from oarlock.model.graphs import JOB_SET_TASK
 from oarlock.model.limits import DEAD_LETTER_LABEL, Limit, limit_identity
-from oarlock.model.records import FINAL_STATES, JobInfo, WorkerInfo
+from oarlock.model.records import FINAL_STATES, JobInfo, LimitInfo, PauseInfo, WorkerInfo
+from oarlock.server import pausing
 from oarlock.server.dashboard import job_lists
 from oarlock.server.dashboard.http import local_url
 from oarlock.server.dashboard.job_lists import is_workflow
 from oarlock.server.dashboard.request_context import RequestContext
-from oarlock.server.formatting import bounds, plural, relative
-from oarlock.store.reports import job_reads, limit_reads, queue_reads, worker_reads
+from oarlock.server.formatting import bounds, pause_end, plural, relative, span
+from oarlock.store.reports import job_reads, limit_reads, worker_reads
 from oarlock.store.workflows.job_sets import MEMBERS, OPEN
 from oarlock.store.workflows.suspensions import CHILDREN, SIGNAL
 
 NO_WORKER_REMEDY = "Start `oarlock worker`, with this queue in any `--queues`."
 LABELS_REMEDY = "If that never comes, check the workers' `--labels` and `--exclude-labels`."
 UNKNOWN_TASK_REMEDY = "Deploy a worker that declares the task, or add its old name to a task's aliases."
+
+
+class Resume(NamedTuple):
+    """A button that lifts a pause: its form's path and fields, and what it says that it resumes."""
+
+    path: str
+    name: str | None
+    tenant: str | None
+    about: str
 
 
 class Reason(NamedTuple):
@@ -28,8 +39,7 @@ class Reason(NamedTuple):
     remedy: str = ""
     # A label and a local URL.
     link: tuple[str, str] | None = None
-    # A queue and a tenant, whose pause a button can lift.
-    resume: tuple[str, str | None] | None = None
+    resume: Resume | None = None
     # The name of a signal, which a form can send.
     signal: str | None = None
 
@@ -48,8 +58,53 @@ def explain(context: RequestContext, job: JobInfo) -> list[Reason]:
         return found or [Reason("info", "It is about to start.", "Any worker or server starts a workflow.")]
     for limit in job.limits:
         found += _limit(context, job, limit)
-    found += _pauses(context, job)
+    found += [
+        pause_reason(context, each)
+        for each in context.pauses
+        if each.queue in (None, job.queue) and each.tenant in (None, job.tenant)
+    ]
     return found + list(_workers(context, job, [each for each in workers if each.alive], not found))
+
+
+def pause_reason(context: RequestContext, pause: PauseInfo, holding: str = "") -> Reason:
+    """`holding` is a sentence about the jobs that it holds."""
+    subject = f"The queue “{pause.queue}”" if pause.queue else f"The tenant “{pause.tenant}”"
+    scope = f" for the tenant “{pause.tenant}”" if pause.queue and pause.tenant else ""
+    text = f"{subject} is paused{scope if pause.queue else ' in every queue'}."
+    remarks = [f"The pause lasts {pause_end(pause.until, context.now)}.", holding]
+    resume = None
+    if pausing.may_lift(context.viewer.actor, pause):
+        path = "/queue/resume" if pause.queue else "/tenant/resume"
+        resume = Resume(path, pause.queue, pause.tenant, pausing.label(pause.queue, pause.tenant))
+    else:
+        remarks.append("Only an operator can lift it.")
+    if pause.by_tenant and context.is_operator:
+        remarks.append("The tenant made it.")
+    return Reason("warn", text, " ".join(filter(None, remarks)), resume=resume)
+
+
+def limit_reason(context: RequestContext, limit: LimitInfo, holding: str = "") -> Reason:
+    """For a limit that is paused or full."""
+    name = f"The limit “{limit.name}”" + (
+        f" of “{limit.tenant}”" if limit.tenant and context.is_operator else ""
+    )
+    if limit.paused:
+        resume = Resume("/limit/resume", limit.name, limit.tenant, f"the limit “{limit.name}”")
+        remedy = f"The pause lasts {pause_end(limit.paused_until, context.now)}. {holding}".strip()
+        return Reason("warn", f"{name} is paused.", remedy, resume=resume if context.is_operator else None)
+    remarks = [f"It allows {bounds(limit)}, and has {limit.running:,} in use.", holding]
+    if is_rate_bound(limit) and (
+        due := context.run(limit_reads.next_start(limit_identity(limit.name, limit.tenant or "")))
+    ):
+        remarks.append(f"The next start is due in {span(due.timestamp() - context.now)}.")
+    page = local_url("/limit", name=limit.name, tenant=limit.tenant)
+    link = ("Adjust", page) if context.is_operator and not context.viewer.read_only else None
+    return Reason("warn", f"{name} is full.", " ".join(filter(None, remarks)), link)
+
+
+def is_rate_bound(limit: LimitInfo) -> bool:
+    """Whether a full limit's jobs wait for time to pass, and not for others to end."""
+    return limit.rate is not None and limit.running < (limit.concurrency or math.inf)
 
 
 def _running(context: RequestContext, job: JobInfo, workers: list[WorkerInfo]) -> Iterator[Reason]:
@@ -104,6 +159,9 @@ def _limit(context: RequestContext, job: JobInfo, declared: Limit) -> Iterator[R
     owner = None if declared.shared else job.tenant
     limit = context.run(limit_reads.limit(limit_identity(declared.name, owner or "")))
     holds_it = job.blocked_on == f"limit:{declared.name}"
+    if limit and limit.paused:
+        yield limit_reason(context, limit)
+        holds_it = False
     if limit is None:
         if holds_it:
             yield Reason("warn", f"It waits for the limit “{declared.name}”.")
@@ -117,21 +175,10 @@ def _limit(context: RequestContext, job: JobInfo, declared: Limit) -> Iterator[R
             )
         else:
             yield Reason("warn", f"{text} comes first.", link=link)
-    elif holds_it or (job.state == "ready" and limit.running >= (limit.concurrency or float("inf"))):
-        page = local_url("/limit", name=limit.name, tenant=owner)
-        use = f"It allows {bounds(limit)}, and has {limit.running:,} running."
-        link = ("Adjust", page) if context.is_operator and not context.viewer.read_only else None
-        yield Reason("warn", f"The limit “{limit.name}” is full.", use, link)
-
-
-def _pauses(context: RequestContext, job: JobInfo) -> Iterator[Reason]:
-    paused_for = context.run(queue_reads.paused_tenants(job.queue))
-    if "" in paused_for:
-        resume = (job.queue, None) if context.is_operator else None
-        yield Reason("warn", f"The queue “{job.queue}” is paused.", resume=resume)
-    if job.tenant in paused_for:
-        text = f"The queue “{job.queue}” is paused for the tenant “{job.tenant}”."
-        yield Reason("warn", text, resume=(job.queue, job.tenant))
+    elif holds_it or (
+        not limit.paused and job.state == "ready" and limit.running >= (limit.concurrency or math.inf)
+    ):
+        yield limit_reason(context, limit)
 
 
 def _workers(

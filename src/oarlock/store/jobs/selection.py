@@ -43,8 +43,7 @@ class Selection:
             case "parent_id":
                 condition, value = "parent_id = :parent_id", checks.integer(field, value, 1, MAX_ID)
             case "schedule":
-                schedule_id = checks.integer(field, value, 1, MAX_ID)
-                condition, value = "meta like :schedule", f'%"schedule":{{"id":{schedule_id},%'
+                condition, value = "meta like :schedule", filed_by(checks.integer(field, value, 1, MAX_ID))
             case "tenant":  # spelled out for the partial index; "" selects jobs with no tenant
                 condition = "tenant = :tenant and tenant <> ''" if value else "tenant = ''"
                 value = value and checks.name(field, value)
@@ -60,6 +59,11 @@ class Selection:
     def select(self, columns: str, tail: str = "", **more: Any) -> Op[list[Any]]:
         sql = f"select {columns} from {{any_job}} listed where {' and '.join(self.conditions)} {tail}"
         return (yield query(sql, **self.parameters, **more))
+
+
+def filed_by(schedule_id: int) -> str:
+    """A LIKE pattern for the `meta` of a schedule's jobs."""
+    return f'%"schedule":{{"id":{schedule_id},%'
 
 
 def _state_condition(states: Collection[str]) -> str:

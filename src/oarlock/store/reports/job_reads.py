@@ -51,10 +51,11 @@ class JobRow(NamedTuple):
     run_at: float
     started_at: float | None
     finished_at: float | None
-    progress: str | None
+    progress: str | None = None
+    blocked_until: float | None = None
 
 
-ROW_COLUMNS = ", ".join(JobRow._fields[:-1])
+ROW_COLUMNS = ", ".join(JobRow._fields[:-2])
 
 
 def by_id(ids: list[int]) -> Op[list[JobInfo]]:
@@ -136,16 +137,20 @@ def _info(
 
 
 def as_rows(found: list[Any]) -> Op[list[JobRow]]:
-    """Add the progress and any shared `_context` to rows of `ROW_COLUMNS`."""
+    """Add the progress, the end of a pause and any shared `_context` to rows of `ROW_COLUMNS`."""
     progress = dict((yield query("progress_of", ids=[row[0] for row in found]))) if found else {}
     contexts, rows = SharedContexts(), []
-    for row in (JobRow._make([*values, progress.get(values[0])]) for values in found):
+    stored = [JobRow(*values) for values in found]
+    places = {row.id: (row.queue, row.tenant, row.flow) for row in stored if row.state in WAITING_STATES}
+    ends = yield from pauses.ends_for(set(places.values()))
+    for row in stored:
         cipher = yield from cipher_of(row.meta, for_display=True)
         rows.append(
             row._replace(
                 args=(yield from contexts.add_to(cipher.decrypt_args(row.args), row.parent_id, row.meta)),
                 result=cipher.decrypt_value(row.result),
-                progress=cipher.decrypt_value(row.progress),
+                progress=cipher.decrypt_value(progress.get(row.id)),
+                blocked_until=ends.get(places[row.id]) if row.id in places else None,
                 last_error=cipher.decrypt_text(row.last_error),
             )
         )

@@ -17,7 +17,7 @@ import msgspec
 from oarlock.model.checks import MAX_ID
 from oarlock.model.records import JobFilter, JobInfo, State
 from oarlock.store.database.operation import Op, Rows, column, query
-from oarlock.store.jobs.selection import Selection
+from oarlock.store.jobs.selection import Selection, filed_by
 from oarlock.store.reports import causes, job_reads, pagination, secret_arguments
 from oarlock.store.reports.causes import CauseReader
 from oarlock.store.reports.job_reads import JobRow
@@ -54,6 +54,7 @@ _CONDITIONS = {
     "label": "flow like '%\"labels\"%' and {@has_label}",
     "error": "{@error_type} = :error",
     "parent": "parent_id = :parent",
+    "schedule": "meta like :filed_by",
     "since": "created_at >= :since",
     "until": "created_at < :until",
     "unreplayed": "not {@is_replayed}",
@@ -78,6 +79,7 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
     message: str | None = None
     cause: str | None = None
     parent: int | None = None
+    schedule: int | None = None
     worker: int | None = None
     since: float | None = None
     until: float | None = None
@@ -307,7 +309,7 @@ def _tables(search: Search) -> list[Table]:
 
 def _values(search: Search) -> dict[str, Any]:
     lists = {"states": [search.state], "tenants": [search.tenant], "parents": [search.parent]}
-    return msgspec.structs.asdict(search) | lists
+    return msgspec.structs.asdict(search) | lists | {"filed_by": filed_by(search.schedule or 0)}
 
 
 def _conditions(table: Table, search: Search) -> Iterator[str]:

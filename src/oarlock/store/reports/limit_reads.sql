@@ -13,4 +13,16 @@ select {@limit_columns}, (
         order by lane limit :most
     ) counted
 )
-from {limiter} named where id >= :first and id <= :last and {@limit_is_shown} order by id limit :count
+from {limiter} named where id >= :first and id <= :last and {@limit_is_shown}
+    and substr(id, {@separator_in_id} + 1, length(cast(:prefix as text))) = :prefix
+order by id limit :count
+
+-- name: gates_by_queue
+select distinct queue, gate from (
+    select queue, tenant, gate from {lane} where gate is not null and gate > '' order by gate limit :count
+) closed
+where :tenant in ('', tenant) order by queue, gate
+
+-- name: limit_timer
+select min(at) from (select at, kind, subject from {hint} where at > {now} order by at limit :count) timers
+where kind = 'limit' and subject = :id

@@ -47,8 +47,3 @@ def describe_queues(
             )
         )
     return described
-
-
-def paused_tenants(queue: str) -> Op[set[str]]:
-    """The tenants that a queue is paused for. An empty name stands for all."""
-    return {tenant for name, tenant in (yield from pauses.current()) if name in (queue, "")}

@@ -15,7 +15,7 @@ from oarlock.model import checks
 from oarlock.model.errors import InvalidJob
 from oarlock.model.records import FINAL_STATES, WAITING_STATES, CheckpointInfo
 from oarlock.server.api import event_streams
-from oarlock.server.api.ids import id_in_path, to_uuid
+from oarlock.server.api.ids import id_in_path, parse_id, to_uuid
 from oarlock.server.api.job_config import ConfigRequest, Name, binder
 from oarlock.server.api.job_views import Job, Object, Status, show_job
 from oarlock.server.api.paging import Bulk, Page, Paging, clamp
@@ -120,9 +120,11 @@ async def list_jobs(
     task_name: FromQuery[str | None] = None,
     key: FromQuery[str | None] = None,
     label: FromQuery[str | None] = None,
+    cron_id: FromQuery[str | None] = None,
 ) -> JobPage:
     """List jobs."""
-    selection = _select(request, status, queue=queue, task=task_name, key=key, label=label)
+    schedule = None if cron_id is None else parse_id(cron_id) or cron_id
+    selection = _select(request, status, queue=queue, task=task_name, key=key, label=label, schedule=schedule)
     rows, total = await request.service.run(job_search.page_of_rows(selection, paging.window))
     shown = [show_job(row) for row in rows[: paging.window.limit]]
     return JobPage(jobs=shown, **paging.page([row.id for row in rows], total))

@@ -1,17 +1,21 @@
 """The routes for queues, totals, known tasks and the caller's identity."""
 
 from collections.abc import Collection
+from datetime import datetime
 from typing import Literal
 from urllib.parse import unquote
 
 import msgspec
 from litestar import Router, get, post
-from litestar.params import FromPath
+from litestar.params import FromPath, JSONBody
 
+from oarlock.model.declarations.versions import Declaration
 from oarlock.model.graphs import WORKFLOW_SPEC
 from oarlock.model.records import QueueInfo
 from oarlock.server.api.job_config import strict_queue_name
 from oarlock.server.api.requests import ApiRequest, tenants_only
+from oarlock.server.api.routes.flow_control import PauseRequest, pause_for, resume_for
+from oarlock.store.flow import pauses
 from oarlock.store.reports import tenant_totals, worker_reads
 
 
@@ -22,6 +26,8 @@ class Queue(msgspec.Struct):
     running: int = 0
     paused: bool = False
     oldest_pending_age_secs: int | None = None
+    # Oarlock's addition to QueueFlow's protocol.
+    paused_until: datetime | None = None
 
 
 class Queues(msgspec.Struct):
@@ -43,6 +49,10 @@ class Tasks(msgspec.Struct):
     tasks: list[str]
 
 
+class Declarations(msgspec.Struct):
+    declarations: list[Declaration]
+
+
 class Identity(msgspec.Struct):
     tenant: str
     access: Literal["read_write", "read_only"]
@@ -53,30 +63,35 @@ async def list_queues(request: ApiRequest) -> Queues:
     """The backlog of every queue that the tenant has unfinished or recent jobs in, or has paused."""
     tenant = request.user.view
     used = await request.service.run(tenant_totals.used_queues(tenant))
-    # A queue that an operator has only configured or paused is hidden, so that a tenant cannot learn its
-    # name.
+    paused = {
+        each.queue for each in await request.service.run(pauses.describe()) if tenant in (None, each.tenant)
+    }
+    # A tenant must not learn the name of a queue that an operator has only configured or paused for all.
     return Queues(
         [
             _show(queue)
             for queue in await _queues(request, used)
-            if queue.name != WORKFLOW_SPEC.queue and (queue.name in used or _concerns(queue, tenant))
+            if queue.name != WORKFLOW_SPEC.queue
+            and (queue.name in used or queue.name in paused or _has_jobs(queue))
         ]
     )
 
 
 @post("/queues/{queue:str}/pause", status_code=200)
-async def pause_queue(request: ApiRequest, queue: FromPath[str]) -> Queue:
-    """Have no worker take the tenant's jobs from this queue."""
+async def pause_queue(
+    request: ApiRequest, queue: FromPath[str], data: JSONBody[PauseRequest | None] = None
+) -> Queue:
+    """Have no worker take the tenant's jobs from this queue, for a time or until it is resumed."""
     name = strict_queue_name(unquote(queue))
-    await request.service.call(request.service.app.queues.pause, name, request.user.view)
+    await pause_for(request, name, request.user.view, data or PauseRequest())
     return await _backlog(request, name)
 
 
 @post("/queues/{queue:str}/resume", status_code=200)
 async def resume_queue(request: ApiRequest, queue: FromPath[str]) -> Queue:
-    """Lift the tenant's pause. One that an operator made for all tenants stays."""
+    """Lift the tenant's pause. One that an operator made stays."""
     name = strict_queue_name(unquote(queue))
-    await request.service.call(request.service.app.queues.resume, name, request.user.view)
+    await resume_for(request, name, request.user.view)
     return await _backlog(request, name)
 
 
@@ -105,6 +120,15 @@ async def list_tasks(request: ApiRequest) -> Tasks:
     return Tasks(sorted({task for worker in workers if worker.alive for task in worker.tasks}))
 
 
+@get("/declarations")
+async def list_declarations(request: ApiRequest) -> Declarations:
+    """The published tasks, each with its arguments' JSON Schema. A tenant is not shown their options."""
+    found = await request.service.call(request.service.app.declarations.list)
+    return Declarations(
+        found if request.user.sees_all else [msgspec.structs.replace(each, options={}) for each in found]
+    )
+
+
 @get("/whoami")
 async def who_am_i(request: ApiRequest) -> Identity:
     """The token's tenant, which is empty for the admin token."""
@@ -119,21 +143,34 @@ async def _backlog(request: ApiRequest, name: str) -> Queue:
     return next(_show(queue) for queue in await _queues(request, [name]) if queue.name == name)
 
 
-def _concerns(queue: QueueInfo, tenant: str | None) -> bool:
-    has_jobs = any((queue.ready, queue.scheduled, queue.blocked, queue.running, queue.failed))
-    if tenant is None:
-        return has_jobs or queue.paused or bool(queue.paused_tenants)
-    return has_jobs or tenant in queue.paused_tenants
+def _has_jobs(queue: QueueInfo) -> bool:
+    return any((queue.ready, queue.scheduled, queue.blocked, queue.running, queue.failed))
 
 
 def _show(info: QueueInfo) -> Queue:
     age = None if info.oldest_ready_age is None else max(0, int(info.oldest_ready_age))
-    return Queue(info.name, info.ready + info.blocked, info.scheduled, info.running, info.paused, age)
+    return Queue(
+        info.name,
+        info.ready + info.blocked,
+        info.scheduled,
+        info.running,
+        info.paused,
+        age,
+        info.paused_until,
+    )
 
 
 router = Router(
     "/",
     tags=["System"],
     before_request=tenants_only,
-    route_handlers=[list_queues, pause_queue, resume_queue, get_stats, list_tasks, who_am_i],
+    route_handlers=[
+        list_queues,
+        pause_queue,
+        resume_queue,
+        get_stats,
+        list_tasks,
+        list_declarations,
+        who_am_i,
+    ],
 )

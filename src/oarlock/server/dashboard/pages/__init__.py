@@ -10,15 +10,18 @@ from oarlock.server.dashboard.pages import (
     jobs,
     limits,
     overview,
+    pauses,
     queues,
+    schedule_forms,
     schedules,
+    tenants,
     workers,
     workflows,
 )
 from oarlock.server.dashboard.request_context import Route
 
 _PARTS = (
-    *(overview, jobs, job, job_actions, bulk, failures, queues, limits),
-    *(workers, schedules, workflows, changes, enqueue),
+    *(overview, jobs, job, job_actions, bulk, failures, queues, pauses, limits),
+    *(workers, schedules, schedule_forms, tenants, workflows, changes, enqueue),
 )
 ROUTES: list[Route] = [route for part in _PARTS for route in part.routes]

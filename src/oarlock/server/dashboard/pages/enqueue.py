@@ -1,56 +1,51 @@
 """Enqueueing a job from a form."""
 
-from typing import Any
+import dataclasses
 
-from oarlock.model import checks
+import msgspec
+
 from oarlock.model.call import Call
-from oarlock.model.retry import Retry
-from oarlock.model.unset import given
+from oarlock.model.retry import dump_retry, load_retry
+from oarlock.server.dashboard import calls
 from oarlock.server.dashboard.http import Response
-from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes
-from oarlock.store.reports import worker_reads
+from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes, unchanged
+from oarlock.store.flow import queues
 
 routes = Routes()
 
 
 @routes.get("/enqueue")
 def show_form(context: RequestContext) -> Response:
-    values = context.query.given
-    return context.render("enqueue.html", values=values, tasks=known_tasks(context))
+    return context.render("enqueue.html", values=context.query.given, tasks=calls.known_tasks(context))
 
 
 @routes.post("/enqueue")
 def enqueue(context: RequestContext) -> Outcome:
-    form = context.form
-    attempts = form.integer("attempts", 1)
-    call = call_in_form(
+    form, tasks = context.form, calls.known_tasks(context)
+    args, task = calls.args_in_form(context), calls.task_in_form(context, tasks)
+    call = calls.bind(
         context,
+        tasks,
+        task,
+        args,
+        queue=form.name("queue"),
+        tenant=context.tenant_in(form),
         priority=form.priority(),
         delay=form.seconds("delay"),
         key=form.name("key"),
         labels=[label.strip() for label in form.text("labels").split(",") if label.strip()] or None,
-        retry=attempts and Retry(attempts=attempts),
     )
+    if attempts := form.integer("attempts", 1):  # the policy's delays stay
+        spec = call._spec
+        of_queue = context.run(queues.defaults()).get(spec.queue, {}).get("retry")
+        policy = dataclasses.replace(
+            (not spec.retry and of_queue) or load_retry(spec.retry), attempts=attempts
+        )
+        call = Call(msgspec.structs.replace(spec, retry=dump_retry(policy)), call._args)
     context.site.check_quota(context.viewer.tenant, 1)
     [job] = context.app.enqueue_many([call])
-    message = f"Enqueued job {job.id}." if job.created else f"Job {job.id} already has that key."
-    return Outcome(message, f"/jobs/{job.id}", changed=job.created, on_job=(job.id, "enqueued"))
-
-
-def call_in_form(context: RequestContext, **options: Any) -> Call[Any]:
-    """A blank field leaves its option to the task's declaration, and then to the queue."""
-    task, args = context.form.required("task").strip(), context.form.json("args")
-    if not isinstance(args, dict | None):
-        raise checks.refuse("args", 'a JSON object, such as {"user_id": 7}', args)
-    options = given(**options, queue=context.form.name("queue"), tenant=context.tenant_in(context.form))
-    defaults = {} if task in context.app.tasks else given(**context.site.job_defaults)
-    return context.app.bind(task, args, **defaults | options)
-
-
-def known_tasks(context: RequestContext) -> list[str]:
-    return sorted(
-        {
-            *context.app.tasks,
-            *(task for worker in context.run(worker_reads.workers()) for task in worker.tasks),
-        }
+    if not job.created:
+        return unchanged(f"Job {job.id} already has that key.", f"/jobs/{job.id}")
+    return Outcome(
+        f"Enqueued job {job.id}.", f"/jobs/{job.id}", tasks.warning(task), on_job=(job.id, "enqueued")
     )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from oarlock.model import codec
 from oarlock.model.graphs import JOB_SET_TASK
 from oarlock.model.records import JobInfo, JobSetCounts, moment
+from oarlock.model.secrets.encryption import is_unreadable
 from oarlock.model.secrets.redaction import Secrets
 from oarlock.server.dashboard import job_lists, shown_jobs, wait_reasons
 from oarlock.server.dashboard.http import Response
@@ -53,6 +54,7 @@ def show_job(context: RequestContext, job_id: int) -> Response:
         job=job,
         meta={name: secrets.scrubber.within(value) for name, value in stored.meta.items()},
         reasons=wait_reasons.explain(context, stored),
+        is_locked=is_unreadable(stored.args),
         share=_share_done(job.progress),
         is_remote=job.worker_id is not None and context.run(worker_reads.is_remote(job.worker_id)),
         phase=shown_jobs.phase_of(job.state),

@@ -1,9 +1,13 @@
-"""Limits in use, and changing their bounds."""
+"""Limits in use, and changing their bounds or pausing them."""
 
+from oarlock.client.limits import unused_limit_warning
+from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import limit_identity
 from oarlock.server.dashboard.form_fields import Fields
 from oarlock.server.dashboard.http import Response
-from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes
+from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes, unchanged
+from oarlock.server.formatting import bounds, pause_end, sentence
+from oarlock.server.pausing import limit_label
 from oarlock.store.reports import limit_reads
 
 PAGE = 50
@@ -13,9 +17,9 @@ routes = Routes()
 
 @routes.get("/limits")
 def list_limits(context: RequestContext) -> Response:
-    prefix = limit_identity(context.query.name("prefix") or "", context.tenant_in(context.query) or "")
+    tenant, prefix = context.tenant_in(context.query), context.query.name("prefix") or ""
     start = limit_identity(context.query.name("from") or "", context.query.name("from_tenant") or "")
-    found = context.run(limit_reads.limits(prefix, start, PAGE + 1))
+    found = context.run(limit_reads.limits(tenant, prefix, start, PAGE + 1))
     following = found[PAGE] if found[PAGE:] else None
     return context.render(
         "limits.html", limits=found[:PAGE], following=following, most=limit_reads.MAX_BLOCKED_COUNTED
@@ -38,23 +42,51 @@ def show_limit(context: RequestContext) -> Response:
 def set_limit(context: RequestContext) -> Outcome:
     context.check_operator()  # a tenant's limits may be there to protect others from it
     form = context.form
-    name = form.required("name")
-    context.app.limits.set(
-        name,
-        concurrency=form.integer("concurrency", 1),
-        rate=form.integer("rate", 1),
-        per=form.seconds("per"),
-        tenant=form.name("tenant"),
+    name, tenant = form.required("name"), form.name("tenant")
+    rate, per = form.integer("rate", 1), form.seconds("per")
+    if (rate is None) != (per is None):  # `set` would take a rate with no period as so many a second
+        current = context.run(limit_reads.limit(_identity(form)))
+        if current is None or current.rate is None:
+            raise InvalidJob("give both a rate and a period, as the limit has none in force to keep")
+        rate, per = rate or current.rate, current.per if per is None else per
+    is_used = context.app.limits.set(
+        name, concurrency=form.integer("concurrency", 1), rate=rate, per=per, tenant=tenant
     )
-    return Outcome(f"Set the limit “{name}”.", "/limits")
+    limit = context.run(limit_reads.limit(_identity(form)))
+    message = f"Set {limit_label(name, tenant)}" + (f" to {bounds(limit)}." if limit else ".")
+    return Outcome(message, "/limits", "" if is_used else unused_limit_warning(name, tenant))
 
 
 @routes.post("/limit/reset")
 def reset_limit(context: RequestContext) -> Outcome:
     context.check_operator()
-    name = context.form.required("name")
-    context.app.limits.reset(name, tenant=context.form.name("tenant"))
-    return Outcome(f"The limit “{name}” is as its jobs declare it.")
+    name, tenant = context.form.required("name"), context.form.name("tenant")
+    if not context.app.limits.reset(name, tenant=tenant):
+        return unchanged(sentence(f"{limit_label(name, tenant)} had not been adjusted"))
+    return Outcome(f"Reset {limit_label(name, tenant)} to what its jobs declare.")
+
+
+@routes.post("/limit/pause")
+def pause_limit(context: RequestContext) -> Outcome:
+    context.check_operator()
+    form = context.form
+    name, tenant = form.required("name"), form.name("tenant")
+    is_used = context.app.limits.pause(
+        name, tenant=tenant, duration=form.seconds("duration"), until=form.moment("until")
+    )
+    limit = context.run(limit_reads.limit(_identity(form)))
+    end = pause_end(limit.paused_until, context.now) if limit and limit.paused else "for a time that is over"
+    message = f"Paused {limit_label(name, tenant)} {end}. Jobs that are running will finish."
+    return Outcome(message, "/limits", "" if is_used else unused_limit_warning(name, tenant))
+
+
+@routes.post("/limit/resume")
+def resume_limit(context: RequestContext) -> Outcome:
+    context.check_operator()
+    name, tenant = context.form.required("name"), context.form.name("tenant")
+    if not context.app.limits.resume(name, tenant=tenant):
+        return unchanged(f"There was no pause of {limit_label(name, tenant)}.")
+    return Outcome(f"Lifted the pause of {limit_label(name, tenant)}.")
 
 
 def _identity(fields: Fields) -> str:

@@ -9,7 +9,7 @@ from oarlock.model.limits import limit_identity
 from oarlock.server.dashboard import charts, queue_health
 from oarlock.server.dashboard.http import Response, local_url
 from oarlock.server.dashboard.request_context import RequestContext, Routes
-from oarlock.server.dashboard.wait_reasons import Reason
+from oarlock.server.dashboard.wait_reasons import Reason, pause_reason
 from oarlock.server.formatting import listed, plural, sentence
 from oarlock.store.reports import job_search, limit_reads, rollups, worker_reads
 from oarlock.store.reports.job_search import Search, SearchState
@@ -36,6 +36,11 @@ def show_overview(context: RequestContext) -> Response:
         *_missing_workers(context, alive, len(workers) - alive, queues),
         *(concern for queue in pressing for concern in queue_health.concerns(context, queue, tenant)),
         *(
+            pause_reason(context, each)
+            for each in context.pauses
+            if not each.queue and tenant in (None, each.tenant)
+        ),
+        *(
             Reason("bad", sentence(f"{each.check}: {each.message}"), each.remedy or "")
             for each in checks
             if not each.ok
@@ -44,7 +49,7 @@ def show_overview(context: RequestContext) -> Response:
     ]
     return context.render(
         "overview.html",
-        concerns=sorted(concerns, key=lambda concern: _TONES.index(concern.tone)),
+        concerns=sorted(dict.fromkeys(concerns), key=lambda concern: _TONES.index(concern.tone)),
         passed=[check for check in checks if check.ok],
         alive=alive,
         queues=sorted(pressing, key=lambda queue: queue.info.name),

@@ -1,4 +1,4 @@
-"""Queues: pausing them, and the defaults they give to jobs."""
+"""Queues: their figures, and the defaults they give to jobs."""
 
 from dataclasses import asdict
 from typing import Any
@@ -12,6 +12,7 @@ from oarlock.server.dashboard import queue_health
 from oarlock.server.dashboard.http import Response
 from oarlock.server.dashboard.pages.overview import history
 from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes
+from oarlock.server.formatting import seconds_list
 from oarlock.store.flow import queues
 
 PAGE = 100
@@ -53,8 +54,10 @@ def configure_queue(context: RequestContext) -> Outcome:
     name, form = context.query.required("name"), context.form
     # The form has only `attempts` and `delay`. The other fields of the stored `Retry` are kept.
     stored = context.run(queues.defaults()).get(name, {}).get("retry")
-    changes = given(attempts=form.integer("attempts", 1), delay=form.seconds("delay"))
+    changes = given(attempts=form.integer("attempts", 1), delay=form.delays("delay"))
     kept = {k: v for k, v in asdict(stored or Retry()).items() if k not in ("attempts", "delay")}
+    if isinstance(changes.get("delay"), list):  # which replaces a growing delay
+        kept = {"jitter": kept["jitter"]}
     context.app.queues.configure(
         name,
         priority=form.priority(),
@@ -67,28 +70,8 @@ def configure_queue(context: RequestContext) -> Outcome:
     return Outcome(f"Saved the defaults of the queue “{name}”.")
 
 
-@routes.post("/queue/pause")
-def pause_queue(context: RequestContext) -> Outcome:
-    name, tenant = context.form.required("name"), context.tenant_in(context.form)
-    context.app.queues.pause(name, tenant)
-    return Outcome(f"Paused {_label(name, tenant)}. Jobs that are running will finish.")
-
-
-@routes.post("/queue/resume")
-def resume_queue(context: RequestContext) -> Outcome:
-    name, tenant = context.form.required("name"), context.tenant_in(context.form)
-    if context.app.queues.resume(name, tenant):
-        return Outcome(f"Resumed {_label(name, tenant)}.")
-    rest = " Only an operator can lift a pause for all tenants." if tenant else ""
-    return Outcome(f"There was no pause of {_label(name, tenant)}.{rest}")
-
-
-def _label(name: str, tenant: str | None) -> str:
-    return f"the queue “{name}”" + (f" for the tenant “{tenant}”" if tenant else "")
-
-
 def _as_fields(defaults: QueueDefaults) -> dict[str, str]:
     values: dict[str, Any] = dict(defaults)
     if retry := values.pop("retry", None):
-        values |= {"attempts": retry.attempts, "delay": retry.delay}
+        values |= {"attempts": retry.attempts, "delay": seconds_list(retry.delay)}
     return {field: value if isinstance(value, str) else f"{value:.15g}" for field, value in values.items()}

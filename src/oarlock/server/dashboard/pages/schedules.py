@@ -1,4 +1,4 @@
-"""Schedules: when they fire next, and creating, pausing and running them."""
+"""Schedules: when they fire next, and pausing, running and deleting them."""
 
 from datetime import datetime
 from typing import Any
@@ -7,7 +7,6 @@ from oarlock.model import codec, recurrence
 from oarlock.model.secrets import redaction
 from oarlock.server.dashboard import job_lists
 from oarlock.server.dashboard.http import Response
-from oarlock.server.dashboard.pages.enqueue import call_in_form, known_tasks
 from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes
 from oarlock.store.reports import secret_arguments
 from oarlock.store.schedules.schedules import ScheduleInfo, find
@@ -25,37 +24,13 @@ def list_schedules(context: RequestContext) -> Response:
     return context.render("schedules.html", schedules=found[:PAGE], has_more=len(found) > PAGE)
 
 
-@routes.get("/schedules/new")
-def show_form(context: RequestContext) -> Response:
-    return context.render("new_schedule.html", tasks=known_tasks(context))
-
-
-@routes.post("/schedules/new")
-def create_schedule(context: RequestContext) -> Outcome:
-    form = context.form
-    options: dict[str, Any] = {
-        name: form.text(name) for name in ("tz", "catch_up", "overlap") if form.text(name)
-    }
-    created = context.app.schedules.create(
-        form.required("name"), form.text("rule"), call_in_form(context), **options
-    )
-    return Outcome(f"Created the schedule “{created.name}”.", f"/schedules/{created.id}")
-
-
 @routes.get("/schedules/ID")
 def show_schedule(context: RequestContext, schedule_id: int) -> Response:
     schedule = context.app.schedules.get(schedule_id, tenant=context.viewer.tenant)
-    meta = (
-        codec.peek(context.run(find(schedule_id, None)).definition.read_spec().meta)
-        if schedule.task
-        else None
-    )
     return context.render(
         "schedule.html",
         schedule=schedule,
-        args=redaction.hide_arguments(
-            schedule.task, schedule.args, context.run(secret_arguments.stored()), meta
-        ),
+        args=shown_arguments(context, schedule),
         upcoming=_upcoming(schedule),
         rows=job_lists.rows(context, [schedule.last_job_id] if schedule.last_job_id else []),
     )
@@ -78,7 +53,8 @@ def run_schedule(context: RequestContext, schedule_id: int) -> Outcome:
     context.site.check_quota(context.viewer.tenant, 1)
     job = context.app.schedules.trigger(schedule_id, tenant=context.viewer.tenant)
     message = f"Enqueued job {job.id}." if job.created else f"Job {job.id} already has the schedule's key."
-    return Outcome(message, f"/jobs/{job.id}")
+    on_job = job.id, "enqueued from its schedule"
+    return Outcome(message, f"/jobs/{job.id}", changed=job.created, on_job=on_job)
 
 
 @routes.post("/schedules/ID/delete")
@@ -88,11 +64,21 @@ def delete_schedule(context: RequestContext, schedule_id: int) -> Outcome:
     return Outcome(f"Deleted the schedule “{schedule.name}”.", "/schedules")
 
 
+def shown_arguments(context: RequestContext, schedule: ScheduleInfo) -> Any:
+    spec = context.run(find(schedule.id, None)).definition.read_spec() if schedule.task else None
+    marks = context.run(secret_arguments.stored())
+    return redaction.hide_arguments(
+        schedule.task, schedule.args, marks, codec.peek(spec.meta) if spec else None
+    )
+
+
 def _upcoming(schedule: ScheduleInfo) -> list[datetime]:
     """The next few occurrences, in the schedule's time zone."""
     if schedule.error or schedule.next_at is None:
         return []
-    rule = recurrence.parse(schedule.rule, schedule.tz)
+    rule = recurrence.parse(
+        schedule.rule, schedule.tz, schedule.until.timestamp() if schedule.until else None
+    )
     times = [schedule.next_at.timestamp()]
     while len(times) < UPCOMING and (following := rule.after(times[-1])) is not None:
         times.append(following)

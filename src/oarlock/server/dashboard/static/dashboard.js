@@ -5,6 +5,7 @@ const REFRESH_MS = 3000;
 const PATIENCE_MS = 15000;
 // How long after the pointer moved over a control the page holds still.
 const AIMING_MS = 1500;
+const TYPING_MS = 300;
 const root = document.documentElement;
 
 function setUpTheme(button) {
@@ -140,6 +141,23 @@ function setUpSelection(form) {
   update();
 }
 
+function setUpPreview(form) {
+  let timer, asked;
+  async function update() {
+    const fields = new URLSearchParams(["rule", "tz", "until"].map((name) => [name, form.elements[name].value]));
+    const address = (asked = `${form.dataset.preview}?${fields}`);
+    const page = await fetchPage(address).catch(() => null);
+    if (address !== asked) return;
+    if (page) patch(form.querySelector("#preview"), page.querySelector("#preview"));
+    else form.querySelector("#preview").textContent = "No preview is available.";
+  }
+  form.addEventListener("input", ({ target }) => {
+    if (!["rule", "tz", "until"].includes(target.name)) return;
+    clearTimeout(timer);
+    timer = setTimeout(update, TYPING_MS);
+  });
+}
+
 function closeConfirmations(except) {
   for (const open of document.querySelectorAll(".sure[open]")) {
     if (open.contains(except)) continue;
@@ -164,6 +182,7 @@ document.addEventListener("DOMContentLoaded", () => {
   if (theme) setUpTheme(theme);
   if (live) keepUpToDate(page, live, stale);
   if (selection) setUpSelection(selection);
+  document.querySelectorAll("[data-preview]").forEach(setUpPreview);
   // On a phone the filters would push the list off the screen.
   if (matchMedia("(max-width: 700px)").matches) document.querySelector(".filtering")?.removeAttribute("open");
 });
