@@ -4,10 +4,11 @@ import functools
 from collections.abc import Iterator
 from contextlib import ExitStack
 
+from benchmarks.backlogs import POSTGRESQL, drain, paused_backlog
 from benchmarks.bench import Bench
 from benchmarks.measures import Bar, Measure
 from benchmarks.systems import OARLOCK
-from benchmarks.workloads import JOB_SET, PLAIN, POSTGRESQL, drain, paused_backlog
+from benchmarks.workloads import JOB_SET, PLAIN
 
 HELD, IN_A_SET = "snapshot held", "in one job set"
 

@@ -5,19 +5,11 @@ import functools
 from collections.abc import Iterator
 from contextlib import ExitStack
 
+from benchmarks.backlogs import POSTGRESQL, SQLITE, drain, paused_backlog
 from benchmarks.bench import Bench
 from benchmarks.measures import Bar, Measure
 from benchmarks.systems import OARLOCK
-from benchmarks.workloads import (
-    COMBINED,
-    PLAIN,
-    POSTGRESQL,
-    SQLITE,
-    WORKLOADS,
-    Workload,
-    drain,
-    paused_backlog,
-)
+from benchmarks.workloads import COMBINED, PLAIN, WORKLOADS, Workload
 from oarlock import Limit
 
 JOBS = 50_000

@@ -119,7 +119,7 @@ def test_work_carries_on_where_it_stopped(old, new, move, file):
 
 # Where to resume an index, which SQLite has no need of. Their defaults start from its head.
 ONLY_ON_POSTGRESQL = {
-    *(("lane", column) for column in ("run_at", "job_id", "merged_at")),
+    *(("lane", column) for column in ("run_at", "merged_at")),
     *(("limiter", column) for column in ("version", "waiting_turn", "line_floor", "line_horizon")),
     ("line", "joined_in"),
 }

@@ -10,9 +10,9 @@ import pytest
 import oarlock
 from oarlock import App, InvalidJob, Retry, Workflow
 from oarlock.model.claims import MAX_MESSAGE
-from oarlock.model.secrets.redaction import Scrubber, hide, hide_arguments
+from oarlock.model.secrets.redaction import Scrubber, hide_arguments
 from oarlock.store.reports import secret_arguments
-from tests.support.helpers import drain
+from tests.support.helpers import drain, sql
 
 SECRET = "hunter2'\"\\é\nxyzzy"
 ONCE = Retry(attempts=1)
@@ -227,7 +227,10 @@ def test_a_value_too_dear_to_search_is_hidden_whole(sqlite_url):
     app = App(sqlite_url)
     tokens = [f"hunter2-{n}" for n in range(5000)]
     job = app.job(app.enqueue("check", {"tokens": tokens, "user": "ann"}, secret=["tokens"]).id)
-    job = hide(msgspec.structs.replace(job, result=tokens, last_error=f"bad {tokens[7]}"), {})
+    result, error = json.dumps(tokens), f"bad {tokens[7]}"
+    app.jobs.cancel(ids=[job.id])
+    sql(app, "update {history} set result = :result, last_error = :error", result=result, error=error)
+    job = shown(app, job.id)
     assert (job.result, job.last_error) == ("[secret]", "bad [secret]")
     assert job.args == {"tokens": "[secret]", "user": "ann"}
 

@@ -328,11 +328,12 @@ def test_checking_a_callers_connection_costs_at_most_one_query_in_its_life(postg
     sent, execute = [], Caller.execute
     monkeypatch.setattr(Caller, "execute", lambda self, step: sent.append(step) or execute(self, step))
     with closing(App(postgres_url)) as app:
+        task = app.task(name="t")(lambda: None)
         for address, checks in (postgres_url, 0), (postgres_url.replace("127.0.0.1", "localhost"), 1):
             sent.clear()
             with psycopg.connect(address) as tx:
                 for _ in range(3):
-                    app.enqueue("t", tx=tx)
+                    task.using(tx=tx).enqueue()
             assert len(sent) == 3 + (checks if address != postgres_url else 0)
 
 
