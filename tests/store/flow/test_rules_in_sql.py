@@ -72,23 +72,10 @@ def test_the_room_that_a_rate_leaves(ask, changes, rate, ample):
         moment += gap
         if claimed_ago is None:
             limiter.add_starts(cost, moment + 0.025, 1.0, moment, ample=ample)
-            change = (
-                "select oarlock.add_starts(%s, %s, %s, 1, %s, %s)",
-                stored,
-                cost,
-                moment + 0.025,
-                moment,
-                ample,
-            )
+            function, values = "add_starts(%s, %s, %s, 1, %s, %s)", (moment + 0.025, moment, ample)
         else:
             limiter.refund(cost, moment - claimed_ago, 1.0, moment)
-            change = (
-                "select oarlock.refund_starts(%s, %s, %s, 1, %s)",
-                stored,
-                cost,
-                moment - claimed_ago,
-                moment,
-            )
+            function, values = "refund_starts(%s, %s, %s, 1, %s)", (moment - claimed_ago, moment)
         [(stored,)] = ask(f"select oarlock.{function}", stored, cost, *values)
         assert json.loads(stored or "[]") == limiter.starts
         room = ask("select * from oarlock.rate_room(%s, %s, 1, %s)", stored, rate, moment)
