@@ -1,8 +1,10 @@
 """A step's own retry policy, timeout and limits."""
 
 import asyncio
+import signal
+import subprocess
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -267,3 +269,26 @@ def test_the_traceback_of_a_try_begins_in_the_steps_function(app):
     job = task_of_one_step(app, False, raising(OSError()), retry=Retry(delay=600)).enqueue()
     drain(app)
     assert job.info().errors[0].traceback.count("File ") == 1
+
+
+@both_kinds
+def test_a_step_that_timed_out_loses_its_programs_and_can_write_no_more(app, is_async):
+    seen = []
+
+    def hang():
+        with subprocess.Popen(["sleep", "1000"]) as program:
+            seen.append((program.wait(), oarlock.current().cancelled))
+        try:
+            oarlock.current().stream.write("late")
+        except TimeoutError:
+            seen.append("refused")
+
+    @app.middleware
+    async def outlast_the_step(job):
+        with suppress(TimeoutError):
+            yield
+        await aeventually(lambda: "refused" in seen)
+
+    job = task_of_one_step(app, is_async, hang, timeout=0.05).enqueue()
+    drain(app)
+    assert (seen, list(job.stream())) == ([(-signal.SIGKILL, True), "refused"], [])

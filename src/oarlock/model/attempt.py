@@ -1,6 +1,7 @@
 """The state of a running attempt that the worker, durable calls and telemetry all read."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Literal
@@ -16,6 +17,32 @@ Interruption = Literal["cancel", "timeout", "release"]
 # The outcome of every attempt that called `complete(tx=...)`. If that transaction committed, the claim
 # is stale and this failure is discarded.
 UNCOMMITTED = Failure("Uncommitted", "complete(tx=...) was called, but that transaction did not commit")
+
+
+class TimedTry:
+    """One try of a step that has a timeout. A sync function's thread runs on after that timeout."""
+
+    def __init__(self) -> None:
+        self.is_overdue = False
+        # Each kills a program that the try has started.
+        self._kills: list[Callable[[], object]] = []
+
+    def on_timeout(self, kill: Callable[[], object]) -> None:
+        self._kills.append(kill)
+        if self.is_overdue:
+            kill()
+
+    def give_up(self) -> None:
+        self.is_overdue = True
+        for kill in self._kills:
+            kill()
+
+
+timed_try: ContextVar[TimedTry | None] = ContextVar("oarlock_try", default=None)
+
+
+def in_overdue_try() -> bool:
+    return bool((current := timed_try.get()) and current.is_overdue)
 
 
 class Attempt:
@@ -41,9 +68,9 @@ class Attempt:
 
     @property
     def cancelled(self) -> bool:
-        """Whether the task should stop: it was cancelled, it timed out, or its worker is giving it up."""
+        """Whether to stop: the job was cancelled, it or this step timed out, or its worker gave it up."""
         self._noticed = self._interruption is not None
-        return self._noticed
+        return self._noticed or in_overdue_try()
 
     @property
     def _database_url(self) -> str:

@@ -5,13 +5,15 @@ import contextvars
 import inspect
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
 from oarlock.background import on_event_loop, start_call
+from oarlock.model.attempt import TimedTry, timed_try
 from oarlock.model.control_flow import Suspended
 from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable
 from oarlock.store.database.runner import adrive, drive
@@ -103,38 +105,50 @@ class DurableRunner:
         return running.result()
 
     def _invoke(self, request: CallStep) -> Any:
-        token = _in_step.set(self)
-        try:
+        with self._inside_step(request) as overdue:
             if request.timeout:
                 call = _on_another_thread(request.function)
                 if not futures.wait([call], request.timeout).done:
-                    raise _overdue(request.timeout)
+                    raise overdue()
                 result = call.result()
             else:
                 result = request.function()
-        finally:
-            _in_step.reset(token)
         if inspect.iscoroutine(result):
             result.close()
             self.journal.refuse("the step's function is async: await job.astep in an async task")
         return result
 
     async def _ainvoke(self, request: CallStep) -> Any:
-        token, deadline = _in_step.set(self), asyncio.timeout(request.timeout)
+        deadline = asyncio.timeout(request.timeout)
+        with self._inside_step(request) as overdue:
+            try:
+                async with deadline:
+                    # It may be a sync function, which no timeout could interrupt on the event loop.
+                    if request.timeout and not request.is_async:
+                        result = await asyncio.wrap_future(_on_another_thread(request.function))
+                    else:
+                        result = request.function()
+                    return await result if inspect.isawaitable(result) else result
+            except TimeoutError:
+                if deadline.expired():
+                    raise overdue() from None
+                raise
+
+    @contextmanager
+    def _inside_step(self, request: CallStep) -> Iterator[Callable[[], TimeoutError]]:
+        """Gives a function to call at the step's timeout, which makes the error to raise."""
+        this_try = TimedTry()
+        step_token, try_token = _in_step.set(self), timed_try.set(this_try if request.timeout else None)
+
+        def overdue() -> TimeoutError:
+            this_try.give_up()
+            return TimeoutError(f"the step exceeded {request.timeout:g} s")
+
         try:
-            async with deadline:
-                # It may be a sync function, which no timeout could interrupt on the event loop.
-                if request.timeout and not request.is_async:
-                    result = await asyncio.wrap_future(_on_another_thread(request.function))
-                else:
-                    result = request.function()
-                return await result if inspect.isawaitable(result) else result
-        except TimeoutError:
-            if deadline.expired():
-                raise _overdue(request.timeout) from None
-            raise
+            yield overdue
         finally:
-            _in_step.reset(token)
+            _in_step.reset(step_token)
+            timed_try.reset(try_token)
 
     def _run_op(self, request: RunOp) -> Any:
         began = time.monotonic()
@@ -173,7 +187,3 @@ class DurableRunner:
 
 def _on_another_thread(function: Callable[[], T]) -> futures.Future[T]:
     return start_call(partial(contextvars.copy_context().run, function))
-
-
-def _overdue(timeout: float | None) -> TimeoutError:
-    return TimeoutError(f"the step exceeded {timeout:g} s")

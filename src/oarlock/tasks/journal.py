@@ -15,7 +15,7 @@ import msgspec
 
 from oarlock.client.client import Client
 from oarlock.model import checks, codec, job_meta, limits
-from oarlock.model.attempt import Attempt
+from oarlock.model.attempt import Attempt, in_overdue_try
 from oarlock.model.claims import Failure, Outcome
 from oarlock.model.control_flow import Suspended, contents_of
 from oarlock.model.errors import InvalidJob
@@ -224,6 +224,8 @@ class Journal:
 
     def write(self, make: Callable[[], Op[T]], tx: object = None, **how: bool) -> Plan[T]:
         """Run an operation that locks the job. If a step's transaction still has that lock, run it there."""
+        if in_overdue_try():  # or its values would mix with those of the next try in the job's stream
+            raise TimeoutError("this step has timed out, and its task has gone on without it")
         if last := (yield from self.transactions.open(unless=tx)):
             if tx is not None:
                 self.refuse(

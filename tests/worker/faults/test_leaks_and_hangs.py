@@ -151,3 +151,23 @@ def test_a_clean_exit_runs_atexit_in_every_process_and_is_bounded(project, hindr
     ran = {note["pid"] for note in project.notes("ran")}
     assert {note["pid"] for note in project.notes("exit")} == {*ran, worker.pid}
     assert len(ran) == 2
+
+
+@pytest.mark.slow
+def test_finally_runs_in_a_process_that_hangs_in_os_system(project):
+    project.write(
+        """
+        @app.task(name="shell", executor="process")
+        def shell():
+            try:
+                os.system("echo $$ > shell.pid; sleep 1000")
+            finally:
+                note("finally")
+        """
+    )
+    job = project.app.enqueue("shell")
+    project.worker()
+    eventually((project.folder / "shell.pid").exists)
+    job.cancel()
+    eventually(lambda: job.info().finished_at)
+    assert len(project.notes("finally")) == 1

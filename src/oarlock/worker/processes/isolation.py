@@ -125,7 +125,11 @@ class Isolation:
         """Raise in the task, so that its `finally` blocks run, and then kill all that it started."""
         if job._timed_from:
             process.popen.send_signal(isolated.INTERRUPT)
-            await asyncio.wait([answer], timeout=UNWIND_SECONDS[job._interruption or "release"])
+            seconds = UNWIND_SECONDS[job._interruption or "release"]
+            await asyncio.wait([answer], timeout=seconds * 0.8)
+            if not answer.done() and process.popen.poll() is None:
+                subprocesses.kill_descendants(process.popen)  # `os.system` holds the error back until then
+                await asyncio.wait([answer], timeout=seconds * 0.2)
         subprocesses.kill_tree(process.popen)
         unwound = await answer
         traceback = unwound and unwound.failure and unwound.failure.traceback

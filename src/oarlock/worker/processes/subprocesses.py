@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from oarlock.model.attempt import running_batch, running_job
+from oarlock.model.attempt import running_batch, running_job, timed_try
 
 # Waits until nobody holds the other end of its standard input, and then kills its process group.
 _GUARD = "import os, signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); os.read(0, 1); os.killpg(0, 9)"
@@ -86,6 +86,8 @@ def note(pid: int) -> None:
     for job in _jobs():
         with suppress(psutil.Error):
             job._subprocesses = (*filter(psutil.Process.is_running, job._subprocesses), psutil.Process(pid))
+            if this_try := timed_try.get():
+                this_try.on_timeout(functools.partial(signal_trees, job._subprocesses[-1:], signal.SIGKILL))
 
 
 def signal_trees(roots: Iterable[psutil.Process], number: signal.Signals) -> tuple[psutil.Process, ...]:
@@ -104,6 +106,11 @@ def signal_trees(roots: Iterable[psutil.Process], number: signal.Signals) -> tup
 def kill_tree(popen: subprocess.Popen[bytes]) -> None:
     if popen.poll() is None:
         signal_trees([psutil.Process(popen.pid)], signal.SIGKILL)
+
+
+def kill_descendants(popen: subprocess.Popen[bytes]) -> None:
+    with suppress(psutil.Error):
+        signal_trees(psutil.Process(popen.pid).children(), signal.SIGKILL)
 
 
 def terminate_descendants() -> None:
