@@ -86,3 +86,25 @@ def test_the_overview_has_the_doctors_findings_for_operators(make_project, postg
     assert "Autovacuum: it is off for oarlock.job" in words(site.get("/"))
     site.viewer = Viewer("ada", tenant="acme")
     assert "autovacuum" not in site.get("/").lower()
+
+
+def test_a_cycle_of_waits_is_named_but_not_to_a_tenant_who_cannot_see_its_jobs(app, site):
+    line = [Limit("line", ordered=True, shared=True)]
+
+    @app.task(key="k", limits=line, tenant="acme")
+    def approval():
+        oarlock.current().wait_for("go")
+
+    first = approval.enqueue()
+    first.cancel()
+    second, behind = approval.enqueue(), app.enqueue("other", tenant="globex", limits=line)
+    drain(app)
+    first.retry()
+    story = f"job {first.id} waits for its key, which job {second.id} has"
+    for job, start in (first, "It is one of"), (second, "It is one of"), (behind, "It is held up by"):
+        assert f"{start} 2 jobs that wait for each other: " in site.why(job)
+        assert story in site.why(job)
+    site.viewer = Viewer("ada", tenant="globex")
+    assert "It is held up by 2 jobs that wait for each other." in site.why(behind)
+    drain(app)
+    assert "each other" not in site.why(behind)

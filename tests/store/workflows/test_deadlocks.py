@@ -58,7 +58,7 @@ def test_a_retried_job_lets_the_one_with_its_key_finish_first(app, tasks, first_
     drain(app)
     assert first.retry()
     assert problems(app) == [
-        f"these jobs wait for each other: job {first.id} waits for the key 'k', which job {second.id} has; "
+        f"these jobs wait for each other: job {first.id} waits for its key, which job {second.id} has; "
         f"job {second.id} is behind job {first.id} in the ordered limit 'line'"
     ]
     drain(app)
@@ -199,7 +199,7 @@ def test_a_cycle_with_a_locked_job_is_broken_once_the_lock_is_gone(postgres_url)
 def test_a_task_cannot_block_on_a_job_that_needs_what_it_holds(app, tasks, is_async):
     cases = {
         "is behind job": {"limits": GOES_ON},
-        "waits for the key 'k'": {"key": "k", "on_conflict": "replace"},
+        "waits for its key": {"key": "k", "on_conflict": "replace"},
         "needs the limit 'one'": {"limits": [Limit("one", concurrency=1)]},
         "needs the limit 'ten'": {"limits": [Limit("ten", concurrency=10, cost=6)]},
         "fits": {"limits": [Limit("two", concurrency=2), Limit("rate", rate=100)]},

@@ -13,9 +13,10 @@ from oarlock.server.dashboard.http import local_url
 from oarlock.server.dashboard.job_lists import is_workflow
 from oarlock.server.dashboard.request_context import RequestContext
 from oarlock.server.formatting import bounds, pause_end, plural, relative, span
-from oarlock.store.reports import job_reads, limit_reads, worker_reads
+from oarlock.store.reports import job_reads, limit_reads, stuck_jobs, worker_reads
 from oarlock.store.workflows.job_sets import MEMBERS, OPEN
 from oarlock.store.workflows.suspensions import CHILDREN, SIGNAL
+from oarlock.store.workflows.wait_graph import MAX_NAMED, describe
 
 NO_WORKER_REMEDY = "Start `oarlock worker`, with this queue in any `--queues`."
 LABELS_REMEDY = "If that never comes, check the workers' `--labels` and `--exclude-labels`."
@@ -51,7 +52,7 @@ def explain(context: RequestContext, job: JobInfo) -> list[Reason]:
     workers = context.run(worker_reads.workers())
     if job.state == "running":
         return list(_running(context, job, workers))
-    found = [*_waits(context, job)]
+    found = [*_cycle(context, job), *_waits(context, job)]
     if job.task == JOB_SET_TASK and job.blocked_on in (OPEN, MEMBERS):
         return found
     if is_workflow(context, job):
@@ -114,6 +115,18 @@ def _running(context: RequestContext, job: JobInfo, workers: list[WorkerInfo]) -
         if worker.id == job.worker_id and not worker.alive:
             text = f"Its worker was last heard from {relative(worker.seen_at, context.now)}."
             yield Reason("bad", text, "Any other worker or server will release the job, to run again.")
+
+
+def _cycle(context: RequestContext, job: JobInfo) -> Iterator[Reason]:
+    if cycle := context.run(stuck_jobs.cycle_behind(job.id)):
+        ids = [wait.job_id for wait in cycle]
+        text = "It is one of" if job.id in ids else "It is held up by"
+        # A shared limit can put another tenant's job in the cycle.
+        is_visible = len(job_lists.visible_jobs(context, ids[:MAX_NAMED])) == len(ids[:MAX_NAMED])
+        story = f": {describe(cycle)}" if is_visible else ""
+        link = _job_link(next(i for i in ids if i != job.id)) if is_visible else None
+        remedy = "A worker will break the cycle, or you can cancel one of them."
+        yield Reason("bad", f"{text} {len(ids):,} jobs that wait for each other{story}.", remedy, link)
 
 
 def _waits(context: RequestContext, job: JobInfo) -> Iterator[Reason]:

@@ -8,12 +8,14 @@ from oarlock.store.workflows.wait_graph import Cycle
 
 MAX_EXAMINED = 200_000
 MAX_REPORTED = 10
+# So that a page about a job that gathers a million stays quick.
+MAX_READ_FOR_ONE = 2000
 _CHECK = "waits"
 
 
 def cycle_behind(job_id: int) -> Op[Cycle | None]:
     """A cycle of waits that the job is in, or that keeps it waiting."""
-    return next(iter((yield from wait_graph.cycles_behind([job_id]))), None)
+    return next(iter((yield from wait_graph.cycles_behind([job_id], MAX_READ_FOR_ONE))), None)
 
 
 def examine() -> Op[list[Finding]]:

@@ -59,8 +59,8 @@ def _break(cycle: Cycle, jobs: dict[int, Locked]) -> Op[None]:
             # The head was retried after this job had passed it, so there is no order left to keep between
             # them. `keys.put_in_order` puts it back in the line.
             log.info("Job %d leaves its line until its key is free: %s", wait.on, wait_graph.describe(cycle))
-            yield query("leave_line", limit_id=wait.name, job_id=wait.on)
-            yield from hints.leave(("limit", wait.name))
+            yield query("leave_line", limit_id=wait.limit_id, job_id=wait.on)
+            yield from hints.leave(("limit", wait.limit_id))
             return
     # The newest gatherer has done the least, and those above it can catch its failure.
     victim = max(cycle, key=lambda wait: (wait.kind == "gather", wait.kind == "line", wait.job_id))

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from oarlock.model.checks import MAX_INTEGER
 from oarlock.model.claims import Claim
 from oarlock.model.limits import SEPARATOR, bounds_by_identity, line_of
 from oarlock.store.database.operation import Op, query
@@ -20,7 +21,7 @@ MAX_NAMED = 8
 
 _WORDS = {
     "line": "is behind job {on} in the ordered limit {name!r}",
-    "key": "waits for the key {name!r}, which job {on} has",
+    "key": "waits for its key, which job {on} has",
     "gather": "gathers job {on}",
     "steps": "is a workflow that waits for its step, job {on}",
     "members": "is a job set that waits for its member, job {on}",
@@ -30,15 +31,15 @@ _WORDS = {
 
 
 class Wait(NamedTuple):
-    """Job `job_id` cannot end before job `on`. `name` is that of a key, or the identity of a limit."""
+    """Job `job_id` cannot end before job `on`. `limit_id` is the limit that it waits in, if any."""
 
     job_id: int
     on: int
     kind: Literal["line", "key", "gather", "steps", "members", "limit", "result"]
-    name: str = ""
+    limit_id: str = ""
 
     def __str__(self) -> str:
-        name = self.name.rpartition(SEPARATOR)[2]
+        name = self.limit_id.rpartition(SEPARATOR)[2]
         return f"job {self.job_id} " + _WORDS[self.kind].format(on=self.on, name=name)
 
 
@@ -51,16 +52,17 @@ def describe(cycle: Sequence[Wait]) -> str:
     return "; ".join([*map(str, cycle[:MAX_NAMED]), *more])
 
 
-def cycles_behind(ids: Collection[int]) -> Op[list[Cycle]]:
+def cycles_behind(ids: Collection[int], most: int = MAX_INTEGER) -> Op[list[Cycle]]:
     """Cycles that these jobs are in, or wait for. No two have a job in common.
 
+    At each remove, no more than `most` gathered jobs, steps or members are read.
     They are read in several statements, so lock their jobs and check `still_holds` before acting on one.
     """
-    return list(_cycles((yield from _explore(ids))))
+    return list(_cycles((yield from _explore(ids, None, most))))
 
 
 def still_holds(cycle: Cycle) -> Op[bool]:
-    return set(cycle) <= set((yield from _waits_of([wait.job_id for wait in cycle], None)))
+    return set(cycle) <= set((yield from _waits_of([wait.job_id for wait in cycle], None, MAX_INTEGER)))
 
 
 def cycle_if_blocking(claim: Claim, awaited: int) -> Op[Cycle | None]:
@@ -80,18 +82,20 @@ class _Blocker(NamedTuple):
     costs: dict[str, int]
 
 
-def _explore(ids: Collection[int], blocker: _Blocker | None = None) -> Op[dict[int, list[Wait]]]:
+def _explore(
+    ids: Collection[int], blocker: _Blocker | None, most: int = MAX_INTEGER
+) -> Op[dict[int, list[Wait]]]:
     graph: dict[int, list[Wait]] = {}
     while ids:
         graph |= {job_id: [] for job_id in ids}
-        waits = yield from _waits_of(ids, blocker)
+        waits = yield from _waits_of(ids, blocker, most)
         for wait in waits:
             graph[wait.job_id].append(wait)
         ids = {wait.on for wait in waits if wait.on not in graph}
     return graph
 
 
-def _waits_of(ids: Collection[int], blocker: _Blocker | None) -> Op[list[Wait]]:
+def _waits_of(ids: Collection[int], blocker: _Blocker | None, most: int) -> Op[list[Wait]]:
     """Leaves out the gathered jobs and children that cannot be waiting for any job themselves."""
     waiting = yield query("waiting_among", ids=list(ids))
     by_obstacle, in_lines, successors = defaultdict(list), {}, {}
@@ -110,19 +114,19 @@ def _waits_of(ids: Collection[int], blocker: _Blocker | None) -> Op[list[Wait]]:
     holders = yield from keys.holders(set(successors.values()))
     for job_id, key in successors.items():
         ahead = [each.id for each in holders.get(key, ()) if each.id != job_id and not each.is_successor]
-        waits += [Wait(job_id, holder, "key", key[1]) for holder in ahead]
+        waits += [Wait(job_id, holder, "key") for holder in ahead]
     which = {
         "blocker": blocker.id if blocker else 0,
         "pattern": '{"limits":%' if blocker and blocker.costs else '%"ordered":%',
     }
     if gatherers := by_obstacle["children"]:
-        gathered = yield query("gathered_that_may_wait", ids=gatherers, **which)
+        gathered = yield query("gathered_that_may_wait", ids=gatherers, count=most, **which)
         waits += [Wait(i, on, "gather") for i, on in gathered]
     if workflows := by_obstacle["steps"]:
-        steps = yield query("steps_that_may_wait", ids=workflows, **which)
+        steps = yield query("steps_that_may_wait", ids=workflows, count=most, **which)
         waits += [Wait(i, on, "steps") for i, on in steps]
     for set_id in by_obstacle["members"]:
-        members = yield query("members_that_may_wait", id=set_id, count=MAX_MEMBERS, **which)
+        members = yield query("members_that_may_wait", id=set_id, count=min(most, MAX_MEMBERS), **which)
         waits += [Wait(set_id, on, "members") for (on,) in members]
     if blocker and blocker.costs:
         waits += yield from _waits_for_room([(i, tenant, flow) for i, _, tenant, _, flow in waiting], blocker)

@@ -8,11 +8,12 @@ select given.id, (select min(job_id) from {line} where limit_id = given.id) from
 (blocked_on is not null or flow like :pattern or id = :blocker)
 
 -- name: gathered_that_may_wait
-select job_id, awaited_id from {awaited}
-where job_id in bigint[:ids] and (select {@may_wait} from {job} where id = awaited_id)
+select job_id, awaited_id from (select * from {awaited} where job_id in bigint[:ids] limit :count) gathered
+where (select {@may_wait} from {job} where id = awaited_id)
 
 -- name: steps_that_may_wait
-select parent_id, id from {job} where parent_id in bigint[:ids] and {@may_wait}
+select parent_id, id from (select parent_id, id, blocked_on, flow from {job} where parent_id in bigint[:ids] limit :count) steps
+where {@may_wait}
 
 -- name: members_that_may_wait
 select id from (select id, blocked_on, flow from {job} where parent_id = :id order by id limit :count) oldest
