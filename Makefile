@@ -10,8 +10,17 @@ NEWEST_PYTHON = $$($(BIN)/python -c 'from tests.support.tools import newest_pyth
 # What most depends on the version of Python, or of the SQLite that comes with it.
 ON_THE_NEWEST := -k 'not postgres' tests/model/test_values.py tests/worker/test_worker.py \
 	tests/store/database/test_transactions.py tests/store/fetching/test_plans.py tests/tasks/test_durable.py
+OLDEST_DEPENDENCIES = $$($(BIN)/python -c 'from tests.support.tools import oldest_dependencies as found; print(found())')
+# Enough to use each dependency in earnest. Only psycopg needs PostgreSQL.
+ON_THE_OLDEST := -m 'not slow and not tools' -k '(not postgres or test_deadlines) and not agree and not any_text' \
+	tests/cli/test_commands.py tests/client/test_encryption.py tests/client/test_declarations.py \
+	tests/model/test_annotations.py tests/model/test_recurrence.py tests/store/schedules/test_crontab.py \
+	tests/store/database/test_deadlines.py tests/telemetry/test_metrics.py tests/telemetry/test_tracing.py \
+	tests/server/test_connections.py tests/server/api/test_access.py tests/server/dashboard/test_access.py \
+	tests/contrib/test_neighbours.py::test_sentry_gets_each_failure_once_in_its_own_scope_and_no_secret \
+	tests/worker/test_worker.py::test_reload_runs_the_new_code_and_outlives_a_syntax_error
 
-.PHONY: demo test test-all test-newest test-pooler lint postgres tools bench chaos
+.PHONY: demo test test-all test-oldest test-newest test-pooler lint postgres tools bench chaos
 
 demo: $(VENV)/.installed
 	$(BIN)/oarlock demo $(ARGS)
@@ -26,8 +35,13 @@ test-all:
 	@$(MAKE) --no-print-directory -j 2 lint tools
 ifndef ARGS
 	$(NEWEST_PYTHON) $(PYTEST) -n 2 $(ON_THE_NEWEST)
+	@$(MAKE) --no-print-directory test-oldest
 endif
 	$(BIN)/python $(PYTEST) $(ARGS)
+
+# With each dependency at the lowest version that pyproject.toml allows.
+test-oldest: $(VENV)/.installed-dev postgres
+	$(OLDEST_DEPENDENCIES) $(PYTEST) $(ON_THE_OLDEST) $(ARGS)
 
 # The whole suite on the newest CPython, and its PostgreSQL side through PgBouncer.
 test-newest: $(VENV)/.installed-dev tools

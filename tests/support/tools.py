@@ -25,14 +25,19 @@ HOME = Path(os.environ.get("OARLOCK_TEST_TOOLS", ROOT / ".tools")).resolve()
 
 NEWEST_PYTHON = "3.15"
 NEWEST_DJANGO = "Django==6.1.4"
-# The rest of the `dev` extra needs newer versions than Oarlock does.
+# What the tests of the lowest versions import. Some of the `dev` extra needs newer versions than Oarlock.
 TEST_LIBRARIES = (
+    "alembic",
     "httpx",
     "hypothesis",
     "opentelemetry-sdk",
+    "playwright",
+    "psycopg2-binary",
     "pytest-asyncio",
     "pytest-timeout",
     "pytest-xdist",
+    "queueflow==0.5.0",
+    "sqlalchemy[asyncio]",
 )
 OLDEST_NODE = (22, 18)
 CONDA_NODE = "nodejs=26"
@@ -178,7 +183,7 @@ def oldest_dependencies() -> Path:
         options = ["--constraint", directory / "pins.txt", "--editable", f"{ROOT}[all]", *TEST_LIBRARIES]
         run(directory / "bin" / "python", "-m", "pip", "install", *options)
 
-    return installed("venv-oldest", recipe, install) / "bin" / "python"
+    return installed("venv-oldest", f"{ROOT} {TEST_LIBRARIES} {recipe}", install) / "bin" / "python"
 
 
 @_tool
