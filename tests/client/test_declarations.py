@@ -236,3 +236,21 @@ def test_sql_refuses_the_delays_and_costs_that_python_does(app, options):
         from_plain(options)
     with pytest.raises(REFUSALS[1:], match="oarlock: "):
         enqueue_by_sql(app, {"task": "any", **options})
+
+
+def test_a_job_sets_callback_and_a_spawned_child_get_their_declarations(make_owner):
+    owner, producer = make_owner(share_declarations=True), make_owner()
+    owner.task(name="report", queue="reports")(lambda token=None: None)
+    owner.declarations.publish()
+
+    @producer.task(secret=["token"])
+    def parent(token):
+        current().spawn("child", producer.bind("report", {"token": token}))
+
+    with pytest.raises(InvalidJob):
+        producer.job_sets.create(on_end=producer.bind("report", {"typo": 1}))
+    producer.job_sets.create(on_end=producer.bind("report")).close()
+    parent.enqueue("t0psecret")
+    drain(producer)
+    assert [job.queue for job in producer.jobs.list(task="report")] == ["reports"] * 2
+    assert sql(producer, "select count(*) from {job} where meta like :marked", marked="%secret%") == [(1,)]

@@ -119,6 +119,16 @@ def test_a_retry_does_again_what_was_undone_and_can_be_undone_again(app, agency,
     assert (job.result(0), agency.effects) == (None, BOOKED + [*UNDONE, "flight", "hotel"] * 2)
 
 
+def test_a_rerun_from_a_later_step_also_does_again_what_was_undone(app, agency, trip):
+    job = trip.enqueue()
+    drain(app)
+    job.cancel()
+    drain(app)
+    assert job.retry(from_step=job.checkpoints()[-1].name)
+    drain(app)
+    assert agency.effects == [*BOOKED, *UNDONE, "flight", "hotel"]
+
+
 @pytest.mark.parametrize("how", ["delete", "no retention"])
 def test_steps_are_undone_though_the_jobs_record_is_gone(app, agency, trip, how):
     job = trip.using(retention=0).enqueue()

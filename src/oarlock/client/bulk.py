@@ -75,10 +75,14 @@ def rerun(database: Database, job_id: int, step: str) -> int:
     selection = select({"ids": [job_id], "replayed": False}, ["failed", "cancelled"])
 
     def change(ids: Collection[int]) -> Op[Changed]:
+        # Read first, as the retry forgets the steps that were undone and all after them.
+        position = yield from checkpoints.position_of(job_id, step)
         changed = yield from controls.retry(selection, ids)
         if changed.done and (yield from finalize.lock([job_id]))[job_id].is_workflow:
             yield from graphs.mark_rerun(job_id, step)
-        elif changed.done and not (yield from checkpoints.rewind(job_id, step)):
+        elif changed.done and position is not None:
+            yield from checkpoints.rewind(job_id, step, position)
+        elif changed.done:
             raise InvalidJob(
                 f"job {job_id} has saved no step named {step!r}: a plain retry resumes where it failed"
             )

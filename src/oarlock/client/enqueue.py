@@ -1,6 +1,6 @@
 """The one operation that turns calls into jobs, for `enqueue`, `start`, `publish` and `spawn`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from oarlock.client.declared import Declared
@@ -88,14 +88,25 @@ def _in_tenant_of_set(call: Call[R], tenants: dict[int, str]) -> Call[R]:
     return Call(in_tenant(call._spec, tenant), call._args, call._load_result)
 
 
-def spawn(client: Producer, parent: Claim, name: str, call: Call[Any], position: int) -> Op[Checkpoint]:
-    """Enqueue a child of a running job, once for each `name`. The checkpoint holds `[id, created]`."""
+def spawn(
+    client: Producer,
+    parent: Claim,
+    name: str,
+    call: Call[Any],
+    inherit: Callable[[Call[Any]], Call[Any]],
+    position: int,
+) -> Op[Checkpoint]:
+    """Enqueue a child of a running job, once for each `name`. The checkpoint holds `[id, created]`.
+
+    `inherit` adds the parent's trace and secrets, which a published declaration would otherwise replace.
+    """
 
     def insert_child() -> Op[Checkpoint]:
-        spec = (yield from client._declared.applied(call))._spec
+        inherited = inherit((yield from client._declared.applied(call)))
+        spec = inherited._spec
         if "encrypted" in job_meta.read(parent.meta) and "encrypt" not in job_meta.read(spec.meta):
             spec = spec.with_meta(encrypt=True)  # as its arguments may hold the parent's data
-        child: Call[Any] = Call(as_child(spec, parent.id, parent.tenant), call._args)
+        child: Call[Any] = Call(as_child(spec, parent.id, parent.tenant), inherited._args)
         [job] = yield from insert(client, [[child]])
         return Checkpoint("spawn", codec.encode([job.id, job.created]))
 

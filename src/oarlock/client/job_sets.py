@@ -68,7 +68,7 @@ class JobSets(Manager):
     ) -> JobSet:
         """`on_end` is enqueued once all members have ended, and `on_success` once all have completed."""
         return JobSet(
-            self._client, self._database.run(_create(name, on_end, on_success, tenant, retention), tx=tx)
+            self._client, self._database.run(self._create(name, on_end, on_success, tenant, retention), tx=tx)
         )
 
     async def acreate(
@@ -81,27 +81,28 @@ class JobSets(Manager):
         retention: checks.Duration | None = None,
         tx: object = None,
     ) -> JobSet:
-        op = _create(name, on_end, on_success, tenant, retention)
+        op = self._create(name, on_end, on_success, tenant, retention)
         return JobSet(self._client, await self._database.arun(op, tx=tx))
 
     def handle(self, set_id: int) -> JobSet:
         """The handle on a set whose id you kept."""
         return JobSet(self._client, checks.integer("a job set's id", set_id, 1, checks.MAX_ID))
 
+    def _create(
+        self, name: str | None, on_end: Any, on_success: Any, tenant: str | None, retention: Any
+    ) -> Op[int]:
+        values = Settings().overridden({"tenant": tenant, "retention": retention}).values
+        spec = msgspec.structs.replace(job_sets.SPEC, **values)
+        name = None if name is None else checks.name("a job set's name", name)
+        callbacks = [(yield from self._callback(on_end)), (yield from self._callback(on_success))]
+        if any(each and '"encrypt":true' in (each.spec.meta or "") for each in callbacks):
+            spec = spec.with_meta(encrypt=True)  # as its arguments hold those of the callbacks
+        return (yield from job_sets.create(spec, Definition(name, *callbacks)))
 
-def _create(name: str | None, on_end: Any, on_success: Any, tenant: str | None, retention: Any) -> Op[int]:
-    callbacks = [None if each is None else _callback(each) for each in (on_end, on_success)]
-    values = Settings().overridden({"tenant": tenant, "retention": retention}).values
-    spec = msgspec.structs.replace(job_sets.SPEC, **values)
-    if any(each and '"encrypt":true' in (each.spec.meta or "") for each in callbacks):
-        spec = spec.with_meta(encrypt=True)  # as its arguments hold those of the callbacks
-    return job_sets.create(
-        spec, Definition(None if name is None else checks.name("a job set's name", name), *callbacks)
-    )
-
-
-def _callback(target: Target) -> Callback:
-    call = bound(target, "a job set's callback")
-    if call._spec.parent_id:
-        raise InvalidJob("a job set's callback cannot join a job set")
-    return Callback(call._spec, msgspec.Raw(call._args))
+    def _callback(self, target: Target | None) -> Op[Callback | None]:
+        if target is None:
+            return None
+        call = yield from self._client._declared.applied(bound(target, "a job set's callback"))
+        if call._spec.parent_id:
+            raise InvalidJob("a job set's callback cannot join a job set")
+        return Callback(call._spec, msgspec.Raw(call._args))

@@ -89,11 +89,14 @@ def spawn(journal: Journal, name: str, call: Call[T]) -> Plan[Job[T]]:
     yield from journal.begin(name, "spawn")
     if not (saved := journal.replay(name)):
         position = yield from journal.do_new_work()
-        [child] = tracing.continuing([call], tracing.current())
-        child = passing_on.to_child(child, journal.attempt._secrets())
+        trace, secrets = tracing.current(), journal.attempt._secrets()
+
+        def inherit(declared: Call[Any]) -> Call[Any]:
+            return passing_on.to_child(tracing.continuing([declared], trace)[0], secrets)
+
         try:
             saved = yield from journal.write(
-                partial(enqueue.spawn, journal.client, journal.claim, name, child, position)
+                partial(enqueue.spawn, journal.client, journal.claim, name, call, inherit, position)
             )
         except InvalidJob as error:
             raise journal.permanent(error) from None

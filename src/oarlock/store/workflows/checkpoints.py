@@ -83,16 +83,17 @@ def forget(claim: Claim, name: str) -> Op[None]:
     yield query("forget_checkpoints", id=claim.id, names=[name])
 
 
-def rewind(job_id: int, step: str) -> Op[bool]:
-    """Delete a step's checkpoint and those saved after it. False if the job has none of that name."""
-    names = [step, failure_name(step, 1)]
+def position_of(job_id: int, step: str) -> Op[int | None]:
+    """Of the step's first checkpoint, be that a failure. None if the job has none of that name."""
     positions = []
-    for name in names:
-        positions += [row[2] for row in (yield query("checkpoint", id=job_id, name=name))]
-    if positions:
-        first = min(position or 0 for position in positions)
-        yield query("rewind_checkpoints", id=job_id, position=first, names=names)
-    return bool(positions)
+    for name in step, failure_name(step, 1):
+        positions += [row[2] or 0 for row in (yield query("checkpoint", id=job_id, name=name))]
+    return min(positions, default=None)
+
+
+def rewind(job_id: int, step: str, position: int) -> Op[None]:
+    """Delete a step's checkpoint and those saved after it."""
+    yield query("rewind_checkpoints", id=job_id, position=position, names=[step, failure_name(step, 1)])
 
 
 def failure_name(step: str, number: int) -> str:
