@@ -38,6 +38,7 @@ TEST_LIBRARIES = (
     "pytest-xdist",
     "queueflow==0.5.0",
     "sqlalchemy[asyncio]",
+    "starlette",
 )
 OLDEST_NODE = (22, 18)
 CONDA_NODE = "nodejs=26"

@@ -137,7 +137,9 @@ def test_two_jobs_cannot_gather_each_other(app, tasks):
     app.signal(first.id, "which", second.id)
     app.signal(second.id, "which", first.id)
     drain(app)
-    assert states(app) == ["blocked", "deadlock"]
+    advance_clock(app, 5)  # to the next poll of the one that is left
+    drain(app)
+    assert states(app) == ["permanent", "deadlock"]
 
 
 def test_a_member_cannot_gather_its_own_set(app, tasks):
