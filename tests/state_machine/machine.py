@@ -208,7 +208,8 @@ class Machine(Pair):
         for parent in chosen(self.model.where(lambda job: job.holder and not job.cancelling), [number]):
             request, claim = self.with_args(request), parent.holder.claim
             call = self.bind(request)
-            saved = self.engine.run(enqueue.spawn(self.engine.app, claim, str(request["args"]), call, 1))
+            name = str(request["args"])
+            saved = self.engine.run(enqueue.spawn(self.engine.app, claim, name, call, lambda same: same, 1))
             child, _ = json.loads(saved.value)
             self.model.spawn(parent, request, child)
             if suspends:

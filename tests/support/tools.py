@@ -28,6 +28,7 @@ NEWEST_DJANGO = "Django==6.1.4"
 # What the tests of the lowest versions import. Some of the `dev` extra needs newer versions than Oarlock.
 TEST_LIBRARIES = (
     "alembic",
+    "django",
     "httpx",
     "hypothesis",
     "opentelemetry-sdk",
