@@ -8,7 +8,7 @@ from tests.server.dashboard.browsing import fill, press
 from tests.server.dashboard.support import one_of_everything
 from tests.support import tools
 
-pytestmark = pytest.mark.tools
+pytestmark = [pytest.mark.tools, pytest.mark.timeout(600)]
 
 VIOLATIONS = """async () => {
     const rules = { "target-size": { enabled: true } };

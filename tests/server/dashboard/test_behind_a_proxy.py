@@ -16,7 +16,7 @@ pytestmark = pytest.mark.tools
 
 # The `location` block is the one in docs/server.md.
 CONFIGURATION = """
-daemon off; master_process off; pid nginx.pid; error_log stderr;
+daemon off; master_process off; user OWNER; pid nginx.pid; error_log stderr;
 events {}
 http {
     access_log off;
@@ -44,9 +44,12 @@ def proxied(project, tmp_path):
         port = probe.getsockname()[1]
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout key.pem -out certificate.pem"
     tools.run("openssl", *request.split(), cwd=tmp_path)
+    owner = f"{tmp_path.owner()} {tmp_path.group()}"
     configuration = tmp_path / "nginx.conf"
-    configuration.write_text(CONFIGURATION.replace("OUTER", str(port)).replace("INNER", str(served.port)))
-    with subprocess.Popen([tools.nginx(), "-p", tmp_path, "-c", configuration]) as nginx:
+    configuration.write_text(
+        CONFIGURATION.replace("OWNER", owner).replace("OUTER", str(port)).replace("INNER", str(served.port))
+    )
+    with subprocess.Popen([tools.nginx(), "-p", tmp_path, "-c", configuration, "-e", "stderr"]) as nginx:
         try:
             eventually(lambda: nginx.poll() is not None or (tmp_path / "nginx.pid").exists())
             yield served, f"https://127.0.0.1:{port}/queue"

@@ -82,6 +82,7 @@ def test_a_queue_that_a_paused_tenant_holds_is_not_working(app, site):
     advance_clock(app, 400)
     idle_worker(app, ["echo"])
     assert status(site, "mail") == ("warn", "tenant paused")
+    assert words(site.get("/jobs")).count("ready paused") == 2
     assert "for the tenant “acme”.The pause lasts until it is resumed. It holds 2 jobs." in words(
         site.get("/")
     )

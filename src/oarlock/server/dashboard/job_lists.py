@@ -11,7 +11,7 @@ import msgspec
 from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import InvalidJob
 from oarlock.model.graphs import JOB_SET_TASK, WORKFLOW_TASK
-from oarlock.model.records import JobInfo, State
+from oarlock.model.records import WAITING_STATES, JobInfo, PauseInfo, State
 from oarlock.server.dashboard.form_fields import Fields
 from oarlock.server.dashboard.request_context import RequestContext
 from oarlock.server.errors import HttpError
@@ -45,6 +45,7 @@ class Row(NamedTuple):
     # The last thing that happened to it, or the next, and when.
     event: str
     at: datetime | None
+    is_paused: bool = False
 
 
 def active_filters(fields: Fields) -> dict[str, str]:
@@ -87,7 +88,18 @@ def visible_jobs(context: RequestContext, ids: list[int]) -> list[JobInfo]:
 
 
 def rows(context: RequestContext, ids: list[int]) -> list[Row]:
-    return [_row(job) for job in visible_jobs(context, ids)]
+    return [
+        _row(job)._replace(is_paused=job.state in WAITING_STATES and bool(pauses_of(context, job)))
+        for job in visible_jobs(context, ids)
+    ]
+
+
+def pauses_of(context: RequestContext, job: JobInfo) -> list[PauseInfo]:
+    return [
+        each
+        for each in context.pauses
+        if each.queue in (None, job.queue) and each.tenant in (None, job.tenant)
+    ]
 
 
 def visible_job(context: RequestContext, job_id: int) -> JobInfo:

@@ -52,18 +52,14 @@ def explain(context: RequestContext, job: JobInfo) -> list[Reason]:
     workers = context.run(worker_reads.workers())
     if job.state == "running":
         return list(_running(context, job, workers))
-    found = [*_cycle(context, job), *_waits(context, job)]
+    found = [*cycles(context, job), *_waits(context, job)]
     if job.task == JOB_SET_TASK and job.blocked_on in (OPEN, MEMBERS):
         return found
     if is_workflow(context, job):
         return found or [Reason("info", "It is about to start.", "Any worker or server starts a workflow.")]
     for limit in job.limits:
         found += _limit(context, job, limit)
-    found += [
-        pause_reason(context, each)
-        for each in context.pauses
-        if each.queue in (None, job.queue) and each.tenant in (None, job.tenant)
-    ]
+    found += [pause_reason(context, each) for each in job_lists.pauses_of(context, job)]
     return found + list(_workers(context, job, [each for each in workers if each.alive], not found))
 
 
@@ -93,7 +89,8 @@ def limit_reason(context: RequestContext, limit: LimitInfo, holding: str = "") -
         resume = Resume("/limit/resume", limit.name, limit.tenant, f"the limit “{limit.name}”")
         remedy = f"The pause lasts {pause_end(limit.paused_until, context.now)}. {holding}".strip()
         return Reason("warn", f"{name} is paused.", remedy, resume=resume if context.is_operator else None)
-    remarks = [f"It allows {bounds(limit)}, and has {limit.running:,} in use.", holding]
+    in_use = f", and has {limit.running:,} in use" if limit.concurrency else ""
+    remarks = [f"It allows {bounds(limit)}{in_use}.", holding]
     if is_rate_bound(limit) and (
         due := context.run(limit_reads.next_start(limit_identity(limit.name, limit.tenant or "")))
     ):
@@ -117,7 +114,7 @@ def _running(context: RequestContext, job: JobInfo, workers: list[WorkerInfo]) -
             yield Reason("bad", text, "Any other worker or server will release the job, to run again.")
 
 
-def _cycle(context: RequestContext, job: JobInfo) -> Iterator[Reason]:
+def cycles(context: RequestContext, job: JobInfo) -> Iterator[Reason]:
     if cycle := context.run(stuck_jobs.cycle_behind(job.id)):
         ids = [wait.job_id for wait in cycle]
         text = "It is one of" if job.id in ids else "It is held up by"

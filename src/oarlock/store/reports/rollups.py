@@ -75,7 +75,10 @@ class Point(NamedTuple):
 
 
 def series(period: Period, tenant: str | None = None, queue: str | None = None) -> Op[list[Point]]:
-    """Every slot of the period, the oldest first. None stands for all tenants, or all queues."""
+    """Every slot of the period, the oldest first. None stands for all tenants, or all queues.
+
+    Workflows and job sets are not counted, as their jobs already are.
+    """
     grid, time = GRIDS[period], (yield from now())
     since = grid.first_slot(time)
     found = yield query(

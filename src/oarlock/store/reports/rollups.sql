@@ -32,7 +32,8 @@ select
     at, sum(completed), sum(failed), sum(cancelled), sum(retried), sum(timed),
     sum(delay_sum), max(delay_max), sum(duration_sum), max(duration_max)
 from {rollup}
-where span = :span and tenant = :tenant and at >= :since and (:queue = '' or queue = :queue)
+where span = :span and tenant = :tenant and at >= :since
+    and (queue = :queue or (:queue = '' and queue <> 'oarlock.workflows'))
 group by at
 
 -- name: rollups_by_queue

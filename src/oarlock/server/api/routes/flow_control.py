@@ -25,7 +25,7 @@ from oarlock.store.reports import limit_reads, tenant_totals
 MAX_LIMITS = 1000
 
 
-class PauseRequest(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+class PauseEnd(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     duration_secs: Seconds | None = None
     until: datetime | None = None
 
@@ -34,7 +34,7 @@ class TenantName(msgspec.Struct, forbid_unknown_fields=True):
     tenant: Name | None = None
 
 
-class TenantPause(PauseRequest):
+class TenantPause(PauseEnd):
     tenant: Name | None = None
 
 
@@ -156,7 +156,7 @@ async def erase_tenant(request: ApiRequest, data: JSONBody[EraseTenant]) -> Eras
     return await asyncio.to_thread(erase)  # not `service.call`, whose timeout a large tenant outlasts
 
 
-async def pause_for(request: ApiRequest, queue: str | None, tenant: str | None, end: PauseRequest) -> bool:
+async def pause_for(request: ApiRequest, queue: str | None, tenant: str | None, end: PauseEnd) -> bool:
     op = pausing.pause(request.user.actor, queue, tenant, end.duration_secs, end.until)
     return await request.change(
         f"Paused {pausing.label(queue, tenant)}.", partial(request.service.database.run, op)

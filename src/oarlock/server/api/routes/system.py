@@ -14,7 +14,7 @@ from oarlock.model.graphs import WORKFLOW_SPEC
 from oarlock.model.records import QueueInfo
 from oarlock.server.api.job_config import strict_queue_name
 from oarlock.server.api.requests import ApiRequest, tenants_only
-from oarlock.server.api.routes.flow_control import PauseRequest, pause_for, resume_for
+from oarlock.server.api.routes.flow_control import PauseEnd, pause_for, resume_for
 from oarlock.store.flow import pauses
 from oarlock.store.reports import tenant_totals, worker_reads
 
@@ -79,11 +79,11 @@ async def list_queues(request: ApiRequest) -> Queues:
 
 @post("/queues/{queue:str}/pause", status_code=200)
 async def pause_queue(
-    request: ApiRequest, queue: FromPath[str], data: JSONBody[PauseRequest | None] = None
+    request: ApiRequest, queue: FromPath[str], data: JSONBody[PauseEnd | None] = None
 ) -> Queue:
     """Have no worker take the tenant's jobs from this queue, for a time or until it is resumed."""
     name = strict_queue_name(unquote(queue))
-    await pause_for(request, name, request.user.view, data or PauseRequest())
+    await pause_for(request, name, request.user.view, data or PauseEnd())
     return await _backlog(request, name)
 
 

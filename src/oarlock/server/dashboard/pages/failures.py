@@ -22,6 +22,8 @@ class Example(NamedTuple):
 
     message: str = ""
     place: str = ""
+    # An undo or a job set can only be retried.
+    is_replayable: bool = True
 
 
 @routes.get("/failures")
@@ -50,4 +52,6 @@ def _example(job: JobInfo, group: Group) -> Example:
     message = (job.last_error or "").partition(": ")[2]
     tracebacks = [error.traceback for error in job.errors if error.type == group.shared]
     place = causes.place_of(tracebacks[-1]) if tracebacks else ""
-    return Example(causes.pattern_of(message) if group.jobs > 1 else message, place)
+    return Example(
+        causes.pattern_of(message) if group.jobs > 1 else message, place, job_lists.is_replayable(job)
+    )

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 
 from oarlock.model.checks import MAX_ID
 from oarlock.model.records import JobInfo
-from oarlock.server.dashboard import job_lists, shown_jobs, workflow_layout
+from oarlock.server.dashboard import job_lists, shown_jobs, wait_reasons, workflow_layout
 from oarlock.server.dashboard.http import Response
 from oarlock.server.dashboard.pages.job import MAX_CHANGES, retry_obstacle, undo_job
 from oarlock.server.dashboard.pages.job_actions import not_retried
@@ -57,6 +57,7 @@ def show_workflow(context: RequestContext, workflow_id: int) -> Response:
     return context.render(
         "workflow.html",
         flow=flow,
+        cycles=[] if job.finished_at else list(wait_reasons.cycles(context, job)),
         phase=shown_jobs.phase_of(job.state),
         obstacle=retry_obstacle(context, job),
         undo=undo_job(context, job),

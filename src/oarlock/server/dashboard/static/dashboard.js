@@ -183,6 +183,9 @@ document.addEventListener("DOMContentLoaded", () => {
   if (live) keepUpToDate(page, live, stale);
   if (selection) setUpSelection(selection);
   document.querySelectorAll("[data-preview]").forEach(setUpPreview);
+  // On a phone the sections are one row that scrolls.
+  const current = document.querySelector(".side [aria-current]");
+  if (current) current.parentElement.scrollLeft = current.offsetLeft - innerWidth / 2 + current.offsetWidth / 2;
   // On a phone the filters would push the list off the screen.
   if (matchMedia("(max-width: 700px)").matches) document.querySelector(".filtering")?.removeAttribute("open");
 });
