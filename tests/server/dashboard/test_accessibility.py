@@ -50,4 +50,4 @@ def test_every_page_is_accessible(make_project, sqlite_url, host, page, width, t
         check()
     page.emulate_media(color_scheme="light")
     host.stop(server)
-    assert found == {}
+    assert not found, "\n".join(f"{url} {problem}" for url in found for problem in found[url])

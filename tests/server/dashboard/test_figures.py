@@ -105,6 +105,7 @@ def test_the_overview_counts_failures_as_its_table_does(app, site, fan_out):
     app.jobs.replay(ids=[job.id for job in failed])
     assert ("1 failed job and 1 failed workflow." in site.get("/"), column()) == (True, 1)
     assert column(tenant="acme") == 0
+    assert "Failures in the last hour 3 failed" in words(site.get("/"))
     assert "Throughput in the last hour 4 completed Bars: jobs per min" in words(site.get("/"))
 
 

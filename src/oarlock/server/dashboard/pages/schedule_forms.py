@@ -69,7 +69,8 @@ def edit_schedule(context: RequestContext, schedule_id: int) -> Outcome:
         raise HttpError(
             409, "the schedule has been changed since this form was shown: save again to replace that"
         )
-    rule, options = form.text("rule"), _options(form)
+    # A browser sends the lines of an RRULE with CRLF, which would count as a new rule.
+    rule, options = form.text("rule").replace("\r\n", "\n"), _options(form)
     if (rule, options["tz"]) != (schedule.rule, schedule.tz):
         check_rule(context.site.schedule_intervals, tenant, rule, options["tz"])
     call = _edited_call(context, tasks, schedule) if "task" in shown else None
