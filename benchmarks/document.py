@@ -118,6 +118,8 @@ def _setting(entries: Entries) -> Iterable[str]:
         if rounds == [1]
         else f"Most figures are the median of {' or '.join(map(str, rounds))} rounds."
     )
+    if any(entry["scale"] < 1 for entry in entries.values()):
+        sampling += " Some scenarios ran at a reduced `--scale`, and the tables give their sizes."
     yield _paragraph(
         f"All figures were measured on {_listed(days)}, on one machine: {machine['processor']}, with "
         f"{machine['cores']} cores and {machine['memory_gib']} GiB, running {machine['system']} on "
