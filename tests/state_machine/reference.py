@@ -313,6 +313,7 @@ class Model:
             job.state, job.reason, job.run_at, job.progress = "waiting", None, self.now, None
             job.attempts = job.crashes = job.lone_crashes = 0
             job.stands_aside = False
+            job.request = {name: value for name, value in job.request.items() if name != "append"}
         return sum(job.live for job in jobs)
 
     def replay(self, job):
