@@ -146,6 +146,7 @@ declare
     chosen tid[] := '{}';
     sources integer[] := '{}';
     changed integer[] := '{}';
+    locked_at double precision;
     horizon bigint;
     n integer;
     k integer;
@@ -180,6 +181,8 @@ begin
         array(select min(id) from uses group by uses.k order by uses.k)
     into use_lane, use_limit, use_bound, use_cost, limit_ids from (select * from uses order by uses.n) each_use;
     limits := case when use_lane is not null then {lock_limits}(limit_ids) else '{}' end;
+    -- A job's slack counts from here, so that a wait for a limit's lock does not use it up.
+    locked_at := {now};
 
     admitted := array_fill(0, array[cardinality(limits)]);
     last_room := admitted;
@@ -209,10 +212,10 @@ begin
             l := limits[k];
             last_bound[k] := use_bound[u];
             bound := use_bound[u] || coalesce(l.override, '{}');
-            last_room[k] := case when l.paused_until > moment then 0 else {concurrency_of}(bound) - l.running end;
+            last_room[k] := case when l.paused_until > locked_at then 0 else {concurrency_of}(bound) - l.running end;
             has_costs[k] := has_costs[k] or l.has_costs;
             if bound ? 'rate' then
-                item := {rate_room}(l.starts, (bound -> 'rate')::integer, (bound -> 'per')::float8, moment);
+                item := {rate_room}(l.starts, (bound -> 'rate')::integer, (bound -> 'per')::float8, locked_at);
                 last_room[k] := least(last_room[k], item.room);
                 -- A job holds its place in the window until its slack is over, which costs nothing far from the rate.
                 ample[k] := item.room - r.wanted * use_cost[u] >= (bound -> 'rate')::integer / 2;
@@ -226,12 +229,12 @@ begin
             has_costs[k] := true;
             need := greatest(use_cost[u], 1);
             -- No lane passes one that waits, or cheap jobs would use up the room that a costly one needs.
-            use_room[u] := case when l.paused_until > moment or (
+            use_room[u] := case when l.paused_until > locked_at or (
                 select true from {lane}
                 where gate = l.id and (rank, turn_at) >= (l.waiting_rank, l.waiting_turn)
                     and (rank, turn_at, job_id) < ((lanes[n]).rank, (lanes[n]).turn_at, (lanes[n]).job_id)
                 order by rank, turn_at, job_id limit 1
-            ) then 0 else ({room_for_cost}(l, use_bound[u], need, moment)).room end;
+            ) then 0 else ({room_for_cost}(l, use_bound[u], need, locked_at)).room end;
             rooms[n] := least(rooms[n], greatest(use_room[u], 0) / need);
             use_room[u] := use_room[u] - need + 1;
         else
@@ -361,14 +364,14 @@ begin
             bound := last_bound[k] || coalesce(l.override, '{}');
             if admitted[k] > 0 and bound ? 'rate' then
                 l.starts := {add_starts}(
-                    l.starts, admitted[k], moment + slacks[k], (bound -> 'per')::float8, moment, ample[k]);
+                    l.starts, admitted[k], locked_at + slacks[k], (bound -> 'per')::float8, locked_at, ample[k]);
             end if;
             if touched[k] and bound ? 'rate' then
-                wake_at[k] := ({rate_room}(l.starts, (bound -> 'rate')::integer, (bound -> 'per')::float8, moment)).free_at;
+                wake_at[k] := ({rate_room}(l.starts, (bound -> 'rate')::integer, (bound -> 'per')::float8, locked_at)).free_at;
             end if;
         end if;
         if touched[k] and has_costs[k] then
-            wake_at[k] := moment + 0.02;  -- `release_limits` works out when the first closed lane will fit
+            wake_at[k] := locked_at + 0.02;  -- `release_limits` works out when the first closed lane will fit
         end if;
         touched[k] := true;
         limits[k] := l;
@@ -382,7 +385,10 @@ begin
 
     report := json_strip_nulls(json_build_object(
         'heads', picked.heads, 'group', r.after_group, 'credit', r.credit, 'has_more', has_more, 'reranked', reranked,
-        'lanes', array(select json_build_array(task, lane_slack[ordinality], rooms[ordinality]) from unnest(lanes) with ordinality),
+        'lanes', array(
+            select json_build_array(task, lane_slack[ordinality] + (locked_at - moment), rooms[ordinality])
+            from unnest(lanes) with ordinality
+        ),
         'refused', offers.refused, 'wake_at', least((select min(at) from unnest(wake_at) at), case when rests then moment + 0.25 end)
     ));
 end $$;
