@@ -1,6 +1,7 @@
 """Large claims over more lanes than one claim looks at."""
 
 import json
+import math
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,12 @@ from tests.support.helpers import advance_clock, drain, eventually, sql
 
 LANES = 150
 CLAIM = 40
+
+
+@pytest.fixture(autouse=True)
+def _scans_from_the_head(monkeypatch):
+    """On a busy machine a claimer would find scans slow, and learn of a new priority only by the clock."""
+    monkeypatch.setattr("oarlock.store.fetching.scanner.CHEAP_SCAN", math.inf)
 
 
 def fill(app, names, depth, concurrency=1, task="task", **options):
