@@ -130,8 +130,17 @@ async def test_a_transaction_that_outlives_its_attempt_is_named_in_the_log(app, 
             await job.aresult(30)
 
 
+def beside_other_steps(call):
+    async def after(turns):
+        for _ in range(turns):
+            await asyncio.sleep(0.001)
+
+    others = [oarlock.current().astep(f"other {turns}", after, turns) for turns in range(6)]
+    return asyncio.gather(*others[:3], call, *others[3:])
+
+
 @pytest.mark.parametrize("commits", [True, False])
-@pytest.mark.parametrize("around", [lambda call: call, asyncio.gather], ids=["awaited", "gathered"])
+@pytest.mark.parametrize("around", [lambda call: call, asyncio.gather, beside_other_steps])
 def test_an_async_session_from_a_dependency_commits_at_a_wait(app, engine, around, commits):
     url = engine.url.set(drivername=engine.url.drivername.replace("sqlite", "sqlite+aiosqlite"))
 
@@ -171,3 +180,21 @@ def test_a_wait_finds_the_transaction_of_a_finished_thread_and_past_a_savepoint(
 
     assert drain_through_waits(app, book.enqueue()).state == "completed"
     assert sql(app, "select n from ledger") == [(1,)]
+
+
+def test_threads_of_one_task_take_turns_with_transactions_of_their_own(app, engine):
+    def branch(job, n):
+        with Session(engine) as session, session.begin():
+            job.step(f"insert {n}", insert, session, n, tx=session)
+            job.step(f"inside {n}", int)
+        job.step(f"after {n}", int)
+
+    @app.task
+    def book():
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(branch, [oarlock.current()] * 3, range(3)))
+
+    job = book.enqueue()
+    drain(app)
+    assert (job.info().attempts, len(job.checkpoints())) == (1, 9)
+    assert sql(app, "select n from ledger order by n") == [(0,), (1,), (2,)]

@@ -226,14 +226,12 @@ class Journal:
         """Run an operation that locks the job. If a step's transaction still has that lock, run it there."""
         if in_overdue_try():  # or its values would mix with those of the next try in the job's stream
             raise TimeoutError("this step has timed out, and its task has gone on without it")
-        if last := (yield from self.transactions.open(unless=tx)):
-            if tx is not None:
-                self.refuse(
-                    f"the transaction of step {last.steps[-1]!r} is still open: "
-                    "end it first, or pass it here too"
-                )
-            tx = last.tx
-        result: T = yield RunOp(make, tx, **how)
+        request = RunOp(make, tx, **how)
+        if tx is not None and (last := (yield from self.transactions.open(unless=tx))):
+            self.refuse(
+                f"the transaction of step {last.steps[-1]!r} is still open: end it first, or pass it here too"
+            )
+        result: T = (yield from self.transactions.writing(request)) if tx is None else (yield request)
         return result
 
     def redo_from(self, position: int) -> None:

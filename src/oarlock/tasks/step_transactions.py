@@ -7,17 +7,24 @@ attempt's outcome cannot be saved while it is open.
 import asyncio
 import gc
 import logging
+import time
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeVar
 
 from oarlock.model.claims import Claim, Failure, Outcome
 from oarlock.store.database import callers
 from oarlock.store.workflows import checkpoints
-from oarlock.tasks.plans import Branch, CallStep, Plan, RunOp, current_branch
+from oarlock.tasks.plans import Branch, CallStep, Pause, Plan, RunOp, current_branch
 from oarlock.telemetry.logs import log_fields
 
+T = TypeVar("T")
 log = logging.getLogger("oarlock")
+
+# A write that takes longer than this is itself waiting for a lock, perhaps that of the waiting step.
+WAIT_FOR_WRITES = 5.0
+POLL_INTERVAL = 0.005
 
 
 @dataclass(eq=False)
@@ -32,6 +39,8 @@ class Transaction:
 
 # A branch that starts inside a transaction inherits it. One that runs beside it must not use its connection.
 _of_branch: ContextVar[Transaction | None] = ContextVar("oarlock_tx", default=None)
+# Lets a step's function write, as with `progress`, without waiting for its own step.
+_taking_lock: ContextVar[object] = ContextVar("oarlock_locking", default=None)
 
 
 class StepTransactions:
@@ -40,9 +49,42 @@ class StepTransactions:
         self._unended: list[Transaction] = []
         # The one that was open when the job suspended, and so holds the wait's own checkpoint.
         self._waited_in: Transaction | None = None
+        # One token for each step whose transaction is taking the lock, and for each write that has none.
+        self._locking: set[object] = set()
+        self._writing: set[object] = set()
 
     def __bool__(self) -> bool:
         return bool(self._unended or self._waited_in)
+
+    def taking_lock(self, plan: Plan[T]) -> Plan[T]:
+        """Run the part of a step in which its transaction locks the job, apart from `writing`.
+
+        A concurrent write that missed the transaction would wait for a lock that outlasts the attempt.
+        """
+        if _taking_lock.get() in self._locking:
+            return (yield from plan)
+        self._locking.add(token := object())
+        _taking_lock.set(token)
+        try:
+            deadline = time.monotonic() + WAIT_FOR_WRITES
+            while self._writing and time.monotonic() < deadline:
+                yield Pause(POLL_INTERVAL)
+            return (yield from plan)
+        finally:
+            self._locking.discard(token)
+
+    def writing(self, request: RunOp) -> Plan[Any]:
+        """Run a write that was given no `tx`: in the open transaction, if there is one."""
+        while True:
+            self._writing.add(token := object())
+            try:
+                must_wait = bool(self._locking) and _taking_lock.get() not in self._locking
+                # A branch that has the lock never waits, as the step in `_locking` may be waiting for it.
+                if (last := (yield from self.open())) or not must_wait:
+                    return (yield request._replace(tx=last and last.tx))
+            finally:
+                self._writing.discard(token)
+            yield Pause(POLL_INTERVAL)
 
     def saved_in(self, tx: object, step: str) -> None:
         known = next((each for each in self._unended if each.tx is tx), None)

@@ -126,7 +126,11 @@ def step(
         if saved and saved.kind == "step":
             return cast(T, (yield from _replay(journal, settings, name, function, saved)))
         call = functools.partial(function, *args, **kwargs)
-        return cast(T, (yield from _run_and_save(journal, settings, name, call, tx)))
+        plan = _run_and_save(journal, settings, name, call, tx)
+        # On SQLite the function's own first write takes the lock, and on PostgreSQL only the checkpoint does.
+        if tx is not None and not journal.client._database.remote:
+            plan = journal.transactions.taking_lock(plan)
+        return cast(T, (yield from plan))
     except asyncio.CancelledError:
         # If the task itself cancelled the step, as `asyncio.timeout` does, it may go on to another branch.
         error = TimeoutError(f"step {name!r} was cancelled when it first ran")
@@ -149,7 +153,8 @@ def _run_and_save(
     try:
         result, raised = yield from _run(journal, settings, name, _call(name, function, settings), tx)
         if not raised:
-            return (yield from _save(journal, settings, name, _result_converter(function), result, tx))
+            save = _save(journal, settings, name, _result_converter(function), result, tx)
+            return (yield from (save if tx is None else journal.transactions.taking_lock(save)))
     except Exception as error:  # a task may go on from a result that was not saved, as from any failure
         raised = error
     journal.note_failure(name, raised, step_errors.save(raised))
