@@ -38,12 +38,12 @@ class Limits(Manager):
         rate: int | None = None,
         per: checks.Duration | None = None,
         tenant: str | None = None,
-    ) -> bool:
+    ) -> None:
         """Put these bounds in place of those that jobs declare, until `reset`. Others stay as they are.
 
-        If no job is known to use the limit it is still set, but this logs a warning and gives False.
+        If no job is known to use the limit it is still set, but this logs a warning.
         """
-        return self._database.run(_set(name, concurrency, rate, per, tenant))
+        self._database.run(set_bounds(name, concurrency, rate, per, tenant))
 
     async def aset(
         self,
@@ -53,8 +53,8 @@ class Limits(Manager):
         rate: int | None = None,
         per: checks.Duration | None = None,
         tenant: str | None = None,
-    ) -> bool:
-        return await self._database.arun(_set(name, concurrency, rate, per, tenant))
+    ) -> None:
+        await self._database.arun(set_bounds(name, concurrency, rate, per, tenant))
 
     def reset(self, name: str, *, tenant: str | None = None) -> bool:
         """Go back to the bounds that jobs declare. False if none had been set."""
@@ -71,7 +71,10 @@ class Limits(Manager):
         duration: checks.Duration | None = None,
         until: datetime | None = None,
     ) -> bool:
-        """Start no more jobs under the limit, for a time or until `resume`. Answers as `set` does."""
+        """Start no more jobs under the limit, for a time or until `resume`.
+
+        If no job is known to use the limit it is still paused, but this logs a warning and gives False.
+        """
         return self._database.run(_pause(name, tenant, duration, until))
 
     async def apause(
@@ -124,9 +127,10 @@ def _list(prefix: str, tenant: str | None, limit: int) -> Op[list[LimitInfo]]:
     )
 
 
-def _set(
+def set_bounds(
     name: str, concurrency: int | None, rate: int | None, per: checks.Duration | None, tenant: str | None
 ) -> Op[bool]:
+    """Gives whether any job is known to use the limit."""
     if concurrency is None and rate is None:
         raise InvalidJob("give a concurrency or a rate to set")
     bounds = Limit(name, concurrency=concurrency, rate=rate, per=per)

@@ -20,15 +20,17 @@ MAX_DELAYS = 100
 class Retry:
     """A retry policy. `attempts` counts the first run too, so `attempts=1` never retries.
 
-    `delay` is the first wait, which then grows, or a list of all the waits, whose last repeats.
+    `delay` is the first wait, which then grows, or a list of all the waits, whose last repeats. The
+    attribute is always the first wait, and `later_delays` has the rest of a list.
     """
 
     attempts: int
-    delay: float | tuple[float, ...]
+    delay: float
     backoff: Backoff
     factor: float
     max_delay: float
     jitter: float
+    later_delays: tuple[float, ...] = ()
 
     def __init__(
         self,
@@ -38,29 +40,33 @@ class Retry:
         factor: float = 2,
         max_delay: checks.Duration = 21600,
         jitter: float = 0.1,
+        *,
+        later_delays: Sequence[checks.Duration] = (),
     ) -> None:
+        first, *later = _checked_delays(delay)
         vars(self).update(
             attempts=checks.integer("Retry attempts", attempts),
-            delay=_checked_delay(delay),
+            delay=first,
             backoff=checks.choice("Retry backoff", backoff, get_args(Backoff)),
             factor=checks.number("Retry factor", factor, 1, 1000),
             max_delay=checks.duration("Retry max_delay", max_delay),
             jitter=checks.number("Retry jitter", jitter, 0, 1),
+            later_delays=tuple(later or (later_delays and _checked_delays(later_delays))),
         )
         grows = (self.backoff, self.factor, self.max_delay) != ("exponential", 2, 21600)
-        if isinstance(self.delay, tuple) and grows:
+        if self.later_delays and grows:
             raise InvalidJob("a list of delays cannot be combined with backoff, factor or max_delay")
 
     @property
-    def _first_delay(self) -> float:
-        return self.delay[0] if isinstance(self.delay, tuple) else self.delay
+    def _given_delay(self) -> float | tuple[float, ...]:
+        return (self.delay, *self.later_delays) if self.later_delays else self.delay
 
     def _delay_after(self, attempt: int) -> float:
         """The seconds to wait once attempt number `attempt`, counted from 1, has failed."""
         # Jitter is applied after the cap, or jobs that failed together would retry together for ever.
         jitter = random.uniform(1 - self.jitter, 1 + self.jitter)
-        if isinstance(self.delay, tuple):
-            return self.delay[:attempt][-1] * jitter
+        if self.later_delays:
+            return (self.delay, *self.later_delays)[:attempt][-1] * jitter
         growth = 1.0
         if self.backoff == "linear":
             growth = attempt
@@ -72,16 +78,19 @@ class Retry:
         return min(self.delay * growth, self.max_delay) * jitter
 
 
-def _checked_delay(delay: object) -> float | tuple[float, ...]:
+def _checked_delays(delay: object) -> list[float]:
     if not isinstance(delay, list | tuple):
-        return checks.duration("Retry delay", delay)
+        return [checks.duration("Retry delay", delay)]
     if not 1 <= len(delay) <= MAX_DELAYS:
         raise checks.refuse("Retry delay", f"a duration, or a list of 1 to {MAX_DELAYS} durations", delay)
-    return tuple(checks.duration("each Retry delay", each) for each in delay)
+    delays = [checks.duration("each Retry delay", each) for each in delay]
+    return delays if len(delays) > 1 else 2 * delays  # so that `later_delays` shows it to be a list
 
 
 def dump_retry(retry: Retry) -> str:
-    return codec.encode(asdict(retry))
+    fields = asdict(retry) | {"delay": retry._given_delay}
+    del fields["later_delays"]
+    return codec.encode(fields)
 
 
 @lru_cache(maxsize=256)

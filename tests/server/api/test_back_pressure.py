@@ -21,7 +21,7 @@ def test_a_remote_worker_pauses_a_limit_as_it_retries(tenant):
     assert settle(tenant, leased, error="429", retry_in_secs=600, pause={"limit": "api"})["code"] == 204
     assert tenant.lease() == []
     retried = tenant.info(first)
-    assert (retried.attempts, retried.retry.delay) == (1, (5, 300))
+    assert (retried.attempts, retried.retry.delay, retried.retry.later_delays) == (1, 5, (300,))
     assert abs((tenant.info(second).blocked_until - retried.run_at).total_seconds()) < 30
 
 

@@ -47,7 +47,11 @@ def test_a_published_declaration_checks_the_form_and_gives_the_options(app, serv
         assert complaint in html.unescape(form.send(400, task="charge", args=args, **more))
     assert "not checked" not in form.says(task="charge", args='{"order": 7}', attempts=5, **more)
     job = first_job(app)
-    assert (job.queue, job.retry.delay, job.limits) == ("payments", (7, 9), [Limit("psp:7", concurrency=1)])
+    assert (job.queue, job.retry.later_delays, job.limits) == (
+        "payments",
+        (9,),
+        [Limit("psp:7", concurrency=1)],
+    )
     assert job.retry.attempts == (5 if path == "/enqueue" else 2)
 
 

@@ -184,9 +184,9 @@ def test_a_tenant_can_neither_lift_nor_shorten_an_operators_pause(app):
 
 def test_changing_a_limit_that_no_job_uses_says_so(app, note, caplog):
     note.using(tenant="acme", limits=[Limit("50%_off!", concurrency=1)]).enqueue(1)
-    assert app.limits.set("50%_off!", concurrency=2, tenant="acme")
+    app.limits.set("50%_off!", concurrency=2, tenant="acme")
     assert not caplog.messages
-    assert not app.limits.set("50%_off!", concurrency=2)
+    app.limits.set("50%_off!", concurrency=2)
     assert not app.limits.pause("50%", tenant="acme")
     assert ["If its jobs have a tenant" in each for each in caplog.messages] == [True, False]
 

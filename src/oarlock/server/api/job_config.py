@@ -116,8 +116,8 @@ def describe_config(priority: int, stored_retry: str | None, timeout: float | No
         priority=priority,
         max_retries=retry.attempts - 1,
         retry_backoff=retry.backoff,
-        retry_delay_secs=round(retry._first_delay),
-        retry_delays_secs=retry.delay if isinstance(retry.delay, tuple) else None,
+        retry_delay_secs=round(retry.delay),
+        retry_delays_secs=(retry.delay, *retry.later_delays) if retry.later_delays else None,
         retry_max_delay_secs=round(retry.max_delay),
         jitter_factor=retry.jitter,
         timeout_secs=None if timeout is None else max(1, round(timeout)),
@@ -257,8 +257,8 @@ def _changed_retry(base: Retry, changes: dict[str, Any]) -> Retry:
     """A list of delays and a growing delay each displace the other from `base`."""
     if isinstance(changes.get("delay"), tuple):
         base = Retry(base.attempts, jitter=base.jitter)
-    elif changes.keys() & {"backoff", "max_delay"}:
-        base = dataclasses.replace(base, delay=base._first_delay)
+    elif changes.keys() & {"delay", "backoff", "max_delay"}:
+        base = dataclasses.replace(base, later_delays=())
     return dataclasses.replace(base, **changes)
 
 

@@ -9,7 +9,7 @@ import msgspec
 from litestar import Router, get, post
 from litestar.params import FromQuery, JSONBody
 
-from oarlock.client.limits import unused_limit_warning
+from oarlock.client.limits import set_bounds, unused_limit_warning
 from oarlock.model import checks
 from oarlock.model.errors import InvalidJob
 from oarlock.model.records import LimitInfo, PauseInfo
@@ -84,9 +84,11 @@ async def set_limit(request: ApiRequest, data: JSONBody[LimitBounds]) -> Changed
     """Replace the bounds that jobs declare. For the admin token."""
     if (data.rate is None) != (data.per_secs is None):
         raise InvalidJob("give rate and per_secs together")
-    bounds = partial(
-        request.service.app.limits.set, concurrency=data.concurrency, rate=data.rate, per=data.per_secs
-    )
+
+    def bounds(name: str, *, tenant: str | None) -> bool:
+        change = set_bounds(name, data.concurrency, data.rate, data.per_secs, tenant)
+        return request.service.app._database.run(change)
+
     return await _set_or_pause(request, data, "Set", bounds)
 
 

@@ -1,6 +1,6 @@
 """Limits in use, and changing their bounds or pausing them."""
 
-from oarlock.client.limits import unused_limit_warning
+from oarlock.client.limits import set_bounds, unused_limit_warning
 from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import limit_identity
 from oarlock.server.dashboard.form_fields import Fields
@@ -49,9 +49,7 @@ def set_limit(context: RequestContext) -> Outcome:
         if current is None or current.rate is None:
             raise InvalidJob("give both a rate and a period, as the limit has none in force to keep")
         rate, per = rate or current.rate, current.per if per is None else per
-    is_used = context.app.limits.set(
-        name, concurrency=form.integer("concurrency", 1), rate=rate, per=per, tenant=tenant
-    )
+    is_used = context.run(set_bounds(name, form.integer("concurrency", 1), rate, per, tenant))
     limit = context.run(limit_reads.limit(_identity(form)))
     message = f"Set {limit_label(name, tenant)}" + (f" to {bounds(limit)}." if limit else ".")
     return Outcome(message, "/limits", "" if is_used else unused_limit_warning(name, tenant))

@@ -58,6 +58,8 @@ def configure_queue(context: RequestContext) -> Outcome:
     kept = {k: v for k, v in asdict(stored or Retry()).items() if k not in ("attempts", "delay")}
     if isinstance(changes.get("delay"), list):  # which replaces a growing delay
         kept = {"jitter": kept["jitter"]}
+    else:
+        del kept["later_delays"]
     context.app.queues.configure(
         name,
         priority=form.priority(),
@@ -73,5 +75,5 @@ def configure_queue(context: RequestContext) -> Outcome:
 def _as_fields(defaults: QueueDefaults) -> dict[str, str]:
     values: dict[str, Any] = dict(defaults)
     if retry := values.pop("retry", None):
-        values |= {"attempts": retry.attempts, "delay": seconds_list(retry.delay)}
+        values |= {"attempts": retry.attempts, "delay": seconds_list(retry._given_delay)}
     return {field: value if isinstance(value, str) else f"{value:.15g}" for field, value in values.items()}
