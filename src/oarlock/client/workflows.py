@@ -1,7 +1,8 @@
 """`app.workflows`: finding, cancelling and retrying declared workflows."""
 
 import builtins
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from oarlock.client import bulk
@@ -11,8 +12,9 @@ from oarlock.client.job import Job
 from oarlock.model import checks
 from oarlock.model.checks import MAX_ID
 from oarlock.model.errors import JobNotFound
+from oarlock.store.database.database import BACKGROUND_TIMEOUT, Database
 from oarlock.store.database.deadline import to_thread
-from oarlock.store.database.operation import Op
+from oarlock.store.database.operation import Op, T
 from oarlock.store.jobs import cascade
 from oarlock.store.reports import job_search, workflow_reads
 from oarlock.store.reports.pagination import Window
@@ -20,6 +22,18 @@ from oarlock.store.reports.workflow_reads import WorkflowFilter, WorkflowInfo
 from oarlock.store.workflows import graphs
 
 MAX_LISTED = 1000
+
+
+ADVANCE_PAUSE = 0.002
+ADVANCE_PATIENCE = 0.5
+
+
+def advance_once_unlocked(database: Database, advance: Callable[[set[T]], Op[set[T]]], ids: set[T]) -> None:
+    """Wait briefly for a process that has a workflow locked, so that the next read shows it advanced."""
+    deadline = time.monotonic() + ADVANCE_PATIENCE
+    while ids and time.monotonic() < deadline:
+        if ids := database.run(advance(ids), timeout=BACKGROUND_TIMEOUT):
+            time.sleep(ADVANCE_PAUSE)
 
 
 class Workflows(Manager):
@@ -78,7 +92,7 @@ class Workflows(Manager):
         else:
             retried = job.retry(from_step=from_step)
         if retried:
-            self._database.run(graphs.advance([workflow_id]))
+            advance_once_unlocked(self._database, graphs.advance, {workflow_id})
         return retried
 
     async def aretry(self, workflow_id: int, *, from_step: str | None = None) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from oarlock.background import suppress_and_log
+from oarlock.client.workflows import advance_once_unlocked
 from oarlock.model.claims import MAX_MESSAGE, MAX_TRACEBACK, Failure, Outcome
 from oarlock.model.errors import DatabaseUnavailable
 from oarlock.model.records import FINAL_STATES
@@ -21,9 +22,6 @@ from oarlock.telemetry.failures import storable
 from oarlock.telemetry.recording import Recorder
 
 BUSY_PAUSE = 0.02
-# While another process has a workflow locked.
-ADVANCE_PAUSE = 0.002
-ADVANCE_PATIENCE = 0.5
 # An attempt with no duration is taken never to have begun.
 SHORTEST_ATTEMPT = 1e-6
 
@@ -101,11 +99,8 @@ def _describe(database: Database, outcomes: list[Outcome]) -> None:
 def _advance(database: Database, statuses: list[JobStatus]) -> None:
     """Advance workflows before answering, as clients expect. If this fails, `child_ended` hints do it."""
     parents = {str(each.parent_id) for each in statuses if each.parent_id and each.state in FINAL_STATES}
-    deadline = time.monotonic() + ADVANCE_PATIENCE
     with suppress_and_log("advancing a workflow"):
-        while parents and time.monotonic() < deadline:
-            if parents := database.run(graphs.follow_endings(parents), timeout=BACKGROUND_TIMEOUT):
-                time.sleep(ADVANCE_PAUSE)
+        advance_once_unlocked(database, graphs.follow_endings, parents)
 
 
 async def until_unlocked(
