@@ -235,7 +235,8 @@ def test_the_read_only_token_sees_every_tenant_and_changes_nothing(serve, app):
 
 def test_who_changed_what_is_on_record(serve, app, host):
     client = serve(admin_token="admin", api_keys=["other:globex", "key:acme"])
-    job, bystander = app.enqueue("echo", tenant="acme"), app.enqueue("echo", tenant="acme", delay=60)
+    job = app.enqueue("echo", tenant="acme", retention=365 * 86400)  # or the server may prune it below
+    bystander = app.enqueue("echo", tenant="acme", delay=60)
     tenant = Client(client.base)
     sign_in(client, "admin")
     sign_in(tenant, "key")
