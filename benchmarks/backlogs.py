@@ -10,6 +10,7 @@ from benchmarks.processes import start_worker
 from benchmarks.systems import OARLOCK, OARLOCK_SQLITE, System
 from benchmarks.workloads import TASKS, Workload, enqueue
 from oarlock import App
+from oarlock.model.graphs import JOB_SET_TASK
 
 POSTGRESQL = dataclasses.replace(OARLOCK, driver="oarlock_workloads", options={"tasks": TASKS})
 SQLITE = dataclasses.replace(OARLOCK_SQLITE, driver=POSTGRESQL.driver, options=POSTGRESQL.options)
@@ -57,7 +58,7 @@ def drain(
         if starts is not None:
             starts += [at / 1e6 for _, at in worker.reports()]
         # A job set's own job counts for when it ends, and not for when it was made.
-        began = "min(started_at) filter (where claim > 0)"
+        began = f"min(started_at) filter (where task <> '{JOB_SET_TASK}')"
         [(rate,)] = connection.execute(f"select count(*) / (max(finished_at) - {began}) from {history}")
     database.drop()
     return float(rate)

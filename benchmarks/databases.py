@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import psycopg
+import redis
 
 from benchmarks import environments
 from benchmarks.errors import BenchmarkError
@@ -99,9 +100,7 @@ class RedisDatabase:
         stack.callback(self._stop)
         eventually(self._has_loaded, timeout=120)
 
-    def connect(self) -> Any:
-        import redis  # not at the top, as the tests use this module without the benchmark's requirements
-
+    def connect(self) -> redis.Redis:
         return redis.Redis.from_url(self.url)
 
     def settle(self) -> None:
@@ -116,8 +115,6 @@ class RedisDatabase:
         shutil.rmtree(self._directory)
 
     def _has_loaded(self) -> bool:
-        import redis
-
         if self._server.poll() is not None:
             raise BenchmarkError(f"Redis exited with {self._server.returncode}")
         with suppress(redis.ConnectionError), self.connect() as connection:
@@ -134,6 +131,6 @@ Database = PostgresDatabase | SqliteDatabase | RedisDatabase
 
 def finds_any(connection: Any, query: str) -> bool:
     """Whether SQL returns a row, or for Redis, whether a Lua script returns a number other than 0."""
-    if isinstance(connection, psycopg.Connection | sqlite3.Connection):
-        return bool(connection.execute(query).fetchall())
-    return bool(connection.eval(query, 0))
+    if isinstance(connection, redis.Redis):
+        return bool(connection.eval(query, 0))
+    return bool(connection.execute(query).fetchall())

@@ -21,7 +21,7 @@ def run(bench: Bench) -> Iterator[Measure]:
         delays,
         50,
         bars=[Bar(1 / 3, against=["huey"]), Bar(0.1, against=["huey"], aim=True)],
-        note=f"{jobs} jobs a round, about 60 ms apart. huey polls at its default 100 ms, with no back-off.",
+        note=f"{jobs} jobs a round, about 60 ms apart. huey polls every 10 ms, or at its default 100 ms.",
     )
     # Oarlock looks less often once the file has been still for half a second.
     few = bench.scaled(12)
