@@ -180,13 +180,14 @@ def postgres_faults(pair: Pair, victim: Member, network: Network | None) -> list
         try:
             with pair.commits_held():
                 give_up = time.monotonic() + LEASE
-                while not pair.is_committing(VICTIM_ROLE):
-                    if dice.abandoned.wait(0.1) or time.monotonic() > give_up:
-                        return False
-                kill(victim, dice)
+                while time.monotonic() < give_up and not dice.abandoned.wait(0.1):
+                    if pair.is_committing(VICTIM_ROLE):
+                        kill(victim, dice)
+                        return True
         finally:
             victim.struck.release()
-        return True
+        dice.linger(1, 1)  # tries that followed one another at once would let nothing commit
+        return False
 
     def drop_replies(dice: Dice) -> bool:
         dropped = 0

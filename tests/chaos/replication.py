@@ -88,12 +88,9 @@ class Pair:
             os.kill(pid, signal.SIGCONT)
 
     def is_committing(self, role: str) -> bool:
-        return bool(
-            _ask(
-                self.primary,
-                f"select from pg_stat_activity where usename = '{role}' and wait_event = 'SyncRep'",
-            )
-        )
+        """Commits that notify take turns on one lock, so only the first gets as far as the standby."""
+        waits = "wait_event in ('SyncRep', 'object')"
+        return bool(_ask(self.primary, f"select from pg_stat_activity where usename = '{role}' and {waits}"))
 
     def promote_standby(self) -> None:
         """Call once the primary has stopped. The new one commits alone until it has a standby."""
