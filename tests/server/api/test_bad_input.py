@@ -126,6 +126,7 @@ def test_schemathesis_finds_no_500(project):
         "dlq": tenant.info(tenant.dead_letter()).id,
         "jobs": tenant.create(),
         "cron": admin.post("/cron", 201, name="c", cron_expr="@yearly", task_name="t")["cron_id"],
+        "job-sets": admin.post("/job-sets", 201)["job_set_id"],
         "workflows": admin.post("/workflows", 201, **flow(STEP))["workflow_id"],
     }
     # Or the routes that take an id would never get past their 404.
@@ -142,9 +143,9 @@ def test_schemathesis_finds_no_500(project):
         *("--seed", "1", "--max-examples", "10", "--generation-database", "none"),
         *("--suppress-health-check", "all"),
         # These answer only when something happens.
-        *("--exclude-path-regex", "/(lease|events|result)$"),
+        *("--exclude-path-regex", "/(lease|events|result|stream)$"),
     ]
     done = subprocess.run(command, cwd=project.folder, capture_output=True, text=True, timeout=110)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr
-    assert "Tested: 37" in done.stdout
+    assert "Tested: 57" in done.stdout
     assert "Traceback" not in served.process.log
