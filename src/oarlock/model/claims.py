@@ -88,8 +88,8 @@ class PlainClaims(NamedTuple):
 class LabelFilter(msgspec.Struct, frozen=True):
     required: list[str]
     excluded: list[str]
-    # Ends the ids of lanes whose jobs this filter has turned down. Empty if it excludes only dead-letter
-    # copies.
+    # Ends the ids of lanes whose jobs this filter has turned down.
+    # Empty if it excludes only dead-letter copies.
     mark: str
     # The ids of the encryption keys that the worker has.
     keys: list[str] = []

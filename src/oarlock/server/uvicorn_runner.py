@@ -59,8 +59,8 @@ def serve(server: Server, listener: socket.socket, *, access_log: bool) -> None:
         timeout_graceful_shutdown=GRACE,
     )
     runner = Uvicorn(config)
-    # Uvicorn raises the signal again after stopping. With the default handlers, a clean stop would exit as
-    # killed.
+    # Uvicorn raises the signal again after stopping.
+    # With the default handlers, a clean stop would exit as killed.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, runner.handle_exit)
     gc.freeze()  # so that full collections skip all imported objects and do not stall requests

@@ -28,8 +28,8 @@ from oarlock.worker.processes import subprocesses
 from oarlock.worker.processes.isolation import Isolation
 from oarlock.worker.threads import ThreadPool
 
-# Jobs shorter than this are claimed ahead of a free slot. Behind longer ones a claim would wait past
-# MAX_SLOT_WAIT.
+# Jobs shorter than this are claimed ahead of a free slot.
+# Behind longer ones a claim would wait past MAX_SLOT_WAIT.
 QUICK_JOB_SECONDS = 0.15
 # The watchdog blames a stall on a job that took longer than this.
 SLOW_JOB_SECONDS = 0.05

@@ -142,7 +142,7 @@ def test_a_tenant_can_neither_see_nor_touch_anothers(tenant, other):
     assert other.post("/jobs/cancel", 200) == {"cancelled": 0}
     assert other.post("/dlq/replay", 200)["replayed"] == 0
     other.post("/cron", 201, name="same", cron_expr="@yearly", task_name="t")
-    other.post(f"/queues/{tenant.queue}/pause", 200)
+    other.post(f"/queues/{tenant.queue}/pause", 200, reason="other fields are ignored")
     other.create()
     assert {path: tenant.get(path) for path in lists} == before
     leased = [*tenant.lease(max_jobs=9), *tenant.lease(max_jobs=9)]

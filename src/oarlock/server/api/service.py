@@ -102,8 +102,8 @@ class Service:
         """Wait for `future`, the timeout or the server's stop. Then cancel `future`."""
         self._long_waits.add(future)
         if timeout is not None and timeout >= LONG_WAIT:
-            # Long timeouts are rounded up to a common `TICK`, as waking the process costs more than
-            # answering.
+            # Long timeouts are rounded up to a common `TICK`,
+            # as waking the process costs more than answering.
             timeout += -(time.monotonic() + timeout) % TICK
         try:
             await asyncio.wait([future], timeout=0 if self.stopping else timeout)

@@ -57,8 +57,8 @@ class Dashboard:
         viewer = await in_thread(self._authorize, request)
         if inspect.isawaitable(viewer):
             viewer = await viewer
-        # Any other value, such as a user object or a bool, is refused: it might have been meant to deny
-        # access.
+        # Any other value, such as a user object or a bool, is refused:
+        # it might have been meant to deny access.
         if not isinstance(viewer, Viewer | None):
             raise ConfigurationError(f"authorize must return a Viewer or None, not {type(viewer).__name__}")
         return viewer

@@ -159,8 +159,8 @@ class Database(ABC):
             return result
         caller = self._adapt(tx)
         work = self._steps_for(caller, op, single)
-        # A sync connection may be bound to this thread, so it is used here although that blocks the event
-        # loop.
+        # A sync connection may be bound to this thread,
+        # so it is used here although that blocks the event loop.
         return await adrive(work, caller.aexecute) if caller.is_async else drive(work, caller.execute)
 
     def run_keyed(self, make_op: Callable[[], Op[T]], timeout: Timeout = DEFAULT_TIMEOUT) -> T:

@@ -12,8 +12,8 @@ from oarlock.store.database.query import T as T
 from oarlock.store.database.query import Topic as Topic
 
 DIALECT = Query("dialect", {})
-# Not a statement: the runner collects its parameters, and passes them to `Dialect.on_events` after Oarlock
-# commits.
+# Not a statement: the runner collects its parameters,
+# and passes them to `Dialect.on_events` after Oarlock commits.
 EVENTS = "events"
 
 

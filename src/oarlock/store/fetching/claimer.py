@@ -144,8 +144,8 @@ class Claimer:
         breadth = min(math.ceil(count / turn.jobs_per_lane), MAX_LANES)
         if not (streams := scanner.lanes.streams(rank_limit, max(breadth, 32) + 1, queue)):
             return []
-        # The jobs beyond the free slots are about 0.1 s of work, of which half a slack's worth can start in
-        # time.
+        # The jobs beyond the free slots are about 0.1 s of work,
+        # of which half a slack's worth can start in time.
         prompt = max(1, slots + int((count - slots) * self._slack / 0.2))
         ample_slack = max(AMPLE_START_SLACK, 2 * self._slack)
         request = LaneRequest(

@@ -61,8 +61,8 @@ class _Impatient(psycopg.Connection[Any]):
     patience = math.inf
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
-        # psycopg picks its own way to wait at import, and that would block every greenlet if gevent came
-        # later.
+        # psycopg picks its own way to wait at import,
+        # and that would block every greenlet if gevent came later.
         return psycopg.waiting.wait_poll(self._watched(gen), self.pgconn.socket, _TICK)
 
     def _watched(self, gen: Generator[Any, Any, T]) -> Generator[Any, Any, T]:

@@ -65,8 +65,8 @@ def _should_write(
 
 
 def _adopt(stored: Stored, own: Definition, at: float) -> None:
-    # `firing` in another process may have found the schedule dormant, and cleared `wake_at`, after `at` was
-    # read.
+    # `firing` in another process may have found the schedule dormant,
+    # and cleared `wake_at`, after `at` was read.
     was_marked_dormant = stored.wake_at is None and stored.due_at is not None and not stored.paused
     if was_marked_dormant or stored.is_dormant(at):
         stored.missed_until, stored.wake_at = at, None if stored.paused else stored.due_at

@@ -265,8 +265,8 @@ def _move_lanes(
     changed = []
     for n, lane in enumerate(lanes):
         gate = lane.line if n in headless else None
-        # Among many lanes one that has just been served stays open, because quick jobs will have ended by its
-        # next turn.
+        # Among many lanes one that has just been served stays open,
+        # because quick jobs will have ended by its next turn.
         if not (lane.taken and crowded):
             for limit, room, declared in lane.uses:
                 if limit.admitted >= room:

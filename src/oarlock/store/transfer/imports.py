@@ -68,8 +68,8 @@ def import_jobs(origin: str, jobs: Sequence[ImportedJob]) -> Op[BatchResult]:
     put = (yield from dialect()).put
     placed = yield from put([(_common_spec(each, keyed=not each.ended), each.args) for each in new])
     ids = {each.name: job_id for each, (job_id, created) in zip(new, placed, strict=True) if created}
-    # A key allows one waiting job. A job that lost to an existing one is enqueued without its key, not
-    # dropped.
+    # A key allows one waiting job.
+    # A job that lost to an existing one is enqueued without its key, not dropped.
     if refused := [each for each in new if each.name not in ids]:
         placed = yield from put([(_common_spec(each, keyed=False), each.args) for each in refused])
         ids |= {each.name: job_id for each, (job_id, _) in zip(refused, placed, strict=True)}

@@ -64,8 +64,8 @@ class Snapshot:
                 f"{self.label} has schema version {version}, and this Oarlock moves version "
                 f"{shipped[-1].version}: upgrade whichever is older"
             )
-        # The application's tables may share the prefix, so Oarlock's are listed from a freshly migrated
-        # database.
+        # The application's tables may share the prefix,
+        # so Oarlock's are listed from a freshly migrated database.
         with closing(sqlite3.connect(":memory:")) as blank:
             blank.executescript("\n".join(migration.script for migration in shipped))
             names = [name for (name,) in blank.execute("select name from sqlite_master where type = 'table'")]

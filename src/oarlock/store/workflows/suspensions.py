@@ -58,8 +58,8 @@ def wake_gathering(subjects: set[str]) -> Op[set[str]]:
     jobs, again = yield from _lock_suspended(subjects, CHILDREN)
     if jobs:
         last_live = dict((yield query("last_awaited_still_live", ids=[(job.id,) for job in jobs])))
-        # `awaited` rows of ended jobs are deleted, so that each child's ending costs the same however many
-        # there are.
+        # `awaited` rows of ended jobs are deleted,
+        # so that each child's ending costs the same however many there are.
         passed = [{"id": job_id, "last": last or 0} for job_id, last in last_live.items()]
         yield from for_each("stop_awaiting_after", passed)
         yield from _wake([job for job in jobs if last_live[job.id] is None])

@@ -77,9 +77,13 @@ async def list_queues(request: ApiRequest) -> Queues:
     )
 
 
+class QueuePause(PauseEnd, forbid_unknown_fields=False):
+    """Other fields are ignored, as QueueFlow's clients may send any body."""
+
+
 @post("/queues/{queue:str}/pause", status_code=200)
 async def pause_queue(
-    request: ApiRequest, queue: FromPath[str], data: JSONBody[PauseEnd | None] = None
+    request: ApiRequest, queue: FromPath[str], data: JSONBody[QueuePause | None] = None
 ) -> Queue:
     """Have no worker take the tenant's jobs from this queue, for a time or until it is resumed."""
     name = strict_queue_name(unquote(queue))
