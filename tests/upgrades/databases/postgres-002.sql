@@ -2,6 +2,9 @@
 -- Migration 1
 begin;
 
+set local standard_conforming_strings = on;
+set local citus.enable_schema_based_sharding = off;
+set local citus.use_citus_managed_tables = off;
 -- A job lives in `job` until it ends, and then in `history`. Claims read only `job`.
 -- A job with limits, a group or labels belongs to a `lane`, which is served or passed over whole.
 -- Whoever changes something that others may wait for appends a `hint`; any worker acts on it.
@@ -1384,6 +1387,9 @@ commit;
 -- Migration 2
 begin;
 
+set local standard_conforming_strings = on;
+set local citus.enable_schema_based_sharding = off;
+set local citus.use_citus_managed_tables = off;
 -- `oldest_reader` stays 1, so that producers of the first release can start and enqueue during an upgrade.
 insert into "oarlock".migration (version, oldest_reader) values (2, 1);
 
@@ -1391,7 +1397,7 @@ insert into "oarlock".migration (version, oldest_reader) values (2, 1);
 -- No row of `job`, `lane` or `line` is rewritten, so a large backlog does not make producers wait.
 
 -- All at once and `job` first: a reader that held `job` while it waited for `lane` would make every try fail.
-lock table "oarlock".job, "oarlock".history, "oarlock".lane, "oarlock".limiter, "oarlock".limit_lane, "oarlock".line, "oarlock".lease;
+lock table "oarlock".job, "oarlock".history, "oarlock".lane, "oarlock".limiter, "oarlock".limit_lane, "oarlock".line, "oarlock".lease, "oarlock".pause;
 
 alter table "oarlock".job add append text, add handed_back boolean;
 drop index "oarlock".job_running_in_lane;
@@ -1402,7 +1408,8 @@ alter table "oarlock".lane
     add run_at double precision not null default 0, add job_id bigint not null default 0,
     add opened_at double precision not null default 0, add merged_at double precision not null default 0,
     replica identity full;
-drop index "oarlock".lane_open;
+drop index "oarlock".lane_open, "oarlock".lane_gated;
+create index lane_gated on "oarlock".lane (gate, rank, turn_at, job_id) where gate is not null;
 create index lane_by_id on "oarlock".lane (id, opened_at);
 create index lane_by_task on "oarlock".lane (queue, task, rank, opened_at) where gate is null;
 create index lane_by_group on "oarlock".lane (queue, rank, group_name, opened_at desc) where gate is null;
@@ -1413,10 +1420,11 @@ insert into "oarlock".hint (at, kind, subject) select "oarlock".now(), 'limit', 
 alter table "oarlock".limiter rename declared to bound;
 alter table "oarlock".limiter
     drop constraint limiter_pkey, drop lap_lane, drop lap_concurrency,
-    add version bigint not null default 0, add running integer not null default 0,
+    add version bigint not null default 0, add running bigint not null default 0,
     add changed_at double precision not null default 0, add idle_at double precision not null default 0,
     add waiting_rank bigint default -2147483648, add waiting_turn double precision default 0,
     add line_floor bigint, add line_horizon bigint,
+    add paused_until double precision not null default 0, add has_costs boolean not null default false,
     replica identity full, reset (fillfactor);
 alter table "oarlock".limiter alter waiting_rank drop default;
 create index limiter_by_id on "oarlock".limiter (id, version desc);
@@ -1432,6 +1440,7 @@ alter table "oarlock".line alter joined_in set default pg_current_xact_id()::tex
 create index line_by_joining on "oarlock".line (limit_id, joined_in, job_id) where joined_in is not null;
 
 alter table "oarlock".lease add schema_version integer;
+alter table "oarlock".pause add until double precision, add by_tenant boolean not null default false;
 
 create or replace view "oarlock".any_job as
 select
@@ -1517,7 +1526,8 @@ begin
 end $$;
 
 -- A worker's labels. `mark` ends the id of a lane whose jobs it has turned down, or is empty if it takes any.
-create type "oarlock".label_filter as (required text[], excluded text[], mark text);
+-- `keys` are the ids of its encryption keys.
+create type "oarlock".label_filter as (required text[], excluded text[], mark text, keys text[]);
 
 create function "oarlock".has_labels(flow text, filter "oarlock".label_filter) returns boolean language sql immutable as $$
     select case when strpos(flow, '"labels":[') > 0
@@ -1530,6 +1540,8 @@ create function "oarlock".may_serve(lane text, flow text, filter "oarlock".label
     select case when starts_with(lane, '*')
         then (filter).mark = '' or right(lane, length((filter).mark)) <> (filter).mark
         else "oarlock".has_labels(flow, filter)
+    end and case when strpos(flow, '"encryption_key":') > 0
+        then left(split_part(flow, '"encryption_key":"', 2), 8) = any((filter).keys) else true
     end
 $$;
 
@@ -1557,7 +1569,7 @@ create function "oarlock".lock_lanes(
 ) language plpgsql as $$
 declare
     queue_name text := streams[1].queue;
-    paused text[] := array(select tenant from "oarlock".pause where queue = queue_name);
+    paused text[] := array(select tenant from "oarlock".pause where queue in (queue_name, ''));
     -- Up to this many lanes are compared job by job, however few jobs are wanted.
     exact_breadth integer := greatest(breadth, 32);
     best_rank bigint;
@@ -1630,7 +1642,7 @@ end $$;
 -- A lane as a claim holds it: its one remaining marker, and its group's place in the round.
 create type "oarlock".held_lane as (
     marker tid, id text, rank bigint, run_at double precision, job_id bigint, task text, tenant text,
-    group_name text, flow text, weight integer, turn integer, rewrite boolean
+    group_name text, flow text, weight integer, turn integer, rewrite boolean, turn_at double precision
 );
 
 -- Reduces each lane's markers to the one with the earliest position. `rewrite` says that it has changed, or is
@@ -1661,7 +1673,7 @@ begin
             ctid, id, rank, run_at, job_id, task, tenant, group_name, flow,
             case when strpos(flow, '"weight":') > 0 then (flow::json ->> 'weight')::integer else 1 end,
             dense_rank() over (order by group_name < after_group, group_name),
-            merged is not null or opened_at < stale_before
+            merged is not null or opened_at < stale_before, turn_at
         )::"oarlock".held_lane
         from held where place = 1 order by opened_at
     ) into lanes;
@@ -1671,8 +1683,11 @@ end $$;
 -- Limits: locking them, their room, and opening the lanes that wait for them.
 -- The SQLite twin of these rules is store/sqlite/limits.py.
 
-create function "oarlock".limits_of(flow text, tenant text) returns table (id text, bound jsonb) language sql immutable as $$
-    select case when tenant = '' or bound ? 'shared' then '' else tenant || chr(31) end || (bound ->> 'name'), bound
+create function "oarlock".limits_of(flow text, tenant text) returns table (id text, bound jsonb, cost bigint)
+language sql immutable as $$
+    select
+        case when tenant = '' or bound ? 'shared' then '' else tenant || chr(31) end || (bound ->> 'name'),
+        case when bound ? 'cost' then bound - 'cost' else bound end, coalesce((bound -> 'cost')::bigint, 1)
     from jsonb_array_elements(flow::jsonb -> 'limits') bound
 $$;
 
@@ -1681,8 +1696,9 @@ as $$ select case when bound ? 'ordered' then 1 else (bound -> 'concurrency')::i
 
 -- A row of `limiter` and where it is. `tid` is null if it is yet to be inserted.
 create type "oarlock".held_limit as (
-    tid tid, id text, bound text, override jsonb, starts text, running integer, changed_at double precision,
-    waiting_rank bigint, waiting_turn double precision, line_floor bigint, line_horizon bigint
+    tid tid, id text, bound text, override jsonb, starts text, running bigint, changed_at double precision,
+    waiting_rank bigint, waiting_turn double precision, line_floor bigint, line_horizon bigint,
+    paused_until double precision, has_costs boolean
 );
 
 -- `ids` must be sorted, so that no two callers deadlock. Gives one for each, in that order.
@@ -1695,7 +1711,8 @@ begin
         array_agg(row(
             l.ctid, wanted, bound, override::jsonb, starts, coalesce(running, 0), changed_at, waiting_rank, waiting_turn,
             -- A dump restored in another cluster has transaction ids that mean nothing there.
-            case when line_horizon <= (select "oarlock".line_horizon()) then line_floor end, line_horizon
+            case when line_horizon <= (select "oarlock".line_horizon()) then line_floor end, line_horizon,
+            coalesce(paused_until, 0), coalesce(has_costs, false)
         )::"oarlock".held_limit), bool_or(l.ctid is null)
     into limits, missing
     from unnest(ids) wanted
@@ -1727,17 +1744,17 @@ begin
         update "oarlock".limiter l set
             version = version + 1, bound = g.bound, override = g.override, starts = g.starts, running = g.running,
             changed_at = moment, idle_at = g.idle_at, waiting_rank = g.waiting_rank, waiting_turn = g.waiting_turn,
-            line_floor = g.line_floor, line_horizon = g.line_horizon
+            line_floor = g.line_floor, line_horizon = g.line_horizon, has_costs = g.has_costs
         from given g where l.ctid = g.tid
     )
     insert into "oarlock".limiter (
-        id, bound, override, starts, running, changed_at, idle_at, waiting_rank, waiting_turn, line_floor, line_horizon
+        id, bound, starts, running, changed_at, idle_at, waiting_rank, waiting_turn, line_floor, line_horizon, has_costs
     )
-    select id, bound, override, starts, running, moment, idle_at, waiting_rank, waiting_turn, line_floor, line_horizon
+    select id, bound, starts, running, moment, idle_at, waiting_rank, waiting_turn, line_floor, line_horizon, has_costs
     from given where tid is null;
 end $$;
 
--- `starts` is a JSON array of [the latest time at which they may start, jobs], oldest first.
+-- `starts` is a JSON array of [the latest time at which they may start, the jobs' cost], oldest first.
 create function "oarlock".start_pairs(starts text) returns double precision[] language sql immutable
 as $$ select translate(coalesce(starts, '[]'), '[]', '{}')::double precision[] $$;
 
@@ -1746,8 +1763,8 @@ as $$ select split_part(split_part(starts, '[', -1), ',', 1)::double precision $
 
 -- How many jobs a rate allows now and, if none, when it next allows one.
 create function "oarlock".rate_room(
-    starts text, rate integer, per double precision, moment double precision,
-    out room integer, out free_at double precision
+    starts text, rate bigint, per double precision, moment double precision,
+    out room bigint, out free_at double precision
 ) language plpgsql immutable as $$
 declare
     pairs double precision[] := "oarlock".start_pairs(starts);
@@ -1764,9 +1781,54 @@ begin
     end loop;
 end $$;
 
+-- How much of a limit is free, for a job of this cost. One that costs more than an override allows would never
+-- start, so it may have the whole limit to itself. `free_at` is when the rate next has room for it.
+create function "oarlock".room_for_cost(
+    l "oarlock".held_limit, declared jsonb, cost bigint, moment double precision, out room bigint, out free_at double precision
+) language plpgsql immutable as $$
+declare
+    bound jsonb := declared || coalesce(l.override, '{}');
+    rate bigint := greatest((bound -> 'rate')::bigint, cost);
+begin
+    if bound ?| '{concurrency,ordered}' then
+        room := greatest("oarlock".concurrency_of(bound), cost) - l.running;
+    end if;
+    if bound ? 'rate' then
+        room := least(room, ("oarlock".rate_room(l.starts, rate, (bound -> 'per')::float8, moment)).room);
+        if room < cost then
+            free_at := ("oarlock".rate_room(l.starts, rate - cost + 1, (bound -> 'per')::float8, moment)).free_at;
+        end if;
+    end if;
+end $$;
+
+-- How many of a limit's closed lanes have room for a job each. It stops at the first that has none, or cheap
+-- jobs would keep a costly one waiting for ever.
+create function "oarlock".lanes_that_fit(l "oarlock".held_limit, moment double precision, out lanes integer, out free_at double precision)
+language plpgsql as $$
+declare
+    need bigint;
+    spent bigint := 0;
+    fit record;
+begin
+    lanes := 0;
+    for need in
+        select (select greatest(cost, 1) from "oarlock".limits_of(flow, tenant) own where own.id = l.id) from "oarlock".lane
+        where gate = l.id and (rank, turn_at) >= (l.waiting_rank, l.waiting_turn) order by rank, turn_at, job_id limit 250
+    loop
+        fit := "oarlock".room_for_cost(l, l.bound::jsonb, need, moment);
+        spent := spent + need;
+        if spent > fit.room then
+            free_at := fit.free_at;
+            return;
+        end if;
+        lanes := lanes + 1;
+    end loop;
+    lanes := greatest(lanes, 1);  -- so that `release_limits` finds that no lane waits
+end $$;
+
 -- Times are rounded up to keep the list short: by 0.5% of the window, or by 6% while the rate is far from binding.
 create function "oarlock".add_starts(
-    starts text, jobs integer, start_by double precision, per double precision, moment double precision, ample boolean
+    starts text, jobs bigint, start_by double precision, per double precision, moment double precision, ample boolean
 ) returns text language plpgsql immutable as $$
 declare
     pairs double precision[] := "oarlock".start_pairs(starts);
@@ -1788,11 +1850,11 @@ end $$;
 -- Takes back the places of jobs that never started, from the earliest entries that can be theirs. Once a window
 -- has passed since the claim, their own entry may be gone, and a later one would belong to a job that did start.
 create function "oarlock".refund_starts(
-    starts text, jobs integer, claimed_at double precision, per double precision, moment double precision
+    starts text, jobs bigint, claimed_at double precision, per double precision, moment double precision
 ) returns text language plpgsql immutable as $$
 declare
     pairs double precision[] := "oarlock".start_pairs(starts);
-    refunded integer;
+    refunded bigint;
 begin
     if starts is null or (claimed_at + per > moment) is not true then
         return starts;
@@ -1821,16 +1883,17 @@ language sql stable as $$
     ) candidates
 $$;
 
--- Gives back `freed` places of each limit and its `unstarted` starts, which are JSON pairs of [claimed at, jobs].
+-- Gives back `freed` places of each limit and its `unstarted` starts, which are JSON pairs of [claimed at, cost].
+-- A negative cost is what a job used beyond its own.
 -- Then opens as many of its closed lanes as it has room for, and says whether there were any. `ids` are sorted.
-create function "oarlock".release_limits(ids text[], freed integer[], unstarted json[] default null) returns boolean
+create function "oarlock".release_limits(ids text[], freed bigint[], unstarted json[] default null) returns boolean
 language plpgsql set lock_timeout = '1s' set extra_float_digits = 1 as $$
 declare
     moment double precision := "oarlock".now();
     limits "oarlock".held_limit[] := "oarlock".lock_limits(ids);
     l "oarlock".held_limit;
     bound jsonb;
-    room integer;
+    room bigint;
     rooms integer[] := array_fill(0, array[cardinality(ids)]);
     wake_at double precision[] := array_fill(null::double precision, array[cardinality(ids)]);
     heads bigint[] := '{}';
@@ -1844,13 +1907,22 @@ begin
             bound := coalesce(l.bound::jsonb, '{}') || coalesce(l.override, '{}');
         end if;
         if unstarted[n] is not null then
-            for item in select (pair ->> 0)::float8 as at, (pair ->> 1)::integer as jobs
+            for item in select (pair ->> 0)::float8 as at, (pair ->> 1)::bigint as cost
                 from json_array_elements(unstarted[n]) pair
             loop
-                l.starts := "oarlock".refund_starts(l.starts, item.jobs, item.at, (bound -> 'per')::float8, moment);
+                l.starts := case when item.cost < 0 and bound ? 'rate'
+                    then "oarlock".add_starts(l.starts, -item.cost, moment, (bound -> 'per')::float8, moment, false)
+                    else "oarlock".refund_starts(l.starts, item.cost, item.at, (bound -> 'per')::float8, moment)
+                end;
             end loop;
         end if;
-        if l.waiting_rank is not null then
+        if l.waiting_rank is null or l.paused_until > moment then
+            null;  -- whoever paused it left a hint for when the pause ends
+        elsif l.has_costs then
+            item := "oarlock".lanes_that_fit(l, moment);
+            rooms[n] := item.lanes;
+            wake_at[n] := item.free_at;
+        else
             room := least("oarlock".concurrency_of(bound) - l.running, 250);
             if bound ? 'rate' then
                 item := "oarlock".rate_room(l.starts, (bound -> 'rate')::integer, (bound -> 'per')::float8, moment);
@@ -1868,7 +1940,7 @@ begin
             select marker.ctid from unnest(limits) with ordinality held, lateral (
                 select ctid from "oarlock".lane
                 where gate = held.id and (rank, turn_at) >= (held.waiting_rank, held.waiting_turn)
-                order by rank, turn_at limit rooms[held.ordinality] for update skip locked
+                order by rank, turn_at, job_id limit rooms[held.ordinality] for update skip locked
             ) marker
             where rooms[held.ordinality] > 0
         ));
@@ -1905,7 +1977,7 @@ begin
 end $$;
 
 -- Acts on the due hints about limits, and says whether there may be more. A `limit` hint names limits to look at
--- again, or is empty for the lanes at rest. A `release` hint is a JSON array of [limit, claimed at, jobs, unstarted].
+-- again, or is empty for the lanes at rest. A `release` hint is a JSON array of [limit, claimed at, cost, refund].
 create function "oarlock".wake_limits(since double precision, most integer, wake boolean) returns boolean
 language plpgsql set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off
 set enable_hashjoin = off set enable_mergejoin = off set jit = off
@@ -1914,7 +1986,7 @@ declare
     moment double precision := "oarlock".now();
     taken integer;
     ids text[];
-    freed integer[];
+    freed bigint[];
     unstarted json[];
     opened boolean := false;
 begin
@@ -1929,12 +2001,12 @@ begin
         union all
         select '', 0, 0, 0 from hints where subject = ''
         union all
-        select change ->> 0, (change ->> 1)::float8, (change ->> 2)::integer, (change ->> 3)::integer
+        select change ->> 0, (change ->> 1)::float8, (change ->> 2)::bigint, (change ->> 3)::bigint
         from hints, json_array_elements(case when kind = 'release' then subject::json end) change
     )
     select (select count(*) from hints), array_agg(id), array_agg(jobs), array_agg(refunds)
     into taken, ids, freed, unstarted from (
-        select id, sum(jobs) as jobs, json_agg(json_build_array(at, c.unstarted)) filter (where c.unstarted > 0) as refunds
+        select id, sum(jobs) as jobs, json_agg(json_build_array(at, c.unstarted)) filter (where c.unstarted <> 0) as refunds
         from changes c group by id order by id collate "C"
     ) by_limit;
     if ids[1] = '' then
@@ -2233,6 +2305,224 @@ begin
     ));
 end $$;
 
+-- The checks of SQL producers that gain lists of delays, costs and `on_failure`.
+
+create or replace function "oarlock".checked_retry(retry json) returns text language plpgsql strict as $$
+declare
+    r record;
+begin
+    perform "oarlock".require_fields('retry', retry, array['attempts', 'delay', 'backoff', 'factor', 'max_delay', 'jitter']);
+    select * into r from json_to_record(retry) as (
+        attempts integer, delay json, backoff text,
+        factor double precision, max_delay double precision, jitter double precision);
+    if json_typeof(r.delay) = 'array' then
+        perform
+            "oarlock".require(json_array_length(r.delay) between 1 and 100, 'a retry can list 1 to 100 delays'),
+            "oarlock".require(
+                coalesce(r.backoff, 'exponential') = 'exponential' and coalesce(r.factor, 2) = 2
+                    and coalesce(r.max_delay, 21600) = 21600,
+                'a list of retry delays cannot be combined with backoff, factor or max_delay');
+        r.delay := json_agg("oarlock".checked_number('retry delay', coalesce(value::float8, -1), 0))
+        from json_array_elements_text(r.delay);
+    else
+        r.delay := to_json("oarlock".checked_number('retry delay', (r.delay #>> '{}')::float8, 0));
+    end if;
+    perform
+        "oarlock".checked_number('retry attempts', r.attempts, 1),
+        "oarlock".checked_number('retry factor', r.factor, 1, 1000), "oarlock".checked_number('retry max_delay', r.max_delay, 0),
+        "oarlock".checked_number('retry jitter', r.jitter, 0, 1),
+        "oarlock".require(r.backoff in ('exponential', 'linear', 'fixed'), 'retry backoff must be exponential, linear or fixed');
+    return json_strip_nulls(to_json(r));
+end $$;
+
+create or replace function "oarlock".checked_limits(limits json) returns json language plpgsql strict as $$
+declare
+    checked json;
+begin
+    perform "oarlock".require(json_typeof(limits) = 'array', 'limits must be a JSON array');
+    perform "oarlock".require_fields(
+        'a limit', value, array['name', 'concurrency', 'rate', 'per', 'ordered', 'shared', 'cost', 'on_failure'])
+    from json_array_elements(limits);
+    with given as (
+        select
+            "oarlock".checked_name('a limit''s name', coalesce(name, '')) as name,
+            "oarlock".checked_number('a limit''s concurrency', concurrency, 1)::integer as concurrency,
+            "oarlock".checked_number('a limit''s rate', rate, 1)::integer as rate,
+            "oarlock".checked_number('a limit''s per', coalesce(per, sign(rate)), 0.000001) as per,
+            nullif(ordered, false) as ordered, nullif(shared, false) as shared,
+            nullif(ceil("oarlock".checked_number('a limit''s cost', cost, 0, 2147483647))::integer, 1) as cost,
+            nullif(on_failure, 'hold') as on_failure
+        from json_to_recordset(limits) as (
+            name text, concurrency integer, rate integer, per double precision, ordered boolean, shared boolean,
+            cost double precision, on_failure text)
+    )
+    select json_agg(given order by name collate "C") into checked from given;
+    perform
+        "oarlock".require(count(*) <= 16, 'a job can have at most 16 limits'),
+        "oarlock".require(count(*) = count(distinct name), 'two limits have the same name'),
+        "oarlock".require(count(ordered) <= 1, 'a job can have only one ordered limit'),
+        "oarlock".require(bool_and(num_nonnulls(concurrency, rate, ordered) > 0), 'a limit needs concurrency, rate or ordered'),
+        "oarlock".require(bool_and(per is null or rate is not null), 'a limit has per but no rate'),
+        "oarlock".require(bool_and(ordered is null or coalesce(concurrency, 1) = 1), 'an ordered limit runs one job at a time'),
+        "oarlock".require(bool_and(ordered is null or cost is null), 'an ordered limit has no cost'),
+        "oarlock".require(bool_and(cost <= least(concurrency, rate)), 'a job costs more than its limit can ever fit'),
+        "oarlock".require(bool_and(on_failure is null or (on_failure = 'continue' and ordered is not null)),
+            'on_failure must be hold or continue, and needs an ordered limit')
+    from json_to_recordset(checked) as (
+        name text, concurrency integer, rate integer, per real, ordered boolean, cost integer, on_failure text);
+    return checked;
+end $$;
+
+-- Published declarations, and applying them for SQL producers. model/declarations/ explains the columns.
+
+create table "oarlock".declaration (
+    task text collate "C" not null,
+    version text collate "C" not null,
+    published_at double precision not null,
+    seen_at double precision not null,
+    takes_more boolean not null,
+    options text not null,
+    args_schema text not null,
+    pieces text not null,
+    parameters text not null,
+    primary key (task, version)
+);
+
+-- What is wrong with the names and the outermost types of the arguments, if anything.
+create function "oarlock".misfit(d "oarlock".declaration, args jsonb) returns text language sql stable as $$
+    select format('argument %L is missing', name) from jsonb_each(d.parameters::jsonb) p (name, rule)
+    where rule -> 'required' = 'true' and not args ? name
+    union all
+    select format(case when rule is null then 'it has no parameter %L' else 'argument %L has the wrong type' end, name)
+    from jsonb_each(args) given (name, value), lateral (select d.parameters::jsonb -> name) p (rule)
+    where case when rule is null then not d.takes_more and not starts_with(name, '_')
+        else rule -> 'types' <> 'null' and not rule -> 'types' ? case jsonb_typeof(value)
+            when 'string' then 'text' when 'boolean' then value::text
+            when 'number' then case when strpos(value::text, '.') = 0 then 'integer' else 'real' end
+            else jsonb_typeof(value)
+        end
+    end
+    limit 1
+$$;
+
+-- A piece's part of an option's JSON, or null if it cannot be filled in.
+create function "oarlock".filled_piece(piece jsonb, args jsonb) returns text language sql stable as $$
+    select case
+        when jsonb_typeof(piece) = 'string' then piece #>> '{}'
+        when (args ? (piece #>> '{path,0}')) is not true then piece ->> 'default'
+        when piece ? 'is_cost' then case when jsonb_typeof(value) = 'number' then ceil(value::numeric)::text end
+        when jsonb_typeof(value) = 'string' then substr(left(value::text, -1), 2)
+        when jsonb_typeof(value) in ('number', 'boolean') then initcap(value::text)
+        when jsonb_typeof(value) = 'null' then 'None'
+    end
+    from (select args #> array(select jsonb_array_elements_text(piece -> 'path'))) found (value)
+$$;
+
+-- A job's options, with the declared ones where it gives none.
+create function "oarlock".with_declaration(given text, args_text text) returns text language plpgsql stable as $$
+declare
+    d "oarlock".declaration;
+    options jsonb;
+    args jsonb;
+    complaint text;
+    item record;
+begin
+    select * into d from "oarlock".declaration where task = given::json ->> 'task' order by published_at desc, version limit 1;
+    if not found then
+        return given;
+    end if;
+    -- jsonb cannot hold a NUL, and this copy is only looked at.
+    args := replace("oarlock".checked_args(args_text), '\u0000', '\ufffd');
+    complaint := "oarlock".misfit(d, args);
+    perform
+        "oarlock".require(d.options::jsonb -> 'encrypt' is distinct from 'true',
+            format('%s is declared with encrypt, which SQL cannot do', d.task)),
+        "oarlock".require(exists (select from "oarlock".declaration other where task = d.task and "oarlock".misfit(other, args) is null),
+            format('the arguments do not fit the published declaration of %s: %s', d.task, complaint));
+    options := jsonb_strip_nulls(given::jsonb);
+    for item in
+        select option, string_agg(filled, '' order by n) as filled, count(*) = count(filled) as is_whole
+        from jsonb_each(d.pieces::jsonb - '{executor,secret,encrypt,job_set}'::text[]) declared (option, pieces),
+            jsonb_array_elements(pieces) with ordinality p (piece, n), "oarlock".filled_piece(piece, args) filled
+        where not options ? option and not (option = 'delay' and options ? 'run_at')
+        group by option
+    loop
+        perform "oarlock".require(item.is_whole, format(
+            'the declared %1$s of %2$s cannot be filled in from these arguments: give %1$s too', item.option, d.task));
+        options := options || jsonb_build_object(item.option, item.filled::jsonb);
+    end loop;
+    return options;
+end $$;
+
+-- Job n has options[n] and args[n]. Options that many jobs share are checked once.
+create or replace function "oarlock".enqueue_all(options text[], args text[]) returns table (id bigint, created boolean)
+language plpgsql as $$
+declare
+    specs text;
+    picks text;
+begin
+    if cardinality(options) = 0 then
+        return;
+    end if;
+    if exists (select from "oarlock".declaration) then
+        options := array(select "oarlock".with_declaration(given, own) from unnest(options, args) job (given, own));
+    end if;
+    select json_agg("oarlock".spec_from_json(given::json) order by given) into specs
+    from (select distinct given collate "C" as given from unnest(options) given) kinds;
+    select array_agg(pick order by n) into picks
+    from (
+        select n, dense_rank() over (order by given collate "C") as pick from unnest(options) with ordinality u (given, n)
+    ) jobs;
+    return query
+    select abs(signed::bigint), signed::bigint > 0 from json_array_elements_text("oarlock".put_many(
+        specs, picks, array_to_string(array(select "oarlock".checked_args(each) from unnest(args) each), chr(30)), "oarlock".wakes()
+    )::json) signed;
+end $$;
+
+create or replace function "oarlock".enqueue(
+    task text,
+    args anycompatible default '{}'::text,
+    queue text default null,
+    priority integer default null,
+    delay double precision default null,
+    run_at timestamptz default null,
+    retry json default null,
+    timeout double precision default null,
+    expires double precision default null,
+    key text default null,
+    on_conflict text default null,
+    key_while text default null,
+    append text default null,
+    debounce double precision default null,
+    max_wait double precision default null,
+    throttle double precision default null,
+    idempotency_key text default null,
+    limits json default null,
+    "group" text default null,
+    weight integer default null,
+    tenant text default null,
+    labels text[] default null,
+    dead_letter text default null,
+    retention double precision default null
+) returns bigint language plpgsql as $$
+begin
+    if exists (select from "oarlock".declaration d where d.task = enqueue.task) then
+        return placed.id from (
+            select
+                task, queue, priority, delay, run_at, retry, timeout, expires, key, on_conflict, key_while, append,
+                debounce, max_wait, throttle, idempotency_key, limits, "group", weight, tenant, labels, dead_letter,
+                retention
+        ) given, "oarlock".enqueue_all(array[to_json(given)::text], array[args::text]) placed;
+    end if;
+    return ("oarlock".put(
+        "oarlock".checked_spec(
+            task, queue, priority, delay, run_at, retry, timeout, expires, key, on_conflict, key_while, append,
+            debounce, max_wait, throttle, idempotency_key, limits, "group", weight, tenant, labels, dead_letter,
+            retention),
+        "oarlock".checked_args(args::text), "oarlock".wakes()
+    )).id;
+end $$;
+
 -- Finding work, and claiming jobs that are in no lane. The plans are pinned on the functions, which survives
 -- transaction pooling.
 
@@ -2299,7 +2589,7 @@ begin
         ) following
     ), head as (
         select queue, task, -2147483649 as rank, 0::float8 as opened_at, 0 as depth,
-            array(select tenant from "oarlock".pause where queue = kind.queue) as paused
+            array(select tenant from "oarlock".pause where queue in (kind.queue, '')) as paused
         from kind where (queues is null or queue = any(queues)) and (tasks is null or task = any(tasks))
         union all
         select queue, task, following.*, depth + 1, paused from head, lateral (
@@ -2528,13 +2818,16 @@ declare
     use_lane integer[];
     use_limit integer[];
     use_bound jsonb[];
-    use_room integer[];
+    use_cost bigint[];
+    -- The lane may take a job while its limit has admitted less than this.
+    use_room bigint[];
     first_use integer[];
     last_use integer[];
     -- By limit.
-    admitted integer[];
+    admitted bigint[];
     last_bound jsonb[];
-    last_room integer[];
+    last_room bigint[];
+    has_costs boolean[];
     slacks double precision[];
     ample boolean[];
     touched boolean[];
@@ -2554,10 +2847,12 @@ declare
     chosen tid[] := '{}';
     sources integer[] := '{}';
     changed integer[] := '{}';
+    locked_at double precision;
     horizon bigint;
     n integer;
     k integer;
     u integer;
+    need bigint;
     last_job integer;
     furthest integer := 0;
     has_more boolean;
@@ -2582,9 +2877,13 @@ begin
         from unnest(lanes) with ordinality held, "oarlock".limits_of(held.flow, held.tenant) own
         where held.flow like '{"limits":%'
     )
-    select array_agg(each_use.n), array_agg(each_use.k), array_agg(each_use.bound), array(select min(id) from uses group by uses.k order by uses.k)
-    into use_lane, use_limit, use_bound, limit_ids from (select * from uses order by uses.n) each_use;
+    select
+        array_agg(each_use.n), array_agg(each_use.k), array_agg(each_use.bound), array_agg(each_use.cost),
+        array(select min(id) from uses group by uses.k order by uses.k)
+    into use_lane, use_limit, use_bound, use_cost, limit_ids from (select * from uses order by uses.n) each_use;
     limits := case when use_lane is not null then "oarlock".lock_limits(limit_ids) else '{}' end;
+    -- A job's slack counts from here, so that a wait for a limit's lock does not use it up.
+    locked_at := "oarlock".now();
 
     admitted := array_fill(0, array[cardinality(limits)]);
     last_room := admitted;
@@ -2593,6 +2892,7 @@ begin
     wake_at := slacks;
     touched := array_fill(false, array[cardinality(limits)]);
     ample := touched;
+    has_costs := touched;
     taken := array_fill(0, array[cardinality(lanes)]);
     last_use := taken;
     first_use := array_fill(1, array[cardinality(lanes)]);
@@ -2603,7 +2903,7 @@ begin
     gate_use := array_fill(null::integer, array[cardinality(lanes)]);
     line_limit := gate_use;
     hurried := array_fill(false, array[cardinality(lanes)]);
-    use_room := use_lane;
+    use_room := use_cost;
 
     -- How much room each limit has for each lane. Lanes may declare different bounds for one limit.
     for u in 1 .. coalesce(cardinality(use_lane), 0) loop
@@ -2613,19 +2913,35 @@ begin
             l := limits[k];
             last_bound[k] := use_bound[u];
             bound := use_bound[u] || coalesce(l.override, '{}');
-            last_room[k] := "oarlock".concurrency_of(bound) - l.running;
+            last_room[k] := case when l.paused_until > locked_at then 0 else "oarlock".concurrency_of(bound) - l.running end;
+            has_costs[k] := has_costs[k] or l.has_costs;
             if bound ? 'rate' then
-                item := "oarlock".rate_room(l.starts, (bound -> 'rate')::integer, (bound -> 'per')::float8, moment);
+                item := "oarlock".rate_room(l.starts, (bound -> 'rate')::integer, (bound -> 'per')::float8, locked_at);
                 last_room[k] := least(last_room[k], item.room);
                 -- A job holds its place in the window until its slack is over, which costs nothing far from the rate.
-                ample[k] := item.room - r.wanted >= (bound -> 'rate')::integer / 2;
+                ample[k] := item.room - r.wanted * use_cost[u] >= (bound -> 'rate')::integer / 2;
                 slacks[k] := greatest(
                     slacks[k], case when ample[k] then r.ample_slack else r.least_slack end,
                     least((bound -> 'per')::float8 / 100, 10));
             end if;
         end if;
-        use_room[u] := last_room[k];
-        rooms[n] := least(rooms[n], last_room[k]);
+        if use_cost[u] > 1 or has_costs[k] then
+            l := limits[k];
+            has_costs[k] := true;
+            need := greatest(use_cost[u], 1);
+            -- No lane passes one that waits, or cheap jobs would use up the room that a costly one needs.
+            use_room[u] := case when l.paused_until > locked_at or (
+                select true from "oarlock".lane
+                where gate = l.id and (rank, turn_at) >= (l.waiting_rank, l.waiting_turn)
+                    and (rank, turn_at, job_id) < ((lanes[n]).rank, (lanes[n]).turn_at, (lanes[n]).job_id)
+                order by rank, turn_at, job_id limit 1
+            ) then 0 else ("oarlock".room_for_cost(l, use_bound[u], need, locked_at)).room end;
+            rooms[n] := least(rooms[n], greatest(use_room[u], 0) / need);
+            use_room[u] := use_room[u] - need + 1;
+        else
+            use_room[u] := last_room[k];
+            rooms[n] := least(rooms[n], greatest(last_room[k], 0));
+        end if;
         lane_slack[n] := least(lane_slack[n], slacks[k]);
         if use_bound[u] ? 'ordered' then
             line_limit[n] := k;
@@ -2660,7 +2976,7 @@ begin
             r.prompt := r.prompt - 1;
         end if;
         for u in first_use[n] .. last_use[n] loop
-            admitted[use_limit[u]] := admitted[use_limit[u]] + 1;
+            admitted[use_limit[u]] := admitted[use_limit[u]] + use_cost[u];
         end loop;
         taken[n] := taken[n] + 1;
         chosen := chosen || jobs[job];
@@ -2744,15 +3060,19 @@ begin
         l := limits[k];
         l.bound := last_bound[k];
         l.running := l.running + admitted[k];
+        l.has_costs := has_costs[k];
         if slacks[k] is not null then
             bound := last_bound[k] || coalesce(l.override, '{}');
             if admitted[k] > 0 and bound ? 'rate' then
                 l.starts := "oarlock".add_starts(
-                    l.starts, admitted[k], moment + slacks[k], (bound -> 'per')::float8, moment, ample[k]);
+                    l.starts, admitted[k], locked_at + slacks[k], (bound -> 'per')::float8, locked_at, ample[k]);
             end if;
             if touched[k] and bound ? 'rate' then
-                wake_at[k] := ("oarlock".rate_room(l.starts, (bound -> 'rate')::integer, (bound -> 'per')::float8, moment)).free_at;
+                wake_at[k] := ("oarlock".rate_room(l.starts, (bound -> 'rate')::integer, (bound -> 'per')::float8, locked_at)).free_at;
             end if;
+        end if;
+        if touched[k] and has_costs[k] then
+            wake_at[k] := locked_at + 0.02;  -- `release_limits` works out when the first closed lane will fit
         end if;
         touched[k] := true;
         limits[k] := l;
@@ -2766,7 +3086,10 @@ begin
 
     report := json_strip_nulls(json_build_object(
         'heads', picked.heads, 'group', r.after_group, 'credit', r.credit, 'has_more', has_more, 'reranked', reranked,
-        'lanes', array(select json_build_array(task, lane_slack[ordinality], rooms[ordinality]) from unnest(lanes) with ordinality),
+        'lanes', array(
+            select json_build_array(task, lane_slack[ordinality] + (locked_at - moment), rooms[ordinality])
+            from unnest(lanes) with ordinality
+        ),
         'refused', offers.refused, 'wake_at', least((select min(at) from unnest(wake_at) at), case when rests then moment + 0.25 end)
     ));
 end $$;
@@ -2797,10 +3120,10 @@ end $$;
 create function "oarlock".free_limits(jobs "oarlock".ended_job[]) returns boolean language plpgsql as $$
 declare
     ids text[];
-    freed integer[];
+    freed bigint[];
 begin
     with uses as materialized (
-        select own.id, own.bound ? 'ordered' as ordered, alike.job_ids
+        select own.id, own.bound ? 'ordered' as ordered, own.cost, alike.job_ids
         from (select holds collate "C", tenant collate "C", array_agg(id) as job_ids from unnest(jobs) group by 1, 2) alike,
             "oarlock".limits_of(holds, tenant) own
     ), departed as (
@@ -2810,7 +3133,7 @@ begin
         ))
     )
     select array_agg(id), array_agg(total) into ids, freed
-    from (select id collate "C", sum(cardinality(job_ids)) as total from uses group by 1 order by 1) by_limit;
+    from (select id collate "C", sum(cardinality(job_ids) * cost) as total from uses group by 1 order by 1) by_limit;
     return "oarlock".release_limits(ids, freed);
 end $$;
 
@@ -2894,88 +3217,164 @@ begin
     return moved;
 end $$;
 
+-- Durable tasks, streams and job sets.
+
+alter table "oarlock".checkpoint add position integer;
+alter table "oarlock".checkpoint add saved_at double precision;
+alter table "oarlock".checkpoint add undo text;
+
+alter table "oarlock".workflow_step add revision bigint not null default 0;
+create index workflow_step_by_revision on "oarlock".workflow_step (workflow_id, revision);
+create index workflow_step_running on "oarlock".workflow_step (workflow_id) where state = 'running';
+
+create table "oarlock".stream_value (
+    job_id bigint not null,
+    position bigint not null,
+    run integer not null,
+    -- How far its task had come: the last `position` given to a checkpoint.
+    checkpoint_position integer not null default 0,
+    value text not null,
+    primary key (job_id, position)
+);
+
+-- Saves a checkpoint in one round trip, if the attempt still holds its job. A step that has an undo is saved even
+-- while its job is being cancelled, or its effect would never be undone.
+create function "oarlock".record_checkpoint(
+    of_job bigint, of_claim integer, new_name text, new_kind text, new_value text, new_position integer, new_undo text
+) returns boolean language plpgsql set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off
+set enable_hashjoin = off set enable_mergejoin = off set jit = off
+set plan_cache_mode = force_generic_plan as $$
+begin
+    perform from "oarlock".job
+    where id = of_job and claim = of_claim and lease is not null and (not cancelling or new_undo is not null) for update;
+    if not found then
+        return false;
+    end if;
+    insert into "oarlock".checkpoint (job_id, name, kind, value, position, saved_at, undo)
+    values (of_job, new_name, new_kind, new_value, new_position, "oarlock".now(), new_undo)
+    on conflict (job_id, name) do update
+    set kind = new_kind, value = new_value, position = new_position, saved_at = "oarlock".now(), undo = new_undo;
+    return true;
+end $$;
+
+-- Makes an unfinished job a member of a set. Says whether it could: a job has only one parent or set.
+create function "oarlock".add_to_job_set(job_set bigint, job_id bigint) returns boolean language plpgsql set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off
+set enable_hashjoin = off set enable_mergejoin = off set jit = off
+set plan_cache_mode = force_generic_plan as $$
+begin
+    perform from "oarlock".job where id = job_set and task = 'oarlock.job_set' and blocked_on in ('open', 'members') for key share;
+    perform "oarlock".require(found, format('job set %s has ended, or does not exist', job_set));
+    update "oarlock".job set parent_id = job_set, meta = left(coalesce(meta, '{}'), -1)
+        || case when meta is null then '' else ',' end || '"job_set":' || job_set || '}'
+    where id = job_id and id <> job_set and parent_id is null;
+    return found;
+end $$;
+
+-- Who changed what. A row with a `job_id` is one job's part in a change. `tenant` is the actor's, or empty for an operator.
+create table "oarlock".audit_entry (
+    id bigint generated always as identity primary key,
+    at double precision not null,
+    actor text not null,
+    tenant text collate "C" not null,
+    job_id bigint,
+    action text not null
+);
+create index audit_entry_by_job on "oarlock".audit_entry (job_id, id);
+create index audit_entry_by_tenant on "oarlock".audit_entry (tenant, id) where job_id is null;
+
+-- Forms that have been sent, and sessions that have been signed out.
+create table "oarlock".spent_token (id text collate "C" primary key, expires_at double precision not null, outcome text);
+create index spent_token_by_expiry on "oarlock".spent_token (expires_at);
+
+-- A function's text is parsed in each session that calls it, and these have backslashes in their literals.
+alter function "oarlock".append_list set standard_conforming_strings = on;
+alter function "oarlock".checked_name set standard_conforming_strings = on;
+alter function "oarlock".enqueue_many set standard_conforming_strings = on;
+
 commit;
 
 insert into oarlock.awaited overriding system value select ('(16,18)'::oarlock.awaited).*;
-insert into oarlock.checkpoint overriding system value select ('(16,create,step,"""ACCOUNT""")'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(16,import,spawn,"[18,true]")'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(17,before,step,"""BEFORE THE NAP""")'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(17,nap,sleep,1798547024.878683)'::oarlock.checkpoint).*;
-insert into oarlock.hint overriding system value select ('(4,1798629840,limit,daily)'::oarlock.hint).*;
-insert into oarlock.hint overriding system value select ('(5,1798629840,limit,daily)'::oarlock.hint).*;
-insert into oarlock.hint overriding system value select ('(9,1798543424.987711,key,overtaken)'::oarlock.hint).*;
-insert into oarlock.history overriding system value select ('(1,0,1798543424.730255,1798543424.730255,1798543424.889212,1,1,0,1798543424.865772,1799148224.889212,completed,default,do,acme,"{""name"":""completed"",""items"":null,""breaks"":null}","""COMPLETED""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(2,0,1798543424.739693,1798543424.739693,1798543424.889212,1,1,0,1798543424.865772,1884943424.889212,completed,default,do,"","{""name"":""throttled"",""items"":null,""breaks"":null}","""THROTTLED""",,,86400000,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,throttled,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(3,0,1798543424.742003,1798543424.742003,1798543424.753339,0,0,0,,1799148224.753339,cancelled,default,do,"","{""name"":""cancelled"",""items"":null,""breaks"":null}",,requested,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(4,0,1798543424.761015,1798543424.761015,1798543424.892866,1,1,0,1798543424.865772,,failed,default,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",dead,,,,,,"Fail: broken")'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(10,0,1798543424.769193,1798543424.769193,1798543424.882332,1,1,0,1798543424.842318,,failed,default,do,"","{""name"":""line 1"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,a0556d22805915c9914282c3e13d6bce,"{""limits"":[{""name"":""line"",""ordered"":true}]}",,,"Fail: broken")'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(12,0,1798543424.775399,1798543424.775399,1798543424.865396,1,1,0,1798543424.842318,1799148224.865396,completed,default,do,"","{""name"":""daily 1"",""items"":null,""breaks"":null}","""DAILY 1""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(15,0,1798543424.785976,1798543424.785976,1798543424.889212,1,1,0,1798543424.865772,,completed,default,do,"","{""name"":""paid""}","""PAID""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""paid""}",)'::oarlock.history).*;
-insert into oarlock.job overriding system value select ('(5,0,1798546798.2317386,1798543424.762937,1,1,0,0,f,f,,1798543424.865772,scheduled,default,do,"","{""name"":""retrying"",""items"":null,""breaks"":""for now""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,"ValueError: broken",,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(6,0,1798547024.763883,1798543424.763883,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""delayed"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(7,0,1798543424.765168,1798543424.765168,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""expiring"",""items"":null,""breaks"":null}",,1798547024.765168,,,,,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(8,0,1798543424.766343,1798543424.766343,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""paused"",""items"":null,""breaks"":null}",,,,,,,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(9,0,1798547024.767486,1798543424.767486,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""debounced"",""items"":[1],""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,debounced,,,,,,items,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(11,-5,1798543424.773779,1798543424.773779,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""line 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,*c4082619085e36a5da7f6c281e41528c,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(13,0,1798543424.776859,1798543424.776859,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""daily 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(14,0,1798543424.779578,1798543424.779578,1,1,0,0,f,t,,1798543424.782977,blocked,oarlock.workflows,oarlock.workflow,"","{""name"":""order"",""steps"":[{""name"":""paid"",""spec"":{""task"":""do""},""args"":{""name"":""paid""}},{""name"":""packed"",""spec"":{""task"":""do"",""delay"":3600.0},""args"":{""name"":""packed""},""after"":[""paid""]},{""name"":""total"",""spec"":{""task"":""sum_up""},""after"":[""packed""]}]}",steps,,,,,,,63c1948d1c61fefc9811282f437c08ec,"{""workflow"":true}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(16,0,1798543424.789845,1798543424.789845,1,0,0,0,f,t,,1798543424.865772,blocked,default,onboard,"",{},children,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(17,0,1798547024.885416,1798543424.794495,1,0,0,0,f,t,,1798543424.865772,scheduled,default,nap,"",{},,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(18,0,1798547024.877163,1798543424.877163,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""child""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,16,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(19,0,1798543424.894661,1798543424.894661,0,0,0,0,f,f,,,ready,dead,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,,,,,,,b891fb30e6a1687ba4fe61bd6e974929,"{""labels"":[""oarlock.dead_letter""]}",,"{""dead_letter_of"":4,""source_queue"":""default""}",,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(20,0,1798547024.903521,1798543424.903521,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""packed"",""_context"":{""paid"":""PAID""}}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""packed""}",,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(21,0,1798543424.97377,1798543424.97377,1,1,0,0,f,f,2,1798543424.98366,running,last,do,"","{""name"":""running"",""items"":null,""breaks"":null}",,,,,,,,8d368b24a51e94039cb95c2b1270d438,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(22,0,1798543424.978645,1798543424.978645,1,1,0,0,f,f,2,1798543424.986232,running,last,do,"","{""name"":""overtaken"",""items"":null,""breaks"":null}",,,,,,,overtaken,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(23,0,1798543424.987711,1798543424.987711,0,0,0,0,f,f,,,blocked,default,do,"","{""name"":""successor"",""items"":null,""breaks"":null}",key,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,overtaken,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(24,0,1798543424.991452,1798543424.991452,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""limited"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,f56278002fcf4540143fae977a519c76,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(25,0,1798543424.992511,1798543424.992511,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""by SQL""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,8f53875703c95cae5343e5c5332847e6,"{""group"":""g""}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(26,0,1798543424.998903,1798543424.998903,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""ready"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job_error overriding system value select ('(4,1,1,1798543424.892593,Fail,broken,Traceback)'::oarlock.job_error).*;
-insert into oarlock.job_error overriding system value select ('(5,1,1,1798543424.892479,ValueError,broken,Traceback)'::oarlock.job_error).*;
-insert into oarlock.job_error overriding system value select ('(10,1,1,1798543424.88173,Fail,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.checkpoint overriding system value select ('(16,5c43cd9d0adb3c014f9d7ce845a81cb2,gather,null,4,1798583655.759599,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(16,create,step,"""ACCOUNT""",2,1798583655.730553,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(16,import,spawn,"[18,true]",3,1798583655.751025,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(17,before,step,"""BEFORE THE NAP""",2,1798583655.740924,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(17,nap,sleep,1798587255.746107,3,1798583655.746933,)'::oarlock.checkpoint).*;
+insert into oarlock.hint overriding system value select ('(4,1798670448,limit,daily)'::oarlock.hint).*;
+insert into oarlock.hint overriding system value select ('(5,1798670448,limit,daily)'::oarlock.hint).*;
+insert into oarlock.hint overriding system value select ('(9,1798583655.914388,key,overtaken)'::oarlock.hint).*;
+insert into oarlock.history overriding system value select ('(1,0,1798583655.570366,1798583655.570366,1798583655.776698,1,1,0,1798583655.725108,1799188455.776698,completed,default,do,acme,"{""name"":""completed"",""items"":null,""breaks"":null}","""COMPLETED""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(2,0,1798583655.57708,1798583655.57708,1798583655.776698,1,1,0,1798583655.725108,1884983655.776698,completed,default,do,"","{""name"":""throttled"",""items"":null,""breaks"":null}","""THROTTLED""",,,86400000,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,throttled,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(3,0,1798583655.578606,1798583655.578606,1798583655.590122,0,0,0,,1799188455.590122,cancelled,default,do,"","{""name"":""cancelled"",""items"":null,""breaks"":null}",,requested,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(4,0,1798583655.59514,1798583655.59514,1798583655.791623,1,1,0,1798583655.725108,,failed,default,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",dead,,,,,"{""copy_id"":19}","Fail: broken")'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(10,0,1798583655.600579,1798583655.600579,1798583655.75799,1,1,0,1798583655.682122,,failed,default,do,"","{""name"":""line 1"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,a0556d22805915c9914282c3e13d6bce,"{""limits"":[{""name"":""line"",""ordered"":true}]}",,,"Fail: broken")'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(12,0,1798583655.604716,1798583655.604716,1798583655.720053,1,1,0,1798583655.682122,1799188455.720053,completed,default,do,"","{""name"":""daily 1"",""items"":null,""breaks"":null}","""DAILY 1""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(15,0,1798583655.610892,1798583655.610892,1798583655.776698,1,1,0,1798583655.725108,,completed,default,do,"","{""name"":""paid""}","""PAID""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""paid""}",)'::oarlock.history).*;
+insert into oarlock.job overriding system value select ('(5,0,1798587065.5397305,1798583655.596281,1,1,0,0,f,f,,1798583655.725108,scheduled,default,do,"","{""name"":""retrying"",""items"":null,""breaks"":""for now""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,"ValueError: broken",,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(6,0,1798587255.596769,1798583655.596769,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""delayed"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(7,0,1798583655.597784,1798583655.597784,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""expiring"",""items"":null,""breaks"":null}",,1798587255.597784,,,,,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(8,0,1798583655.598585,1798583655.598585,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""paused"",""items"":null,""breaks"":null}",,,,,,,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(9,0,1798587255.599249,1798583655.599249,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""debounced"",""items"":[1],""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,debounced,,,,,,items,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(11,-5,1798583655.603747,1798583655.603747,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""line 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,*c4082619085e36a5da7f6c281e41528c,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(13,0,1798583655.605434,1798583655.605434,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""daily 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(14,0,1798583655.606731,1798583655.606731,1,1,0,0,f,t,,1798583655.608096,blocked,oarlock.workflows,oarlock.workflow,"","{""name"":""order"",""steps"":[{""name"":""paid"",""spec"":{""task"":""do""},""args"":{""name"":""paid""}},{""name"":""packed"",""spec"":{""task"":""do"",""delay"":3600.0},""args"":{""name"":""packed""},""after"":[""paid""]},{""name"":""total"",""spec"":{""task"":""sum_up""},""after"":[""packed""]}]}",steps,,,,,,,63c1948d1c61fefc9811282f437c08ec,"{""workflow"":true}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(16,0,1798583655.616011,1798583655.616011,1,0,0,0,f,t,,1798583655.725108,blocked,default,onboard,"",{},children,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(17,0,1798587255.782358,1798583655.620892,1,0,0,0,f,t,,1798583655.725108,scheduled,default,nap,"",{},,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(18,0,1798587255.747524,1798583655.747524,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""child""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,16,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(19,0,1798583655.794392,1798583655.794392,0,0,0,0,f,f,,,ready,dead,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,,,,,,,b891fb30e6a1687ba4fe61bd6e974929,"{""labels"":[""oarlock.dead_letter""]}",,"{""dead_letter_of"":4,""source_queue"":""default""}",,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(20,0,1798587255.808937,1798583655.808937,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""packed"",""_context"":{""paid"":""PAID""}}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""packed""}",,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(21,0,1798583655.893323,1798583655.893323,1,1,0,0,f,f,2,1798583655.904432,running,last,do,"","{""name"":""running"",""items"":null,""breaks"":null}",,,,,,,,8d368b24a51e94039cb95c2b1270d438,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(22,0,1798583655.898094,1798583655.898094,1,1,0,0,f,f,2,1798583655.912551,running,last,do,"","{""name"":""overtaken"",""items"":null,""breaks"":null}",,,,,,,overtaken,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(23,0,1798583655.914388,1798583655.914388,0,0,0,0,f,f,,,blocked,default,do,"","{""name"":""successor"",""items"":null,""breaks"":null}",key,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,overtaken,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(24,0,1798583655.918033,1798583655.918033,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""limited"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,f56278002fcf4540143fae977a519c76,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(25,0,1798583655.919302,1798583655.919302,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""by SQL""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,8f53875703c95cae5343e5c5332847e6,"{""group"":""g""}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(26,0,1798583655.930235,1798583655.930235,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""ready"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job_error overriding system value select ('(4,1,1,1798583655.789723,Fail,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.job_error overriding system value select ('(5,1,1,1798583655.789217,ValueError,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.job_error overriding system value select ('(10,1,1,1798583655.754906,Fail,broken,Traceback)'::oarlock.job_error).*;
 insert into oarlock.job_key overriding system value select ('("",key,debounced,9,)'::oarlock.job_key).*;
 insert into oarlock.job_key overriding system value select ('("",key,overtaken,23,)'::oarlock.job_key).*;
-insert into oarlock.job_key overriding system value select ('("",throttle,throttled,2,1884943424.739693)'::oarlock.job_key).*;
+insert into oarlock.job_key overriding system value select ('("",throttle,throttled,2,1884983655.57708)'::oarlock.job_key).*;
 insert into oarlock.job_key overriding system value select ('(acme,idempotency,once,1,)'::oarlock.job_key).*;
-insert into oarlock.lane overriding system value select ('(*c4082619085e36a5da7f6c281e41528c,-5,1798543424.773779,default,do,"",g,line,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",1798543424.773779,11,1798543424.909786,1798543424.909785)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(88a237c6d5c7304253e9f21f9299778a,0,1798543424.776859,default,do,"","",daily,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",1798543424.776859,13,1798543424.8423212,1798543424.842318)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(8f53875703c95cae5343e5c5332847e6,0,1798543424.992511,default,do,"",g,,"{""group"":""g""}",1798543424.992511,25,1798543424.992511,1798543424.992511)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(b891fb30e6a1687ba4fe61bd6e974929,0,1798543424.894661,dead,do,"","",,"{""labels"":[""oarlock.dead_letter""]}",1798543424.894661,19,1798543424.894661,1798543424.894661)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(f56278002fcf4540143fae977a519c76,0,1798543424.991452,default,do,"","",,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",1798543424.991452,24,1798543424.991452,1798543424.991452)'::oarlock.lane).*;
-insert into oarlock.lease overriding system value select ('(2,worker,0.5,1798543424.981841,1798543424.981841,"{""host"":""gone"",""pid"":1,""queues"":null,""tasks"":[""do""],""concurrency"":2}",2)'::oarlock.lease).*;
-insert into oarlock.limiter overriding system value select ('(daily,"{""per"": 1.0, ""name"": ""daily"", ""rate"": 100}","{""per"": 86400.0, ""rate"": 1}","[[1798543440,1]]",3,0,1798543424.865396,1798629840,0,0,,)'::oarlock.limiter).*;
-insert into oarlock.limiter overriding system value select ('(line,"{""name"": ""line"", ""ordered"": true}",,,2,0,1798543424.909785,1798543424.909785,-5,1798543424.773779,10,767)'::oarlock.limiter).*;
-insert into oarlock.limiter overriding system value select ('(one,"{""name"": ""one"", ""concurrency"": 1}",,,0,1,1798543424.98366,1798543424.98366,,,,)'::oarlock.limiter).*;
+insert into oarlock.lane overriding system value select ('(*c4082619085e36a5da7f6c281e41528c,-5,1798583655.603747,default,do,"",g,line,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",1798583655.603747,11,1798583655.77941,1798583655.779409)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(88a237c6d5c7304253e9f21f9299778a,0,1798583655.605434,default,do,"","",daily,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",1798583655.605434,13,1798583655.682125,1798583655.682122)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(8f53875703c95cae5343e5c5332847e6,0,1798583655.919302,default,do,"",g,,"{""group"":""g""}",1798583655.919302,25,1798583655.919302,1798583655.919302)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(b891fb30e6a1687ba4fe61bd6e974929,0,1798583655.794392,dead,do,"","",,"{""labels"":[""oarlock.dead_letter""]}",1798583655.794392,19,1798583655.794392,1798583655.794392)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(f56278002fcf4540143fae977a519c76,0,1798583655.918033,default,do,"","",,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",1798583655.918033,24,1798583655.918033,1798583655.918033)'::oarlock.lane).*;
+insert into oarlock.lease overriding system value select ('(2,worker,0.5,1798583655.900864,1798583655.900864,"{""host"":""gone"",""pid"":1,""queues"":null,""tasks"":[""do""],""concurrency"":2,""signatures"":{},""key_ids"":[]}",2)'::oarlock.lease).*;
+insert into oarlock.limiter overriding system value select ('(daily,"{""per"": 1.0, ""name"": ""daily"", ""rate"": 100}","{""per"": 86400.0, ""rate"": 1}","[[1798584048,1]]",3,0,1798583655.720053,1798670448,0,0,,,0,f)'::oarlock.limiter).*;
+insert into oarlock.limiter overriding system value select ('(line,"{""name"": ""line"", ""ordered"": true}",,,2,0,1798583655.779409,1798583655.779409,-5,1798583655.603747,10,764,0,f)'::oarlock.limiter).*;
+insert into oarlock.limiter overriding system value select ('(one,"{""name"": ""one"", ""concurrency"": 1}",,,0,1,1798583655.904432,1798583655.904432,,,,,0,f)'::oarlock.limiter).*;
 insert into oarlock.line overriding system value select ('(line,10,742)'::oarlock.line).*;
 insert into oarlock.line overriding system value select ('(line,11,743)'::oarlock.line).*;
-insert into oarlock.pause overriding system value select ('(paused,"")'::oarlock.pause).*;
+insert into oarlock.pause overriding system value select ('(paused,"",,f)'::oarlock.pause).*;
 insert into oarlock.queue overriding system value select ('(default,,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",)'::oarlock.queue).*;
-insert into oarlock.rollup overriding system value select ('(60,"",1798543380,default,4,2,1,1,9,0.8362324237823486,0.13551712036132812,0.03481298600007676,0.01831958400001099)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(60,acme,1798543380,default,1,0,0,0,1,0.13551712036132812,0.13551712036132812,8.330500000397478e-05,8.330500000397478e-05)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(900,"",1798542900,default,4,2,1,1,9,0.8362324237823486,0.13551712036132812,0.03481298600007676,0.01831958400001099)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(900,acme,1798542900,default,1,0,0,0,1,0.13551712036132812,0.13551712036132812,8.330500000397478e-05,8.330500000397478e-05)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(7200,"",1798538400,default,4,2,1,1,9,0.8362324237823486,0.13551712036132812,0.03481298600007676,0.01831958400001099)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(7200,acme,1798538400,default,1,0,0,0,1,0.13551712036132812,0.13551712036132812,8.330500000397478e-05,8.330500000397478e-05)'::oarlock.rollup).*;
-insert into oarlock.schedule overriding system value select ('(1,1798543424.724402,1798546980,1798546980,0,,,,0,,f,,"",,"",daily,"23 21 * * *",Asia/Tokyo,{},"{""task"":""do""}","{""name"":""scheduled""}")'::oarlock.schedule).*;
-insert into oarlock.signal overriding system value select ('(16,1,1798543424.791936,early,1)'::oarlock.signal).*;
+insert into oarlock.rollup overriding system value select ('(60,"",1798583640,default,4,2,1,1,9,1.0480422973632812,0.15474200248718262,0.057256658999904175,0.03376767200006725)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(60,acme,1798583640,default,1,0,0,0,1,0.15474200248718262,0.15474200248718262,7.567299962829566e-05,7.567299962829566e-05)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(900,"",1798583400,default,4,2,1,1,9,1.0480422973632812,0.15474200248718262,0.057256658999904175,0.03376767200006725)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(900,acme,1798583400,default,1,0,0,0,1,0.15474200248718262,0.15474200248718262,7.567299962829566e-05,7.567299962829566e-05)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(7200,"",1798581600,default,4,2,1,1,9,1.0480422973632812,0.15474200248718262,0.057256658999904175,0.03376767200006725)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(7200,acme,1798581600,default,1,0,0,0,1,0.15474200248718262,0.15474200248718262,7.567299962829566e-05,7.567299962829566e-05)'::oarlock.rollup).*;
+insert into oarlock.schedule overriding system value select ('(1,1798583655.567469,1798587240,1798587240,0,,,,0,,f,,"",,"",daily,"34 08 * * *",Asia/Tokyo,{},"{""task"":""do""}","{""name"":""scheduled""}")'::oarlock.schedule).*;
+insert into oarlock.signal overriding system value select ('(16,1,1798583655.618689,early,1)'::oarlock.signal).*;
 insert into oarlock.subscription overriding system value select ('(joined,do,"{""priority"":7}")'::oarlock.subscription).*;
-insert into oarlock.total overriding system value select ('(default,cancelled,1,1798543424.969117)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,completed,4,1798543424.969117)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay:0.1,5,1798543424.969117)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay:0.25,4,1798543424.969117)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay_sum,0.8362324237823486,1798543424.969117)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration:0.005,7,1798543424.969117)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration:0.025,2,1798543424.969117)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration_sum,0.03481298600007676,1798543424.969117)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,failed,2,1798543424.969117)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,retried,1,1798543424.969117)'::oarlock.total).*;
-insert into oarlock.workflow_step overriding system value select ('(14,15,15,1798543424.787962,1798543424.905104,1,t,paid,completed,,"""PAID""",)'::oarlock.workflow_step).*;
-insert into oarlock.workflow_step overriding system value select ('(14,20,20,1798543424.905104,,1,t,packed,running,,,)'::oarlock.workflow_step).*;
-select setval('oarlock.ended_rung_at', 1798543424893120);
+insert into oarlock.total overriding system value select ('(default,cancelled,1,1798583655.891128)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,completed,4,1798583655.891128)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay:0.1,2,1798583655.891128)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay:0.25,7,1798583655.891128)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay_sum,1.0480422973632812,1798583655.891128)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.005,7,1798583655.891128)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.025,1,1798583655.891128)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.05,1,1798583655.891128)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration_sum,0.057256658999904175,1798583655.891128)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,failed,2,1798583655.891128)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,retried,1,1798583655.891128)'::oarlock.total).*;
+insert into oarlock.workflow_step overriding system value select ('(14,15,15,1798583655.612467,1798583655.81003,1,t,paid,completed,,"""PAID""",,2946011789)'::oarlock.workflow_step).*;
+insert into oarlock.workflow_step overriding system value select ('(14,20,20,1798583655.81003,,1,t,packed,running,,,,2946011789)'::oarlock.workflow_step).*;
+select setval('oarlock.ended_rung_at', 1798583655791924);
 select setval('oarlock.hint_id_seq', 9);
 select setval('oarlock.job_id', 26);
 select setval('oarlock.lease_id_seq', 2);
 select setval('oarlock.schedule_id_seq', 1);
 select setval('oarlock.signal_id_seq', 1);
 select setval('oarlock.tally_id_seq', 4);
-select setval('oarlock.work_rung_at', 1798543424997373);
+select setval('oarlock.work_rung_at', 1798583655930363);

@@ -1,5 +1,13 @@
 -- Written by `python -m tests.upgrades`. Once its version is released, it must never change.
 BEGIN TRANSACTION;
+CREATE TABLE oarlock_audit_entry (
+    id integer primary key,
+    at real not null,
+    actor text not null,
+    tenant text not null,
+    job_id integer,
+    action text not null
+);
 CREATE TABLE oarlock_awaited (
     job_id integer not null,
     awaited_id integer not null,
@@ -10,17 +18,30 @@ CREATE TABLE oarlock_checkpoint (
     job_id integer not null,
     name text not null,
     kind text not null,
-    value text not null,
+    value text not null, position integer, saved_at real, undo text,
     primary key (job_id, name)
 );
-INSERT INTO "oarlock_checkpoint" VALUES(16,'create','step','"ACCOUNT"');
-INSERT INTO "oarlock_checkpoint" VALUES(17,'before','step','"BEFORE THE NAP"');
-INSERT INTO "oarlock_checkpoint" VALUES(16,'import','spawn','[18,true]');
-INSERT INTO "oarlock_checkpoint" VALUES(17,'nap','sleep','1798547024.458');
+INSERT INTO "oarlock_checkpoint" VALUES(16,'create','step','"ACCOUNT"',2,1798583655.184,NULL);
+INSERT INTO "oarlock_checkpoint" VALUES(17,'before','step','"BEFORE THE NAP"',2,1798583655.186,NULL);
+INSERT INTO "oarlock_checkpoint" VALUES(16,'import','spawn','[18,true]',3,1798583655.2,NULL);
+INSERT INTO "oarlock_checkpoint" VALUES(17,'nap','sleep','1798587255.198',3,1798583655.202,NULL);
+INSERT INTO "oarlock_checkpoint" VALUES(16,'5c43cd9d0adb3c014f9d7ce845a81cb2','gather','null',4,1798583655.211,NULL);
+CREATE TABLE oarlock_declaration (
+    task text not null,
+    version text not null,
+    published_at real not null,
+    seen_at real not null,
+    takes_more integer not null,
+    options text not null,
+    args_schema text not null,
+    pieces text not null,
+    parameters text not null,
+    primary key (task, version)
+);
 CREATE TABLE oarlock_hint (id integer primary key, at real not null, kind text not null, subject text not null);
-INSERT INTO "oarlock_hint" VALUES(1,1.79862984000499987599e+09,'limit','daily');
-INSERT INTO "oarlock_hint" VALUES(2,1798629840.0,'limit','daily');
-INSERT INTO "oarlock_hint" VALUES(3,1798543424.528,'key','overtaken');
+INSERT INTO "oarlock_hint" VALUES(1,1.79867044800499987599e+09,'limit','daily');
+INSERT INTO "oarlock_hint" VALUES(3,1798670448.0,'limit','daily');
+INSERT INTO "oarlock_hint" VALUES(4,1798583655.288,'key','overtaken');
 CREATE TABLE oarlock_history (
     id integer primary key,
     rank integer not null,
@@ -50,13 +71,13 @@ CREATE TABLE oarlock_history (
     args text not null,
     result text
 );
-INSERT INTO "oarlock_history" VALUES(1,0,1798543424.295,1798543424.295,1798543424.452,1,1,0,1798543424.439,1799148224.452,'completed','default','do','acme',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"completed","items":null,"breaks":null}','"COMPLETED"');
-INSERT INTO "oarlock_history" VALUES(2,0,1798543424.3,1798543424.3,1798543424.452,1,1,0,1798543424.439,1884943424.452,'completed','default','do','',NULL,NULL,86400000.0,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,'throttled',NULL,NULL,NULL,NULL,NULL,'{"name":"throttled","items":null,"breaks":null}','"THROTTLED"');
-INSERT INTO "oarlock_history" VALUES(3,0,1798543424.301,1798543424.301,1798543424.307,0,0,0,NULL,1799148224.307,'cancelled','default','do','','requested',NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"cancelled","items":null,"breaks":null}',NULL);
-INSERT INTO "oarlock_history" VALUES(4,0,1798543424.31,1798543424.31,1798543424.463,1,1,0,1798543424.439,NULL,'failed','default','do','','permanent',NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}','dead',NULL,NULL,NULL,NULL,NULL,'Fail: broken','{"name":"failed","items":null,"breaks":"for good"}',NULL);
-INSERT INTO "oarlock_history" VALUES(10,0,1798543424.325,1798543424.325,1798543424.446,1,1,0,1798543424.42,NULL,'failed','default','do','','permanent',NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'a0556d22805915c9914282c3e13d6bce','{"limits":[{"name":"line","ordered":true}]}',NULL,NULL,'Fail: broken','{"name":"line 1","items":null,"breaks":"for good"}',NULL);
-INSERT INTO "oarlock_history" VALUES(12,0,1798543424.332,1798543424.332,1798543424.436,1,1,0,1798543424.42,1799148224.436,'completed','default','do','',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'88a237c6d5c7304253e9f21f9299778a','{"limits":[{"name":"daily","rate":100,"per":1.0}]}',NULL,NULL,NULL,'{"name":"daily 1","items":null,"breaks":null}','"DAILY 1"');
-INSERT INTO "oarlock_history" VALUES(15,0,1798543424.338,1798543424.338,1798543424.452,1,1,0,1798543424.439,NULL,'completed','default','do','',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,14,'{"workflow_step":"paid"}',NULL,'{"name":"paid"}','"PAID"');
+INSERT INTO "oarlock_history" VALUES(1,0,1798583655.072,1798583655.072,1798583655.187,1,1,0,1798583655.163,1799188455.187,'completed','default','do','acme',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"completed","items":null,"breaks":null}','"COMPLETED"');
+INSERT INTO "oarlock_history" VALUES(2,0,1798583655.074,1798583655.074,1798583655.187,1,1,0,1798583655.163,1884983655.187,'completed','default','do','',NULL,NULL,86400000.0,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,'throttled',NULL,NULL,NULL,NULL,NULL,'{"name":"throttled","items":null,"breaks":null}','"THROTTLED"');
+INSERT INTO "oarlock_history" VALUES(3,0,1798583655.075,1798583655.075,1798583655.077,0,0,0,NULL,1799188455.077,'cancelled','default','do','','requested',NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"cancelled","items":null,"breaks":null}',NULL);
+INSERT INTO "oarlock_history" VALUES(4,0,1798583655.079,1798583655.079,1798583655.207,1,1,0,1798583655.163,NULL,'failed','default','do','','permanent',NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}','dead',NULL,NULL,NULL,NULL,'{"copy_id":19}','Fail: broken','{"name":"failed","items":null,"breaks":"for good"}',NULL);
+INSERT INTO "oarlock_history" VALUES(10,0,1798583655.087,1798583655.087,1798583655.16,1,1,0,1798583655.15,NULL,'failed','default','do','','permanent',NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'a0556d22805915c9914282c3e13d6bce','{"limits":[{"name":"line","ordered":true}]}',NULL,NULL,'Fail: broken','{"name":"line 1","items":null,"breaks":"for good"}',NULL);
+INSERT INTO "oarlock_history" VALUES(12,0,1798583655.09,1798583655.09,1798583655.18,1,1,0,1798583655.15,1799188455.18,'completed','default','do','',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'88a237c6d5c7304253e9f21f9299778a','{"limits":[{"name":"daily","rate":100,"per":1.0}]}',NULL,NULL,NULL,'{"name":"daily 1","items":null,"breaks":null}','"DAILY 1"');
+INSERT INTO "oarlock_history" VALUES(15,0,1798583655.095,1798583655.095,1798583655.187,1,1,0,1798583655.163,NULL,'completed','default','do','',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,14,'{"workflow_step":"paid"}',NULL,'{"name":"paid"}','"PAID"');
 CREATE TABLE oarlock_imported (
     origin text not null,
     name text not null,
@@ -64,7 +85,7 @@ CREATE TABLE oarlock_imported (
     job_id integer,
     primary key (origin, name)
 ) without rowid;
-INSERT INTO "oarlock_imported" VALUES('sqlite','4fab9d50dce8888af575b1309867f0bf','',NULL);
+INSERT INTO "oarlock_imported" VALUES('sqlite','8108c4214b90675707ff38b46496509f','',NULL);
 CREATE TABLE oarlock_job (
     id integer primary key autoincrement,
     rank integer not null,
@@ -96,25 +117,25 @@ CREATE TABLE oarlock_job (
     last_error text,
     args text not null
 , append text, handed_back integer);
-INSERT INTO "oarlock_job" VALUES(5,0,1.79854667919127154352e+09,1798543424.312,1,1,0,0,0,0,NULL,1798543424.439,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,'ValueError: broken','{"name":"retrying","items":null,"breaks":"for now"}',NULL,0);
-INSERT INTO "oarlock_job" VALUES(6,0,1798547024.314,1798543424.314,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"delayed","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(7,0,1798543424.318,1798543424.318,0,0,0,0,0,0,NULL,NULL,'ready','paused','do','',NULL,1798547024.318,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"expiring","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(8,0,1798543424.321,1798543424.321,0,0,0,0,0,0,NULL,NULL,'ready','paused','do','',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"paused","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(9,0,1798547024.323,1798543424.323,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,'debounced',NULL,NULL,NULL,NULL,NULL,'{"name":"debounced","items":[1],"breaks":null}','items',NULL);
-INSERT INTO "oarlock_job" VALUES(11,-5,1798543424.329,1798543424.329,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'*c4082619085e36a5da7f6c281e41528c','{"limits":[{"name":"line","ordered":true}],"group":"g","labels":["x"]}',NULL,NULL,NULL,'{"name":"line 2","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(13,0,1798543424.334,1798543424.334,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'88a237c6d5c7304253e9f21f9299778a','{"limits":[{"name":"daily","rate":100,"per":1.0}]}',NULL,NULL,NULL,'{"name":"daily 2","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(14,0,1798543424.336,1798543424.336,1,1,0,0,0,1,NULL,1798543424.337,'blocked','oarlock.workflows','oarlock.workflow','','steps',NULL,NULL,NULL,NULL,NULL,NULL,'63c1948d1c61fefc9811282f437c08ec','{"workflow":true}',NULL,NULL,NULL,'{"name":"order","steps":[{"name":"paid","spec":{"task":"do"},"args":{"name":"paid"}},{"name":"packed","spec":{"task":"do","delay":3600.0},"args":{"name":"packed"},"after":["paid"]},{"name":"total","spec":{"task":"sum_up"},"after":["packed"]}]}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(16,0,1798543424.34,1798543424.34,1,0,0,0,0,1,NULL,1798543424.439,'blocked','default','onboard','','children',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{}',NULL,0);
-INSERT INTO "oarlock_job" VALUES(17,0,1.79854702446899986263e+09,1798543424.346,1,0,0,0,0,1,NULL,1798543424.439,'scheduled','default','nap','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{}',NULL,0);
-INSERT INTO "oarlock_job" VALUES(18,0,1798547024.455,1798543424.455,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,16,NULL,NULL,'{"name":"child"}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(19,0,1798543424.464,1798543424.464,0,0,0,0,0,0,NULL,NULL,'ready','dead','do','',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'b891fb30e6a1687ba4fe61bd6e974929','{"labels":["oarlock.dead_letter"]}',NULL,'{"dead_letter_of":4,"source_queue":"default"}',NULL,'{"name":"failed","items":null,"breaks":"for good"}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(20,0,1798547024.477,1798543424.477,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,14,'{"workflow_step":"packed"}',NULL,'{"name":"packed","_context":{"paid":"PAID"}}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(21,0,1798543424.514,1798543424.514,1,1,0,0,0,0,2,1798543424.523,'running','last','do','',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'8d368b24a51e94039cb95c2b1270d438','{"limits":[{"name":"one","concurrency":1}]}',NULL,NULL,NULL,'{"name":"running","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(22,0,1798543424.518,1798543424.518,1,1,0,0,0,0,2,1798543424.526,'running','last','do','',NULL,NULL,NULL,NULL,NULL,NULL,'overtaken',NULL,NULL,NULL,NULL,NULL,'{"name":"overtaken","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(23,0,1798543424.528,1798543424.528,0,0,0,0,0,0,NULL,NULL,'blocked','default','do','','key',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,'overtaken',NULL,NULL,NULL,NULL,NULL,'{"name":"successor","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(24,0,1798543424.53,1798543424.53,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'f56278002fcf4540143fae977a519c76','{"limits":[{"name":"one","concurrency":1}]}',NULL,NULL,NULL,'{"name":"limited","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(25,0,1798543424.535,1798543424.535,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'defaultdo{"group":"g"}','{"group":"g"}',NULL,NULL,NULL,'{"name": "by SQL"}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(26,0,1798543424.537,1798543424.537,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"ready","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(5,0,1.79858696624342846866e+09,1798583655.079,1,1,0,0,0,0,NULL,1798583655.163,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,'ValueError: broken','{"name":"retrying","items":null,"breaks":"for now"}',NULL,0);
+INSERT INTO "oarlock_job" VALUES(6,0,1798587255.08,1798583655.08,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"delayed","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(7,0,1798583655.083,1798583655.083,0,0,0,0,0,0,NULL,NULL,'ready','paused','do','',NULL,1798587255.083,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"expiring","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(8,0,1798583655.084,1798583655.084,0,0,0,0,0,0,NULL,NULL,'ready','paused','do','',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"paused","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(9,0,1798587255.086,1798583655.086,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,'debounced',NULL,NULL,NULL,NULL,NULL,'{"name":"debounced","items":[1],"breaks":null}','items',NULL);
+INSERT INTO "oarlock_job" VALUES(11,-5,1798583655.089,1798583655.089,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'*c4082619085e36a5da7f6c281e41528c','{"limits":[{"name":"line","ordered":true}],"group":"g","labels":["x"]}',NULL,NULL,NULL,'{"name":"line 2","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(13,0,1798583655.091,1798583655.091,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'88a237c6d5c7304253e9f21f9299778a','{"limits":[{"name":"daily","rate":100,"per":1.0}]}',NULL,NULL,NULL,'{"name":"daily 2","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(14,0,1798583655.093,1798583655.093,1,1,0,0,0,1,NULL,1798583655.094,'blocked','oarlock.workflows','oarlock.workflow','','steps',NULL,NULL,NULL,NULL,NULL,NULL,'63c1948d1c61fefc9811282f437c08ec','{"workflow":true}',NULL,NULL,NULL,'{"name":"order","steps":[{"name":"paid","spec":{"task":"do"},"args":{"name":"paid"}},{"name":"packed","spec":{"task":"do","delay":3600.0},"args":{"name":"packed"},"after":["paid"]},{"name":"total","spec":{"task":"sum_up"},"after":["packed"]}]}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(16,0,1798583655.096,1798583655.096,1,0,0,0,0,1,NULL,1798583655.163,'blocked','default','onboard','','children',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{}',NULL,0);
+INSERT INTO "oarlock_job" VALUES(17,0,1798587255.216,1798583655.098,1,0,0,0,0,1,NULL,1798583655.163,'scheduled','default','nap','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{}',NULL,0);
+INSERT INTO "oarlock_job" VALUES(18,0,1798587255.199,1798583655.199,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,16,NULL,NULL,'{"name":"child"}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(19,0,1798583655.208,1798583655.208,0,0,0,0,0,0,NULL,NULL,'ready','dead','do','',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'b891fb30e6a1687ba4fe61bd6e974929','{"labels":["oarlock.dead_letter"]}',NULL,'{"dead_letter_of":4,"source_queue":"default"}',NULL,'{"name":"failed","items":null,"breaks":"for good"}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(20,0,1798587255.223,1798583655.223,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,14,'{"workflow_step":"packed"}',NULL,'{"name":"packed","_context":{"paid":"PAID"}}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(21,0,1798583655.273,1798583655.273,1,1,0,0,0,0,2,1798583655.283,'running','last','do','',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'8d368b24a51e94039cb95c2b1270d438','{"limits":[{"name":"one","concurrency":1}]}',NULL,NULL,NULL,'{"name":"running","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(22,0,1798583655.277,1798583655.277,1,1,0,0,0,0,2,1798583655.285,'running','last','do','',NULL,NULL,NULL,NULL,NULL,NULL,'overtaken',NULL,NULL,NULL,NULL,NULL,'{"name":"overtaken","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(23,0,1798583655.288,1798583655.288,0,0,0,0,0,0,NULL,NULL,'blocked','default','do','','key',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,'overtaken',NULL,NULL,NULL,NULL,NULL,'{"name":"successor","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(24,0,1798583655.289,1798583655.289,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'f56278002fcf4540143fae977a519c76','{"limits":[{"name":"one","concurrency":1}]}',NULL,NULL,NULL,'{"name":"limited","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(25,0,1798583655.293,1798583655.293,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'defaultdo{"group":"g"}','{"group":"g"}',NULL,NULL,NULL,'{"name": "by SQL"}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(26,0,1798583655.294,1798583655.294,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"ready","items":null,"breaks":null}',NULL,NULL);
 CREATE TABLE oarlock_job_error (
     job_id integer not null,
     claim integer not null,
@@ -125,9 +146,9 @@ CREATE TABLE oarlock_job_error (
     traceback text,
     primary key (job_id, claim)
 );
-INSERT INTO "oarlock_job_error" VALUES(10,1,1,1798543424.445,'Fail','broken','Traceback');
-INSERT INTO "oarlock_job_error" VALUES(5,1,1,1798543424.463,'ValueError','broken','Traceback');
-INSERT INTO "oarlock_job_error" VALUES(4,1,1,1798543424.463,'Fail','broken','Traceback');
+INSERT INTO "oarlock_job_error" VALUES(10,1,1,1798583655.16,'Fail','broken','Traceback');
+INSERT INTO "oarlock_job_error" VALUES(5,1,1,1798583655.206,'ValueError','broken','Traceback');
+INSERT INTO "oarlock_job_error" VALUES(4,1,1,1798583655.206,'Fail','broken','Traceback');
 CREATE TABLE oarlock_job_key (
     tenant text not null,
     kind text not null,
@@ -137,7 +158,7 @@ CREATE TABLE oarlock_job_key (
     primary key (key, kind, tenant)
 ) without rowid;
 INSERT INTO "oarlock_job_key" VALUES('acme','idempotency','once',1,NULL);
-INSERT INTO "oarlock_job_key" VALUES('','throttle','throttled',2,1884943424.3);
+INSERT INTO "oarlock_job_key" VALUES('','throttle','throttled',2,1884983655.074);
 CREATE TABLE oarlock_job_progress (job_id integer primary key, value text not null);
 CREATE TABLE oarlock_lane (
     id text primary key,
@@ -149,13 +170,14 @@ CREATE TABLE oarlock_lane (
     tenant text not null,
     group_name text not null,
     gate text,
-    flow text
+    flow text,
+    job_id integer not null default 0
 );
-INSERT INTO "oarlock_lane" VALUES('*c4082619085e36a5da7f6c281e41528c',-5,1798543424.329,1798543424.484,'default','do','','g','line','{"limits":[{"name":"line","ordered":true}],"group":"g","labels":["x"]}');
-INSERT INTO "oarlock_lane" VALUES('88a237c6d5c7304253e9f21f9299778a',0,1798543424.334,1.79854342442000198366e+09,'default','do','','','daily','{"limits":[{"name":"daily","rate":100,"per":1.0}]}');
-INSERT INTO "oarlock_lane" VALUES('b891fb30e6a1687ba4fe61bd6e974929',0,1798543424.464,1798543424.465,'dead','do','','',NULL,'{"labels":["oarlock.dead_letter"]}');
-INSERT INTO "oarlock_lane" VALUES('f56278002fcf4540143fae977a519c76',0,1798543424.53,1798543424.53,'default','do','','',NULL,'{"limits":[{"name":"one","concurrency":1}]}');
-INSERT INTO "oarlock_lane" VALUES('defaultdo{"group":"g"}',0,1798543424.535,1798543424.535,'default','do','','g',NULL,'{"group":"g"}');
+INSERT INTO "oarlock_lane" VALUES('*c4082619085e36a5da7f6c281e41528c',-5,1798583655.089,1798583655.235,'default','do','','g','line','{"limits":[{"name":"line","ordered":true}],"group":"g","labels":["x"]}',11);
+INSERT INTO "oarlock_lane" VALUES('88a237c6d5c7304253e9f21f9299778a',0,1798583655.091,1.79858365515000200268e+09,'default','do','','','daily','{"limits":[{"name":"daily","rate":100,"per":1.0}]}',13);
+INSERT INTO "oarlock_lane" VALUES('b891fb30e6a1687ba4fe61bd6e974929',0,1798583655.208,1798583655.209,'dead','do','','',NULL,'{"labels":["oarlock.dead_letter"]}',19);
+INSERT INTO "oarlock_lane" VALUES('f56278002fcf4540143fae977a519c76',0,1798583655.289,1798583655.289,'default','do','','',NULL,'{"limits":[{"name":"one","concurrency":1}]}',24);
+INSERT INTO "oarlock_lane" VALUES('defaultdo{"group":"g"}',0,1798583655.293,1798583655.293,'default','do','','g',NULL,'{"group":"g"}',25);
 CREATE TABLE oarlock_lease (
     id integer primary key autoincrement,
     kind text not null,
@@ -164,7 +186,7 @@ CREATE TABLE oarlock_lease (
     renewed_at real not null,
     about text
 , schema_version integer);
-INSERT INTO "oarlock_lease" VALUES(2,'worker',0.5,1798543424.521,1798543424.521,'{"host":"gone","pid":1,"queues":null,"tasks":["do"],"concurrency":2}',2);
+INSERT INTO "oarlock_lease" VALUES(2,'worker',0.5,1798583655.28,1798583655.28,'{"host":"gone","pid":1,"queues":null,"tasks":["do"],"concurrency":2,"signatures":{},"key_ids":[]}',2);
 CREATE TABLE oarlock_limiter (
     id text primary key,
     bound text,
@@ -174,11 +196,13 @@ CREATE TABLE oarlock_limiter (
     changed_at real not null default 0,
     idle_at real not null default 0,
     -- The best of ranks if a lane may be closed on this limit, or else null.
-    waiting_rank integer
+    waiting_rank integer,
+    paused_until real not null default 0,
+    has_costs integer not null default 0
 ) without rowid;
-INSERT INTO "oarlock_limiter" VALUES('daily','{"name":"daily","rate":100,"per":1.0}','{"rate":1,"per":86400.0}','[[1798543440.0,1.0]]',0,1798543424.437,1798629840.0,-2147483648);
-INSERT INTO "oarlock_limiter" VALUES('line','{"name":"line","ordered":true}',NULL,NULL,0,1798543424.484,1798543424.484,-2147483648);
-INSERT INTO "oarlock_limiter" VALUES('one','{"name":"one","concurrency":1}',NULL,NULL,1,1798543424.523,1798543424.523,NULL);
+INSERT INTO "oarlock_limiter" VALUES('daily','{"name":"daily","rate":100,"per":1.0}','{"rate":1,"per":86400.0}','[[1798584048.0,1.0]]',0,1798583655.182,1798670448.0,-2147483648,0.0,0);
+INSERT INTO "oarlock_limiter" VALUES('line','{"name":"line","ordered":true}',NULL,NULL,0,1798583655.235,1798583655.235,-2147483648,0.0,0);
+INSERT INTO "oarlock_limiter" VALUES('one','{"name":"one","concurrency":1}',NULL,NULL,1,1798583655.283,1798583655.283,NULL,0.0,0);
 CREATE TABLE oarlock_line (limit_id text not null, job_id integer not null, primary key (limit_id, job_id)) without rowid;
 INSERT INTO "oarlock_line" VALUES('line',10);
 INSERT INTO "oarlock_line" VALUES('line',11);
@@ -187,10 +211,10 @@ CREATE TABLE oarlock_migration (
     oldest_reader integer not null,
     applied_at text not null default current_timestamp
 );
-INSERT INTO "oarlock_migration" VALUES(1,1,'2026-12-29 11:23:44');
-INSERT INTO "oarlock_migration" VALUES(2,1,'2026-12-29 11:23:44');
-CREATE TABLE oarlock_pause (queue text not null, tenant text not null, primary key (queue, tenant)) without rowid;
-INSERT INTO "oarlock_pause" VALUES('paused','');
+INSERT INTO "oarlock_migration" VALUES(1,1,'2026-12-29 22:34:14');
+INSERT INTO "oarlock_migration" VALUES(2,1,'2026-12-29 22:34:15');
+CREATE TABLE oarlock_pause (queue text not null, tenant text not null, until real, by_tenant integer not null default 0, primary key (queue, tenant)) without rowid;
+INSERT INTO "oarlock_pause" VALUES('paused','',NULL,0);
 CREATE TABLE oarlock_placed (id integer, created integer not null, accepted integer not null, behind integer not null);
 INSERT INTO "oarlock_placed" VALUES(25,1,1,0);
 CREATE TABLE oarlock_queue (
@@ -219,12 +243,12 @@ CREATE TABLE oarlock_rollup (
     duration_max real not null,
     primary key (span, tenant, at, queue)
 ) without rowid;
-INSERT INTO "oarlock_rollup" VALUES(60,'',1798543380,'default',4,2,1,1,9,1.0149993896484375e+00,1.43999814987182617187e-01,5.83294869999804177496e-02,0.0273325800000066);
-INSERT INTO "oarlock_rollup" VALUES(60,'acme',1798543380,'default',1,0,0,0,1,1.43999814987182617187e-01,1.43999814987182617187e-01,8.94540000047072680899e-05,8.94540000047072680899e-05);
-INSERT INTO "oarlock_rollup" VALUES(900,'',1798542900,'default',4,2,1,1,9,1.0149993896484375e+00,1.43999814987182617187e-01,5.83294869999804177496e-02,0.0273325800000066);
-INSERT INTO "oarlock_rollup" VALUES(900,'acme',1798542900,'default',1,0,0,0,1,1.43999814987182617187e-01,1.43999814987182617187e-01,8.94540000047072680899e-05,8.94540000047072680899e-05);
-INSERT INTO "oarlock_rollup" VALUES(7200,'',1798538400,'default',4,2,1,1,9,1.0149993896484375e+00,1.43999814987182617187e-01,5.83294869999804177496e-02,0.0273325800000066);
-INSERT INTO "oarlock_rollup" VALUES(7200,'acme',1798538400,'default',1,0,0,0,1,1.43999814987182617187e-01,1.43999814987182617187e-01,8.94540000047072680899e-05,8.94540000047072680899e-05);
+INSERT INTO "oarlock_rollup" VALUES(60,'',1798583640,'default',4,2,1,1,9,6.71001195907592773437e-01,9.1000080108642578125e-02,0.0909076969992384,0.0483322620002582);
+INSERT INTO "oarlock_rollup" VALUES(60,'acme',1798583640,'default',1,0,0,0,1,9.1000080108642578125e-02,9.1000080108642578125e-02,5.90028999795322306454e-04,5.90028999795322306454e-04);
+INSERT INTO "oarlock_rollup" VALUES(900,'',1798583400,'default',4,2,1,1,9,6.71001195907592773437e-01,9.1000080108642578125e-02,0.0909076969992384,0.0483322620002582);
+INSERT INTO "oarlock_rollup" VALUES(900,'acme',1798583400,'default',1,0,0,0,1,9.1000080108642578125e-02,9.1000080108642578125e-02,5.90028999795322306454e-04,5.90028999795322306454e-04);
+INSERT INTO "oarlock_rollup" VALUES(7200,'',1798581600,'default',4,2,1,1,9,6.71001195907592773437e-01,9.1000080108642578125e-02,0.0909076969992384,0.0483322620002582);
+INSERT INTO "oarlock_rollup" VALUES(7200,'acme',1798581600,'default',1,0,0,0,1,9.1000080108642578125e-02,9.1000080108642578125e-02,5.90028999795322306454e-04,5.90028999795322306454e-04);
 CREATE TABLE oarlock_schedule (
     id integer primary key autoincrement,
     created_at real not null,
@@ -249,7 +273,7 @@ CREATE TABLE oarlock_schedule (
     args text not null,
     unique (name, tenant)
 );
-INSERT INTO "oarlock_schedule" VALUES(1,1798543424.292,1798546980.0,1798546980.0,0.0,NULL,NULL,NULL,0,NULL,0,NULL,'',NULL,'','daily','23 21 * * *','Asia/Tokyo','{}','{"task":"do"}','{"name":"scheduled"}');
+INSERT INTO "oarlock_schedule" VALUES(1,1798583655.069,1798587240.0,1798587240.0,0.0,NULL,NULL,NULL,0,NULL,0,NULL,'',NULL,'','daily','34 08 * * *','Asia/Tokyo','{}','{"task":"do"}','{"name":"scheduled"}');
 CREATE TABLE oarlock_secret_argument (task text not null, name text not null, primary key (task, name)) without rowid;
 CREATE TABLE oarlock_server_secret (name text primary key, value text not null) without rowid;
 CREATE TABLE oarlock_signal (
@@ -259,7 +283,17 @@ CREATE TABLE oarlock_signal (
     name text not null,
     value text not null
 );
-INSERT INTO "oarlock_signal" VALUES(1,16,1798543424.343,'early','1');
+INSERT INTO "oarlock_signal" VALUES(1,16,1798583655.098,'early','1');
+CREATE TABLE oarlock_spent_token (id text primary key, expires_at real not null, outcome text) without rowid;
+CREATE TABLE oarlock_stream_value (
+    job_id integer not null,
+    position integer not null,
+    run integer not null,
+    -- How far its task had come: the last `position` given to a checkpoint.
+    checkpoint_position integer not null default 0,
+    value text not null,
+    primary key (job_id, position)
+);
 CREATE TABLE oarlock_subscription (
     event text not null,
     task text not null,
@@ -275,16 +309,16 @@ CREATE TABLE oarlock_total (
     changed_at real not null,
     primary key (queue, measure)
 ) without rowid;
-INSERT INTO "oarlock_total" VALUES('default','cancelled',1.0,1798543424.509);
-INSERT INTO "oarlock_total" VALUES('default','completed',4.0,1798543424.509);
-INSERT INTO "oarlock_total" VALUES('default','delay:0.1',4.0,1798543424.509);
-INSERT INTO "oarlock_total" VALUES('default','delay:0.25',5.0,1798543424.509);
-INSERT INTO "oarlock_total" VALUES('default','delay_sum',1.0149993896484375e+00,1798543424.509);
-INSERT INTO "oarlock_total" VALUES('default','duration:0.005',7.0,1798543424.509);
-INSERT INTO "oarlock_total" VALUES('default','duration:0.05',2.0,1798543424.509);
-INSERT INTO "oarlock_total" VALUES('default','duration_sum',5.83294869999804177496e-02,1798543424.509);
-INSERT INTO "oarlock_total" VALUES('default','failed',2.0,1798543424.509);
-INSERT INTO "oarlock_total" VALUES('default','retried',1.0,1798543424.509);
+INSERT INTO "oarlock_total" VALUES('default','cancelled',1.0,1798583655.271);
+INSERT INTO "oarlock_total" VALUES('default','completed',4.0,1798583655.271);
+INSERT INTO "oarlock_total" VALUES('default','delay:0.1',9.0,1798583655.271);
+INSERT INTO "oarlock_total" VALUES('default','delay_sum',6.71001195907592773437e-01,1798583655.271);
+INSERT INTO "oarlock_total" VALUES('default','duration:0.005',6.0,1798583655.271);
+INSERT INTO "oarlock_total" VALUES('default','duration:0.01',1.0,1798583655.271);
+INSERT INTO "oarlock_total" VALUES('default','duration:0.05',2.0,1798583655.271);
+INSERT INTO "oarlock_total" VALUES('default','duration_sum',0.0909076969992384,1798583655.271);
+INSERT INTO "oarlock_total" VALUES('default','failed',2.0,1798583655.271);
+INSERT INTO "oarlock_total" VALUES('default','retried',1.0,1798583655.271);
 CREATE TABLE oarlock_workflow_step (
     workflow_id integer not null,
     first_job integer,
@@ -297,11 +331,11 @@ CREATE TABLE oarlock_workflow_step (
     state text not null,
     error text,
     result text,
-    shared_context text,
+    shared_context text, revision integer not null default 0,
     primary key (workflow_id, name)
 );
-INSERT INTO "oarlock_workflow_step" VALUES(14,15,15,1798543424.339,1798543424.477,1,1,'paid','completed',NULL,'"PAID"',NULL);
-INSERT INTO "oarlock_workflow_step" VALUES(14,20,20,1798543424.477,NULL,1,1,'packed','running',NULL,NULL,NULL);
+INSERT INTO "oarlock_workflow_step" VALUES(14,15,15,1798583655.095,1798583655.223,1,1,'paid','completed',NULL,'"PAID"',NULL,2328039279);
+INSERT INTO "oarlock_workflow_step" VALUES(14,20,20,1798583655.223,NULL,1,1,'packed','running',NULL,NULL,NULL,2328039279);
 CREATE VIEW oarlock_clock as select round((julianday('now') - 2440587.5) * 86400000) / 1000 as now;
 CREATE INDEX oarlock_job_ready on oarlock_job (queue, task, rank, run_at) where state = 'ready' and lane is null;
 CREATE INDEX oarlock_job_in_lane on oarlock_job (lane, rank, run_at) where state = 'ready' and lane is not null;
@@ -372,167 +406,6 @@ select
     null, null, null, null, null, null, null, null, null, null, null
 where false;
 CREATE VIEW oarlock_enqueued as select id, created from oarlock_placed;
-CREATE TRIGGER oarlock_enqueue_job instead of insert on oarlock_enqueue
-begin
-    select raise(abort, 'oarlock: args exceed the limit of 1048576 bytes')
-    where length(cast(new.args as blob)) > 1048576;
-    select raise(abort, 'oarlock: args and retry must be JSON objects, and limits and labels JSON arrays')
-    from (
-        select new.args as given, 'object' as kind union all select new.retry, 'object'
-        union all select new.limits, 'array' union all select new.labels, 'array'
-    )
-    where given is not null and case
-        when typeof(given) <> 'text' or instr(cast(given as blob), x'00') or not json_valid(given) then true
-        else json_type(given) <> kind
-    end;
-
-    select raise(abort, 'oarlock: retry has an unknown field, or one out of range')
-    from json_each(new.retry)
-    where type <> 'null' and not case
-        when key = 'backoff' then value in ('exponential', 'linear', 'fixed')
-        when key = 'attempts' then type = 'integer' and value between 1 and 2147483647
-        when type not in ('integer', 'real') then false
-        when key in ('delay', 'max_delay') then value between 0 and 3153600000
-        when key = 'factor' then value between 1 and 1000
-        else key = 'jitter' and value between 0 and 1
-    end;
-    select raise(abort, 'oarlock: a job can have at most 16 limits and 32 labels')
-    where json_array_length(new.limits) > 16 or json_array_length(new.labels) > 32;
-    select raise(abort, 'oarlock: each of the limits must be a JSON object, and each of the labels a string')
-    where exists (select 1 from json_each(new.limits) where type <> 'object')
-        or exists (select 1 from json_each(new.labels) where type <> 'text');
-    select raise(abort, 'oarlock: one of the limits has an unknown field, or one out of range')
-    from json_each(new.limits) bound, json_each(bound.value) field
-    where field.type <> 'null' and not case
-        when field.key in ('concurrency', 'rate') then field.type = 'integer' and field.value between 1 and 2147483647
-        when field.key in ('ordered', 'shared') then field.value in (0, 1)
-        when field.key = 'per' then field.type in ('integer', 'real') and field.value between 0.000001 and 3153600000
-        else field.key = 'name' and field.type = 'text'
-    end;
-    select case
-        when count(distinct name) < count(name) then raise(abort, 'oarlock: two limits have the same name')
-        when count(ordered) > 1 then raise(abort, 'oarlock: a job can have only one ordered limit')
-        when max(coalesce(concurrency, rate, ordered) is null)
-            then raise(abort, 'oarlock: limits need concurrency, rate or ordered')
-        when max(per is not null and rate is null) then raise(abort, 'oarlock: one of the limits has per but no rate')
-        when max(ordered and concurrency > 1) then raise(abort, 'oarlock: an ordered limit runs one job at a time')
-    end
-    from (
-        select
-            json_extract(value, '$.name') as name, json_extract(value, '$.concurrency') as concurrency,
-            json_extract(value, '$.rate') as rate, json_extract(value, '$.per') as per,
-            nullif(json_extract(value, '$.ordered'), 0) as ordered
-        from json_each(new.limits)
-    );
-
-    select raise(abort, 'oarlock: task, queue, tenant, group, append, dead_letter, labels and the names of limits must be 1 to 255 bytes of UTF-8, and key and idempotency_key 1 to 1024, not blank and free of control characters')
-    from (
-        select coalesce(new.task, '') as name, 255 as most
-        union all select new.queue, 255 union all select new.tenant, 255 union all select new."group", 255
-        union all select new.append, 255 union all select new.dead_letter, 255
-        union all select new.key, 1024 union all select new.idempotency_key, 1024
-        union all select value, 255 from json_each(new.labels)
-        union all select coalesce(json_extract(value, '$.name'), ''), 255 from json_each(new.limits)
-    )
-    where name is not null and case
-        when typeof(name) <> 'text' or trim(name) = '' or length(cast(name as blob)) > most
-            or instr(cast(name as blob), x'00') then true
-        -- SQLite stores any bytes as text. Those that are not UTF-8 do not survive decoding.
-        when name glob '*[^ -~]*' then name glob '*[' || char(1, 45, 31, 127, 45, 159) || ']*' or exists (
-            with recursive place (n) as (select 1 union all select n + 1 from place where n < length(name))
-            select 1 from place where char(unicode(substr(name, n, 1))) <> substr(name, n, 1)
-        )
-    end;
-
-    select case
-        when typeof(new.priority) not in ('integer', 'null') or new.priority not between -2147483648 and 2147483647
-            then raise(abort, 'oarlock: priority must be a whole number from -2147483648 to 2147483647')
-        when typeof(new.weight) not in ('integer', 'null') or new.weight not between 1 and 1000
-            then raise(abort, 'oarlock: weight must be a whole number from 1 to 1000')
-        when new.delay not between 0 and 3153600000 or new.retention not between 0 and 3153600000
-            then raise(abort, 'oarlock: delay and retention must be seconds, up to 100 years')
-        when new.timeout not between 0.000001 and 3153600000 or new.expires not between 0.000001 and 3153600000
-            or new.debounce not between 0.000001 and 3153600000 or new.max_wait not between 0.000001 and 3153600000
-            or new.throttle not between 0.000001 and 3153600000
-            then raise(abort, 'oarlock: timeout, expires, debounce, max_wait and throttle must be seconds, above zero and up to 100 years')
-        when new.run_at is not null and not (
-            typeof(new.run_at) = 'text' and coalesce(strftime('%Y', new.run_at) between '1970' and '9998', false)
-        ) then raise(abort, 'oarlock: run_at must be an ISO 8601 time in the years 1970 to 9998')
-        when new.on_conflict not in ('skip', 'replace', 'preserve_run_at')
-            then raise(abort, 'oarlock: on_conflict must be skip, replace or preserve_run_at')
-        when new.key_while not in ('unfinished', 'waiting')
-            then raise(abort, 'oarlock: key_while must be unfinished or waiting')
-        when new.key is null and coalesce(new.on_conflict, new.key_while, new.append, new.debounce, new.throttle) is not null
-            then raise(abort, 'oarlock: on_conflict, key_while, append, debounce and throttle have no meaning without key')
-        when (new.delay is not null) + (new.run_at is not null) + (new.debounce is not null) > 1
-            then raise(abort, 'oarlock: delay, run_at and debounce cannot be combined')
-        when new.debounce and coalesce(new.throttle, new.on_conflict) is not null
-            then raise(abort, 'oarlock: debounce cannot be combined with throttle or on_conflict')
-        when new.max_wait and not coalesce(new.max_wait >= new.debounce, false)
-            then raise(abort, 'oarlock: max_wait needs a shorter debounce')
-        when new.append is not null and new.debounce is null and coalesce(new.on_conflict, 'skip') = 'skip'
-            then raise(abort, 'oarlock: append needs debounce, replace or preserve_run_at')
-        when new.key_while is not null and (new.debounce or new.on_conflict <> 'skip')
-            then raise(abort, 'oarlock: key_while applies only to on_conflict skip')
-        when new.weight and new."group" is null then raise(abort, 'oarlock: weight has no meaning without group')
-        when new.dead_letter = coalesce(new.queue, 'default')
-            then raise(abort, 'oarlock: dead_letter cannot be the job''s own queue')
-        when new.expires <= coalesce(new.delay, new.debounce) then raise(abort, 'oarlock: the job expires before it is due')
-    end;
-
-    insert into oarlock_put (
-        rank, run_at, created_at, queue, task, tenant, args, expires_at, timeout, retention, retry, dead_letter,
-        key, lane, flow, line, on_conflict, key_while, append, max_wait, throttle, idempotency_key
-    )
-    select
-        -coalesce(new.priority, q.priority, 0), due, now, given.queue, new.task, tenant, coalesce(new.args, '{}'),
-        coalesce(now + new.expires, max(due, now) + q.expires), coalesce(new.timeout, q.timeout),
-        -- A throttled enqueue answers with this job, which must therefore outlast the period.
-        coalesce(max(coalesce(new.retention, q.retention, 604800), new.throttle), new.retention, q.retention),
-        coalesce(json_patch('{}', new.retry), q.retry), coalesce(new.dead_letter, q.dead_letter), new.key,
-        -- SQLite has no hash function, and any text that tells lanes apart will do.
-        given.queue || char(31) || new.task || char(31) || tenant || char(31) || flow, flow,
-        (
-            select case when tenant = '' or json_extract(value, '$.shared') then '' else tenant || char(31) end
-                || json_extract(value, '$.name')
-            from json_each(new.limits) where json_extract(value, '$.ordered')
-        ),
-        case when new.debounce then 'replace' else new.on_conflict end,
-        new.key_while, new.append, new.max_wait, new.throttle, new.idempotency_key
-    from (
-        select
-            now, coalesce(new.queue, 'default') as queue, coalesce(new.tenant, '') as tenant,
-            coalesce(
-                round((julianday(new.run_at) - 2440587.5) * 86400000) / 1000, now + coalesce(new.delay, new.debounce, 0)
-            ) as due,
-            -- Patching an empty object leaves out the nulls.
-            case when coalesce(new.limits, new."group", new.labels) is not null then nullif(json_patch('{}', json_object(
-                'limits', json(nullif((
-                    select json_group_array(json_patch('{}', json_object(
-                        'name', json_extract(value, '$.name'),
-                        'concurrency', json_extract(value, '$.concurrency'),
-                        'rate', json_extract(value, '$.rate'),
-                        'per', coalesce(json_extract(value, '$.per'), json_extract(value, '$.rate') > 0) * 1.0,
-                        'ordered', json(case when json_extract(value, '$.ordered') then 'true' end),
-                        'shared', json(case when json_extract(value, '$.shared') then 'true' end)
-                    )))
-                    from (select value from json_each(new.limits) order by json_extract(value, '$.name'))
-                ), '[]')),
-                -- Joining makes it a plain string, even if a JSON function gave it.
-                'group', new."group" || '',
-                'weight', nullif(new.weight, 1),
-                'labels', json(nullif((
-                    select json_group_array(value) from (select distinct value from json_each(new.labels) order by value)
-                ), '[]'))
-            )), '{}') end as flow
-        from oarlock_clock limit 1
-    ) given
-    left join oarlock_queue q on q.name = given.queue;
-
-    select raise(abort, 'oarlock: with what is appended, args exceed the limit of 1048576 bytes')
-    from oarlock_job where id = (select id from oarlock_placed where accepted and new.append is not null)
-        and length(cast(args as blob)) > 1048576;
-end;
 CREATE VIEW oarlock_publish (event, args, tenant) as select null, null, null where false;
 CREATE TRIGGER oarlock_publish_event instead of insert on oarlock_publish
 begin
@@ -575,7 +448,7 @@ CREATE INDEX oarlock_rollup_by_age on oarlock_rollup (span, at);
 CREATE INDEX oarlock_job_troubled on oarlock_job (id) where last_error is not null or substr(meta, 1, 17) = '{"dead_letter_of"';
 CREATE INDEX oarlock_lane_by_task on oarlock_lane (queue, task, rank, opened_at) where gate is null;
 CREATE INDEX oarlock_lane_by_group on oarlock_lane (queue, rank, group_name, opened_at) where gate is null;
-CREATE INDEX oarlock_lane_gated on oarlock_lane (gate, rank, turn_at) where gate is not null;
+CREATE INDEX oarlock_lane_gated on oarlock_lane (gate, rank, turn_at, job_id) where gate is not null;
 CREATE VIEW oarlock_limit_lane (limit_id, lane, lap_lane) as select null, null, null where false;
 CREATE TRIGGER oarlock_refuse_old_worker before insert on oarlock_lease when new.kind = 'worker' and new.schema_version is null
 begin
@@ -591,10 +464,10 @@ begin
     insert into oarlock_hint (at, kind, subject)
     select (select now from oarlock_clock), 'lane', lane from oarlock_job where id = new.id and state = 'ready' and flow glob '{"workflow":*';
 
-    insert into oarlock_lane (id, rank, turn_at, opened_at, queue, task, tenant, group_name, flow)
+    insert into oarlock_lane (id, rank, turn_at, opened_at, queue, task, tenant, group_name, flow, job_id)
     select
         lane, rank, case when json_extract(flow, '$.group') is null then run_at else (select now from oarlock_clock) end, (select now from oarlock_clock),
-        queue, task, tenant, coalesce(json_extract(flow, '$.group'), ''), flow
+        queue, task, tenant, coalesce(json_extract(flow, '$.group'), ''), flow, id
     from oarlock_job
     where id = new.id and state = 'ready' and lane is not null and coalesce(flow, '') not glob '{"workflow":*'
     on conflict (id) do update set rank = min(rank, excluded.rank), gate = null
@@ -694,6 +567,272 @@ begin
     where new.idempotency_key is not null
     on conflict do update set job_id = excluded.job_id, expires_at = excluded.expires_at;
 end;
+CREATE VIEW oarlock_enqueue_as_given as select * from oarlock_enqueue;
+CREATE TRIGGER oarlock_check_and_put instead of insert on oarlock_enqueue_as_given
+begin
+    select raise(abort, 'oarlock: args exceed the limit of 1048576 bytes')
+    where length(cast(new.args as blob)) > 1048576;
+    select raise(abort, 'oarlock: args and retry must be JSON objects, and limits and labels JSON arrays')
+    from (
+        select new.args as given, 'object' as kind union all select new.retry, 'object'
+        union all select new.limits, 'array' union all select new.labels, 'array'
+    )
+    where given is not null and case
+        when typeof(given) <> 'text' or instr(cast(given as blob), x'00') or not json_valid(given) then true
+        else json_type(given) <> kind
+    end;
+
+    select raise(abort, 'oarlock: retry has an unknown field, or one out of range')
+    from json_each(new.retry)
+    where type <> 'null' and not case
+        when key = 'backoff' then value in ('exponential', 'linear', 'fixed')
+        when key = 'delay' and type = 'array' then json_array_length(value) between 1 and 100 and not exists (
+            select 1 from json_each(new.retry, '$.delay') each
+            where each.type not in ('integer', 'real') or each.value not between 0 and 3153600000
+        )
+        when key = 'attempts' then type = 'integer' and value between 1 and 2147483647
+        when type not in ('integer', 'real') then false
+        when key in ('delay', 'max_delay') then value between 0 and 3153600000
+        when key = 'factor' then value between 1 and 1000
+        else key = 'jitter' and value between 0 and 1
+    end;
+    select raise(abort, 'oarlock: a list of retry delays cannot be combined with backoff, factor or max_delay')
+    where json_type(new.retry, '$.delay') = 'array' and (
+        json_extract(new.retry, '$.backoff') <> 'exponential' or json_extract(new.retry, '$.factor') <> 2
+        or json_extract(new.retry, '$.max_delay') <> 21600
+    );
+    select raise(abort, 'oarlock: a job can have at most 16 limits and 32 labels')
+    where json_array_length(new.limits) > 16 or json_array_length(new.labels) > 32;
+    select raise(abort, 'oarlock: each of the limits must be a JSON object, and each of the labels a string')
+    where exists (select 1 from json_each(new.limits) where type <> 'object')
+        or exists (select 1 from json_each(new.labels) where type <> 'text');
+    select raise(abort, 'oarlock: one of the limits has an unknown field, or one out of range')
+    from json_each(new.limits) bound, json_each(bound.value) field
+    where field.type <> 'null' and not case
+        when field.key in ('concurrency', 'rate') then field.type = 'integer' and field.value between 1 and 2147483647
+        when field.key in ('ordered', 'shared') then field.value in (0, 1)
+        when field.key = 'per' then field.type in ('integer', 'real') and field.value between 0.000001 and 3153600000
+        when field.key = 'cost' then field.type in ('integer', 'real') and field.value between 0 and 2147483647
+        when field.key = 'on_failure' then field.value in ('hold', 'continue')
+        else field.key = 'name' and field.type = 'text'
+    end;
+    select case
+        when count(distinct name) < count(name) then raise(abort, 'oarlock: two limits have the same name')
+        when count(ordered) > 1 then raise(abort, 'oarlock: a job can have only one ordered limit')
+        when max(coalesce(concurrency, rate, ordered) is null)
+            then raise(abort, 'oarlock: limits need concurrency, rate or ordered')
+        when max(per is not null and rate is null) then raise(abort, 'oarlock: one of the limits has per but no rate')
+        when max(ordered and concurrency > 1) then raise(abort, 'oarlock: an ordered limit runs one job at a time')
+        when max(ordered and cost <> 1) then raise(abort, 'oarlock: an ordered limit has no cost')
+        when max(cost > concurrency or cost > rate) then raise(abort, 'oarlock: a job costs more than its limit can ever fit')
+        when max(on_failure = 'continue' and ordered is null) then raise(abort, 'oarlock: on_failure needs an ordered limit')
+    end
+    from (
+        select
+            json_extract(value, '$.name') as name, json_extract(value, '$.concurrency') as concurrency,
+            json_extract(value, '$.rate') as rate, json_extract(value, '$.per') as per,
+            nullif(json_extract(value, '$.ordered'), 0) as ordered, json_extract(value, '$.cost') as cost,
+            json_extract(value, '$.on_failure') as on_failure
+        from json_each(new.limits)
+    );
+
+    select raise(abort, 'oarlock: task, queue, tenant, group, append, dead_letter, labels and the names of limits must be 1 to 255 bytes of UTF-8, and key and idempotency_key 1 to 1024, not blank and free of control characters')
+    from (
+        select coalesce(new.task, '') as name, 255 as most
+        union all select new.queue, 255 union all select new.tenant, 255 union all select new."group", 255
+        union all select new.append, 255 union all select new.dead_letter, 255
+        union all select new.key, 1024 union all select new.idempotency_key, 1024
+        union all select value, 255 from json_each(new.labels)
+        union all select coalesce(json_extract(value, '$.name'), ''), 255 from json_each(new.limits)
+    )
+    where name is not null and case
+        when typeof(name) <> 'text' or trim(name) = '' or length(cast(name as blob)) > most
+            or instr(cast(name as blob), x'00') then true
+        -- SQLite stores any bytes as text. Those that are not UTF-8 do not survive decoding.
+        when name glob '*[^ -~]*' then name glob '*[' || char(1, 45, 31, 127, 45, 159) || ']*' or exists (
+            with recursive place (n) as (select 1 union all select n + 1 from place where n < length(name))
+            select 1 from place where char(unicode(substr(name, n, 1))) <> substr(name, n, 1)
+        )
+    end;
+
+    select case
+        when typeof(new.priority) not in ('integer', 'null') or new.priority not between -2147483648 and 2147483647
+            then raise(abort, 'oarlock: priority must be a whole number from -2147483648 to 2147483647')
+        when typeof(new.weight) not in ('integer', 'null') or new.weight not between 1 and 1000
+            then raise(abort, 'oarlock: weight must be a whole number from 1 to 1000')
+        when new.delay not between 0 and 3153600000 or new.retention not between 0 and 3153600000
+            then raise(abort, 'oarlock: delay and retention must be seconds, up to 100 years')
+        when new.timeout not between 0.000001 and 3153600000 or new.expires not between 0.000001 and 3153600000
+            or new.debounce not between 0.000001 and 3153600000 or new.max_wait not between 0.000001 and 3153600000
+            or new.throttle not between 0.000001 and 3153600000
+            then raise(abort, 'oarlock: timeout, expires, debounce, max_wait and throttle must be seconds, above zero and up to 100 years')
+        when new.run_at is not null and not (
+            typeof(new.run_at) = 'text' and coalesce(strftime('%Y', new.run_at) between '1970' and '9998', false)
+        ) then raise(abort, 'oarlock: run_at must be an ISO 8601 time in the years 1970 to 9998')
+        when new.on_conflict not in ('skip', 'replace', 'preserve_run_at')
+            then raise(abort, 'oarlock: on_conflict must be skip, replace or preserve_run_at')
+        when new.key_while not in ('unfinished', 'waiting')
+            then raise(abort, 'oarlock: key_while must be unfinished or waiting')
+        when new.key is null and coalesce(new.on_conflict, new.key_while, new.append, new.debounce, new.throttle) is not null
+            then raise(abort, 'oarlock: on_conflict, key_while, append, debounce and throttle have no meaning without key')
+        when (new.delay is not null) + (new.run_at is not null) + (new.debounce is not null) > 1
+            then raise(abort, 'oarlock: delay, run_at and debounce cannot be combined')
+        when new.debounce and coalesce(new.throttle, new.on_conflict) is not null
+            then raise(abort, 'oarlock: debounce cannot be combined with throttle or on_conflict')
+        when new.max_wait and not coalesce(new.max_wait >= new.debounce, false)
+            then raise(abort, 'oarlock: max_wait needs a shorter debounce')
+        when new.append is not null and new.debounce is null and coalesce(new.on_conflict, 'skip') = 'skip'
+            then raise(abort, 'oarlock: append needs debounce, replace or preserve_run_at')
+        when new.key_while is not null and (new.debounce or new.on_conflict <> 'skip')
+            then raise(abort, 'oarlock: key_while applies only to on_conflict skip')
+        when new.weight and new."group" is null then raise(abort, 'oarlock: weight has no meaning without group')
+        when new.dead_letter = coalesce(new.queue, 'default')
+            then raise(abort, 'oarlock: dead_letter cannot be the job''s own queue')
+        when new.expires <= coalesce(new.delay, new.debounce) then raise(abort, 'oarlock: the job expires before it is due')
+    end;
+
+    insert into oarlock_put (
+        rank, run_at, created_at, queue, task, tenant, args, expires_at, timeout, retention, retry, dead_letter,
+        key, lane, flow, line, on_conflict, key_while, append, max_wait, throttle, idempotency_key
+    )
+    select
+        -coalesce(new.priority, q.priority, 0), due, now, given.queue, new.task, tenant, coalesce(new.args, '{}'),
+        coalesce(now + new.expires, max(due, now) + q.expires), coalesce(new.timeout, q.timeout),
+        -- A throttled enqueue answers with this job, which must therefore outlast the period.
+        coalesce(max(coalesce(new.retention, q.retention, 604800), new.throttle), new.retention, q.retention),
+        coalesce(json_patch('{}', new.retry), q.retry), coalesce(new.dead_letter, q.dead_letter), new.key,
+        -- SQLite has no hash function, and any text that tells lanes apart will do.
+        given.queue || char(31) || new.task || char(31) || tenant || char(31) || flow, flow,
+        (
+            select case when tenant = '' or json_extract(value, '$.shared') then '' else tenant || char(31) end
+                || json_extract(value, '$.name')
+            from json_each(new.limits) where json_extract(value, '$.ordered')
+        ),
+        case when new.debounce then 'replace' else new.on_conflict end,
+        new.key_while, new.append, new.max_wait, new.throttle, new.idempotency_key
+    from (
+        select
+            now, coalesce(new.queue, 'default') as queue, coalesce(new.tenant, '') as tenant,
+            coalesce(
+                round((julianday(new.run_at) - 2440587.5) * 86400000) / 1000, now + coalesce(new.delay, new.debounce, 0)
+            ) as due,
+            -- Patching an empty object leaves out the nulls.
+            case when coalesce(new.limits, new."group", new.labels) is not null then nullif(json_patch('{}', json_object(
+                'limits', json(nullif((
+                    select json_group_array(json_patch('{}', json_object(
+                        'name', json_extract(value, '$.name'),
+                        'concurrency', json_extract(value, '$.concurrency'),
+                        'rate', json_extract(value, '$.rate'),
+                        'per', coalesce(json_extract(value, '$.per'), json_extract(value, '$.rate') > 0) * 1.0,
+                        'ordered', json(case when json_extract(value, '$.ordered') then 'true' end),
+                        'shared', json(case when json_extract(value, '$.shared') then 'true' end),
+                        'cost', nullif(cast(cost as integer) + (cost > cast(cost as integer)), 1),
+                        'on_failure', nullif(json_extract(value, '$.on_failure'), 'hold')
+                    )))
+                    from (select value, json_extract(value, '$.cost') as cost from json_each(new.limits) order by json_extract(value, '$.name'))
+                ), '[]')),
+                -- Joining makes it a plain string, even if a JSON function gave it.
+                'group', new."group" || '',
+                'weight', nullif(new.weight, 1),
+                'labels', json(nullif((
+                    select json_group_array(value) from (select distinct value from json_each(new.labels) order by value)
+                ), '[]'))
+            )), '{}') end as flow
+        from oarlock_clock limit 1
+    ) given
+    left join oarlock_queue q on q.name = given.queue;
+
+    select raise(abort, 'oarlock: with what is appended, args exceed the limit of 1048576 bytes')
+    from oarlock_job where id = (select id from oarlock_placed where accepted and new.append is not null)
+        and length(cast(args as blob)) > 1048576;
+end;
+CREATE TRIGGER oarlock_enqueue_job instead of insert on oarlock_enqueue
+begin
+    select case
+        when typeof(coalesce(new.args, '{}')) <> 'text' or not json_valid(coalesce(new.args, '{}'))
+            then raise(abort, 'oarlock: args must be a JSON object')
+        when json_extract(options, '$.encrypt')
+            then raise(abort, 'oarlock: the task is declared with encrypt, which SQL cannot do')
+        when not exists (
+            select 1 from oarlock_declaration d where task = new.task and not exists (
+                select 1 from json_each(d.parameters) p
+                where json_extract(p.value, '$.required') and p.key not in (select key from json_each(new.args))
+            ) and not exists (
+                select 1 from json_each(new.args) given left join json_each(d.parameters) p on p.key = given.key
+                where case when p.key is null then not d.takes_more and substr(given.key, 1, 1) <> '_'
+                    else json_type(p.value, '$.types') = 'array'
+                        and given.type not in (select value from json_each(p.value, '$.types'))
+                end
+            )
+        ) then raise(abort, 'oarlock: the arguments do not fit the published declaration of the task: one is missing, unknown or of the wrong type')
+    end
+    from (select options from oarlock_declaration where task = new.task order by published_at desc, version limit 1);
+
+    insert into oarlock_enqueue_as_given
+    select
+        new.task, new.args,
+        coalesce(new.queue, json_extract(declared, '$.queue')),
+        coalesce(new.priority, json_extract(declared, '$.priority')),
+        coalesce(new.delay, case when new.run_at is null then json_extract(declared, '$.delay') end), new.run_at,
+        coalesce(new.retry, json_extract(declared, '$.retry')),
+        coalesce(new.timeout, json_extract(declared, '$.timeout')),
+        coalesce(new.expires, json_extract(declared, '$.expires')), coalesce(new.key, json_extract(declared, '$.key')),
+        coalesce(new.on_conflict, json_extract(declared, '$.on_conflict')),
+        coalesce(new.key_while, json_extract(declared, '$.key_while')),
+        coalesce(new.append, json_extract(declared, '$.append')),
+        coalesce(new.debounce, json_extract(declared, '$.debounce')),
+        coalesce(new.max_wait, json_extract(declared, '$.max_wait')),
+        coalesce(new.throttle, json_extract(declared, '$.throttle')),
+        coalesce(new.idempotency_key, json_extract(declared, '$.idempotency_key')),
+        coalesce(new.limits, json_extract(declared, '$.limits')),
+        coalesce(new."group", json_extract(declared, '$.group')),
+        coalesce(new.weight, json_extract(declared, '$.weight')),
+        coalesce(new.tenant, json_extract(declared, '$.tenant')),
+        coalesce(new.labels, json_extract(declared, '$.labels')),
+        coalesce(new.dead_letter, json_extract(declared, '$.dead_letter')),
+        coalesce(new.retention, json_extract(declared, '$.retention'))
+    from (
+        select json_group_object(option.key, json((
+            select group_concat(coalesce(case
+                when type = 'text' then value
+                when json_type(new.args, json_extract(value, '$.root')) is null then json_extract(value, '$.default')
+                else (
+                    select case
+                        when json_extract(piece.value, '$.is_cost') then case when kind in ('integer', 'real')
+                            then cast(found as integer) + (found > cast(found as integer)) end
+                        when kind = 'text' then substr(json_quote(found || ''), 2, length(json_quote(found || '')) - 2)
+                        when kind in ('integer', 'real') then found
+                        when kind = 'true' then 'True' when kind = 'false' then 'False' when kind = 'null' then 'None'
+                    end
+                    from (
+                        select json_type(new.args, json_extract(piece.value, '$.json_path')) as kind,
+                            json_extract(new.args, json_extract(piece.value, '$.json_path')) as found
+                    )
+                )
+            end, raise(abort, 'oarlock: a declared key, limit, group, tenant or label cannot be filled in from these arguments: give it too')), '')
+            from json_each(option.value) piece
+        ))) as declared
+        from json_each((select pieces from oarlock_declaration where task = new.task order by published_at desc, version limit 1)) option
+        where case option.key
+            when 'key' then new.key when 'idempotency_key' then new.idempotency_key when 'group' then new."group"
+            when 'tenant' then new.tenant when 'labels' then new.labels when 'limits' then new.limits
+        end is null
+    );
+end;
+CREATE INDEX oarlock_workflow_step_by_revision on oarlock_workflow_step (workflow_id, revision);
+CREATE INDEX oarlock_workflow_step_running on oarlock_workflow_step (workflow_id) where state = 'running';
+CREATE VIEW oarlock_add_to_job_set (job_set, job_id) as select null, null where false;
+CREATE TRIGGER oarlock_add_member instead of insert on oarlock_add_to_job_set
+begin
+    select raise(abort, 'oarlock: the job set has ended, or does not exist') where not exists (
+        select 1 from oarlock_job where id = new.job_set and task = 'oarlock.job_set' and blocked_on in ('open', 'members')
+    );
+    update oarlock_job set parent_id = new.job_set, meta = json_set(coalesce(meta, '{}'), '$.job_set', cast(new.job_set as integer))
+    where id = new.job_id and id <> new.job_set and parent_id is null;
+end;
+CREATE INDEX oarlock_audit_entry_by_job on oarlock_audit_entry (job_id, id);
+CREATE INDEX oarlock_audit_entry_by_tenant on oarlock_audit_entry (tenant, id) where job_id is null;
+CREATE INDEX oarlock_spent_token_by_expiry on oarlock_spent_token (expires_at);
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('oarlock_schedule',1);
 INSERT INTO "sqlite_sequence" VALUES('oarlock_job',26);
