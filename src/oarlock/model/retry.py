@@ -30,7 +30,7 @@ class Retry:
     factor: float
     max_delay: float
     jitter: float
-    later_delays: tuple[float, ...] = ()
+    later_delays: tuple[float, ...] | None = None
 
     def __init__(
         self,
@@ -41,8 +41,10 @@ class Retry:
         max_delay: checks.Duration = 21600,
         jitter: float = 0.1,
         *,
-        later_delays: Sequence[checks.Duration] = (),
+        later_delays: Sequence[checks.Duration] | None = None,
     ) -> None:
+        if later_delays and not isinstance(delay, Sequence):  # as `dataclasses.replace` gives them
+            delay = [delay, *later_delays]
         first, *later = _checked_delays(delay)
         vars(self).update(
             attempts=checks.integer("Retry attempts", attempts),
@@ -51,7 +53,7 @@ class Retry:
             factor=checks.number("Retry factor", factor, 1, 1000),
             max_delay=checks.duration("Retry max_delay", max_delay),
             jitter=checks.number("Retry jitter", jitter, 0, 1),
-            later_delays=tuple(later or (later_delays and _checked_delays(later_delays))),
+            later_delays=tuple(later) or None,
         )
         grows = (self.backoff, self.factor, self.max_delay) != ("exponential", 2, 21600)
         if self.later_delays and grows:

@@ -1,6 +1,6 @@
 """Most tests share one server for each database, and keep apart by having a tenant and a queue each."""
 
-from contextlib import ExitStack
+from contextlib import closing
 
 import pytest
 
@@ -10,27 +10,24 @@ from tests.support.project import Project
 
 
 @pytest.fixture(scope="session")
-def shared_servers(request, tmp_path_factory):
-    servers, databases = {}, ExitStack()
+def served_on_sqlite(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    with closing(Project(folder / "project", f"sqlite:///{folder}/jobs.db")) as project:
+        yield Served(project, *CREDENTIALS)
 
-    def server_on(engine):
-        if engine not in servers:
-            folder = tmp_path_factory.mktemp("served")
-            url = f"sqlite:///{folder}/jobs.db"
-            if engine == "postgres":
-                url = databases.enter_context(new_database(request.getfixturevalue("server_url")))
-            servers[engine] = Served(Project(folder / "project", url), *CREDENTIALS)
-        return servers[engine]
 
-    yield server_on
-    for served in servers.values():
-        served.project.close()
-    databases.close()
+@pytest.fixture(scope="session")
+def served_on_postgres(server_url, tmp_path_factory):
+    with (
+        new_database(server_url) as url,
+        closing(Project(tmp_path_factory.mktemp("served") / "project", url)) as project,
+    ):
+        yield Served(project, *CREDENTIALS)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
-def served(request, shared_servers):
-    served = shared_servers(request.param)
+def served(request):
+    served = request.getfixturevalue(f"served_on_{request.param}")
     logged = len(served.process.log)
     yield served
     assert "Traceback" not in served.process.log[logged:], served.process.log[logged:]

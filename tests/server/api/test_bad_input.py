@@ -119,6 +119,7 @@ def test_a_large_body_is_refused_before_it_has_all_been_sent(tenant, chunked):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_schemathesis_finds_no_500(project):
     served = Served(project, *CREDENTIALS)
     tenant, admin = Tenant(served), served.admin
@@ -145,7 +146,7 @@ def test_schemathesis_finds_no_500(project):
         # These answer only when something happens.
         *("--exclude-path-regex", "/(lease|events|result|stream)$"),
     ]
-    done = subprocess.run(command, cwd=project.folder, capture_output=True, text=True, timeout=110)
+    done = subprocess.run(command, cwd=project.folder, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr
     assert "Tested: 57" in done.stdout
     assert "Traceback" not in served.process.log

@@ -1,6 +1,7 @@
 """Lists of delays, lines that go on past a failure, and jobs that are left for another version of a task."""
 
 import asyncio
+import dataclasses
 from contextlib import closing
 from datetime import timedelta
 
@@ -109,3 +110,11 @@ async def test_other_misfits_are_left_only_if_a_worker_has_another_version(old, 
     await asyncio.to_thread(advance_clock, old, 20)
     await new.worker(drain=True).run()
     assert job.result(0) == "new"
+
+
+@pytest.mark.parametrize("delays", [[5], [5, 300], [5, 300, 1800]])
+def test_a_list_of_delays_survives_being_stored_and_copied(app, delays):
+    retry = Retry(delay=delays)
+    assert (retry.delay, retry.later_delays[-1]) == (5, delays[-1])
+    assert dataclasses.replace(retry, attempts=3) == Retry(3, delays)
+    assert app.enqueue("any", retry=retry).info().retry == retry

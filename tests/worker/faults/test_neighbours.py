@@ -109,7 +109,7 @@ def test_a_claim_in_doubt_is_audited_however_long_the_outage_was(app, monkeypatc
     monkeypatch.setattr("oarlock.worker.completer.LATE_COMMIT_SECONDS", 0.01)
     job = app.enqueue("task")
     claimer, lease = claimer_and_lease(app)
-    completer = Completer(app._database, lease, lambda *_: None)
+    completer = Completer(app._database, lease, lambda *_: None, deploy_window=0)
     claimer.claim(lease, 1)  # and its answer never reaches the completer
     completer.note_unconfirmed_claim()
     time.sleep(0.05)

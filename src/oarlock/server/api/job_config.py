@@ -258,7 +258,7 @@ def _changed_retry(base: Retry, changes: dict[str, Any]) -> Retry:
     if isinstance(changes.get("delay"), tuple):
         base = Retry(base.attempts, jitter=base.jitter)
     elif changes.keys() & {"delay", "backoff", "max_delay"}:
-        base = dataclasses.replace(base, later_delays=())
+        base = dataclasses.replace(base, later_delays=None)
     return dataclasses.replace(base, **changes)
 
 
