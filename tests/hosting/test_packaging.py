@@ -20,7 +20,7 @@ pytestmark = pytest.mark.tools
 
 PIP = ("-m", "pip", "--disable-pip-version-check")
 # Imported only by the parts that serve an application which already uses them.
-THE_USERS_OWN = {"asgiref", "django", "pytest", "sqlalchemy"}
+THE_USERS_OWN = {"asgiref", "django", "pydantic", "pytest", "sqlalchemy"}
 # Part of Python from 3.14, and of Jinja's own interface.
 PROVIDED = {"annotationlib", "markupsafe"}
 

@@ -6,7 +6,7 @@ import traceback
 
 from oarlock.model.attempt import scrubbed
 from oarlock.model.claims import MAX_MESSAGE, MAX_TRACEBACK, Failure
-from oarlock.model.control_flow import Fail, Snooze, contents_of
+from oarlock.model.control_flow import Fail, RetryIn, Snooze, contents_of
 from oarlock.telemetry.logs import printable
 
 _RUN_STEPS = ("oarlock.tasks.", "oarlock.store.database.runner")
@@ -20,11 +20,13 @@ def describe(error: BaseException) -> Failure:
         text = "".join(traceback.format_exception(type(error), error, frames))
     except BaseException:
         text = "".join(traceback.format_tb(frames))
-    # "unhandled errors in a TaskGroup" says nothing, so a group is named after what steers the job.
+    # "unhandled errors in a TaskGroup" says nothing,
+    # so a group is named after its `Fail`, or after its errors if they are of one kind.
     raised = contents_of(error)
-    named = next((each for each in raised if isinstance(each, Fail)), None) or next(
-        (each for each in raised if not isinstance(each, Snooze)), raised[0]
-    )
+    errors = [each for each in raised if not isinstance(each, Snooze | RetryIn)]
+    errors = [each for each in errors if isinstance(each, Fail)] or errors
+    errors = errors or [each for each in raised if isinstance(each, RetryIn)] or raised
+    named = errors[0] if all(isinstance(each, Fail | type(errors[0])) for each in errors) else error
     kind = type(named)
     qualified = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     return Failure(

@@ -107,6 +107,7 @@ def test_the_keyboard_and_the_themes(app, site, page):
     page.goto(f"{site.base}/enqueue")
     light = background()
     page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).not_to_have_css("background-color", light)  # it changes a frame later
     dark = background()
     page.emulate_media(color_scheme="light")
     page.get_by_role("button", name="Dark theme").press("Enter")

@@ -1464,7 +1464,8 @@ select
     run_at, cast(null as double precision), started_at, finished_at
 from "oarlock".history;
 
-drop function "oarlock".claim, "oarlock".claim_lap, "oarlock".claim_header, "oarlock".survey, "oarlock".draft, "oarlock".put_keyed;
+-- `draft` and `put_keyed` stay: an enqueue that is waiting for this migration's locks is still running them.
+drop function "oarlock".claim, "oarlock".claim_lap, "oarlock".claim_header, "oarlock".survey;
 drop type "oarlock".stream;
 
 -- A worker of version 1 does not count the jobs that it starts under a limit, so it must claim no more.
@@ -2115,7 +2116,7 @@ begin
     if contested is null then
         return ids;
     end if;
-    -- `put_keyed` decides what becomes of a contested job, so it keeps none of the keys that it did get.
+    -- `put_contested` decides what becomes of a contested job, so it keeps none of the keys that it did get.
     update "oarlock".job_key set job_id = null where ctid = any(array(
         select k.ctid from (select specs[unnest(picks)] as s, unnest(ids) as id offset 0) given, lateral (
             select ctid from "oarlock".job_key
@@ -2127,7 +2128,8 @@ begin
 end $$;
 
 -- Enqueues one job whose keys are locked. Gives its id, which is negated unless it is `new_id`.
-create function "oarlock".put_keyed(s "oarlock".spec, j "oarlock".draft, new_args text, new_id bigint) returns bigint language plpgsql as $$
+create function "oarlock".put_contested(s "oarlock".spec, j "oarlock".draft, new_args text, new_id bigint) returns bigint
+language plpgsql as $$
 declare
     moment double precision := "oarlock".now();
     replaces boolean := coalesce(s.on_conflict, 'skip') <> 'skip';
@@ -2271,7 +2273,7 @@ begin
         if array_position(uncontested, null) is not null then
             for n in 1 .. cardinality(ids) loop
                 continue when uncontested[n] is not null;
-                ids[n] := "oarlock".put_keyed(specs[picks[n]], drafts[picks[n]], all_args[n], ids[n]);
+                ids[n] := "oarlock".put_contested(specs[picks[n]], drafts[picks[n]], all_args[n], ids[n]);
             end loop;
             -- Rows that were inserted only to be locked, which no job's ending would clear.
             delete from "oarlock".job_key where ctid = any(array(
@@ -3294,87 +3296,86 @@ alter function "oarlock".enqueue_many set standard_conforming_strings = on;
 commit;
 
 insert into oarlock.awaited overriding system value select ('(16,18)'::oarlock.awaited).*;
-insert into oarlock.checkpoint overriding system value select ('(16,5c43cd9d0adb3c014f9d7ce845a81cb2,gather,null,4,1798583655.759599,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(16,create,step,"""ACCOUNT""",2,1798583655.730553,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(16,import,spawn,"[18,true]",3,1798583655.751025,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(17,before,step,"""BEFORE THE NAP""",2,1798583655.740924,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(17,nap,sleep,1798587255.746107,3,1798583655.746933,)'::oarlock.checkpoint).*;
-insert into oarlock.hint overriding system value select ('(4,1798670448,limit,daily)'::oarlock.hint).*;
-insert into oarlock.hint overriding system value select ('(5,1798670448,limit,daily)'::oarlock.hint).*;
-insert into oarlock.hint overriding system value select ('(9,1798583655.914388,key,overtaken)'::oarlock.hint).*;
-insert into oarlock.history overriding system value select ('(1,0,1798583655.570366,1798583655.570366,1798583655.776698,1,1,0,1798583655.725108,1799188455.776698,completed,default,do,acme,"{""name"":""completed"",""items"":null,""breaks"":null}","""COMPLETED""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(2,0,1798583655.57708,1798583655.57708,1798583655.776698,1,1,0,1798583655.725108,1884983655.776698,completed,default,do,"","{""name"":""throttled"",""items"":null,""breaks"":null}","""THROTTLED""",,,86400000,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,throttled,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(3,0,1798583655.578606,1798583655.578606,1798583655.590122,0,0,0,,1799188455.590122,cancelled,default,do,"","{""name"":""cancelled"",""items"":null,""breaks"":null}",,requested,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(4,0,1798583655.59514,1798583655.59514,1798583655.791623,1,1,0,1798583655.725108,,failed,default,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",dead,,,,,"{""copy_id"":19}","Fail: broken")'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(10,0,1798583655.600579,1798583655.600579,1798583655.75799,1,1,0,1798583655.682122,,failed,default,do,"","{""name"":""line 1"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,a0556d22805915c9914282c3e13d6bce,"{""limits"":[{""name"":""line"",""ordered"":true}]}",,,"Fail: broken")'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(12,0,1798583655.604716,1798583655.604716,1798583655.720053,1,1,0,1798583655.682122,1799188455.720053,completed,default,do,"","{""name"":""daily 1"",""items"":null,""breaks"":null}","""DAILY 1""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(15,0,1798583655.610892,1798583655.610892,1798583655.776698,1,1,0,1798583655.725108,,completed,default,do,"","{""name"":""paid""}","""PAID""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""paid""}",)'::oarlock.history).*;
-insert into oarlock.job overriding system value select ('(5,0,1798587065.5397305,1798583655.596281,1,1,0,0,f,f,,1798583655.725108,scheduled,default,do,"","{""name"":""retrying"",""items"":null,""breaks"":""for now""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,"ValueError: broken",,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(6,0,1798587255.596769,1798583655.596769,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""delayed"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(7,0,1798583655.597784,1798583655.597784,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""expiring"",""items"":null,""breaks"":null}",,1798587255.597784,,,,,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(8,0,1798583655.598585,1798583655.598585,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""paused"",""items"":null,""breaks"":null}",,,,,,,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(9,0,1798587255.599249,1798583655.599249,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""debounced"",""items"":[1],""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,debounced,,,,,,items,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(11,-5,1798583655.603747,1798583655.603747,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""line 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,*c4082619085e36a5da7f6c281e41528c,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(13,0,1798583655.605434,1798583655.605434,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""daily 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(14,0,1798583655.606731,1798583655.606731,1,1,0,0,f,t,,1798583655.608096,blocked,oarlock.workflows,oarlock.workflow,"","{""name"":""order"",""steps"":[{""name"":""paid"",""spec"":{""task"":""do""},""args"":{""name"":""paid""}},{""name"":""packed"",""spec"":{""task"":""do"",""delay"":3600.0},""args"":{""name"":""packed""},""after"":[""paid""]},{""name"":""total"",""spec"":{""task"":""sum_up""},""after"":[""packed""]}]}",steps,,,,,,,63c1948d1c61fefc9811282f437c08ec,"{""workflow"":true}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(16,0,1798583655.616011,1798583655.616011,1,0,0,0,f,t,,1798583655.725108,blocked,default,onboard,"",{},children,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(17,0,1798587255.782358,1798583655.620892,1,0,0,0,f,t,,1798583655.725108,scheduled,default,nap,"",{},,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(18,0,1798587255.747524,1798583655.747524,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""child""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,16,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(19,0,1798583655.794392,1798583655.794392,0,0,0,0,f,f,,,ready,dead,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,,,,,,,b891fb30e6a1687ba4fe61bd6e974929,"{""labels"":[""oarlock.dead_letter""]}",,"{""dead_letter_of"":4,""source_queue"":""default""}",,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(20,0,1798587255.808937,1798583655.808937,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""packed"",""_context"":{""paid"":""PAID""}}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""packed""}",,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(21,0,1798583655.893323,1798583655.893323,1,1,0,0,f,f,2,1798583655.904432,running,last,do,"","{""name"":""running"",""items"":null,""breaks"":null}",,,,,,,,8d368b24a51e94039cb95c2b1270d438,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(22,0,1798583655.898094,1798583655.898094,1,1,0,0,f,f,2,1798583655.912551,running,last,do,"","{""name"":""overtaken"",""items"":null,""breaks"":null}",,,,,,,overtaken,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(23,0,1798583655.914388,1798583655.914388,0,0,0,0,f,f,,,blocked,default,do,"","{""name"":""successor"",""items"":null,""breaks"":null}",key,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,overtaken,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(24,0,1798583655.918033,1798583655.918033,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""limited"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,f56278002fcf4540143fae977a519c76,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(25,0,1798583655.919302,1798583655.919302,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""by SQL""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,8f53875703c95cae5343e5c5332847e6,"{""group"":""g""}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(26,0,1798583655.930235,1798583655.930235,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""ready"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job_error overriding system value select ('(4,1,1,1798583655.789723,Fail,broken,Traceback)'::oarlock.job_error).*;
-insert into oarlock.job_error overriding system value select ('(5,1,1,1798583655.789217,ValueError,broken,Traceback)'::oarlock.job_error).*;
-insert into oarlock.job_error overriding system value select ('(10,1,1,1798583655.754906,Fail,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.checkpoint overriding system value select ('(16,5c43cd9d0adb3c014f9d7ce845a81cb2,gather,null,4,1798587111.469413,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(16,create,step,"""ACCOUNT""",2,1798587111.4428,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(16,import,spawn,"[18,true]",3,1798587111.457294,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(17,before,step,"""BEFORE THE NAP""",2,1798587111.448624,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(17,nap,sleep,1798590711.465919,3,1798587111.467333,)'::oarlock.checkpoint).*;
+insert into oarlock.hint overriding system value select ('(4,1798673904,limit,daily)'::oarlock.hint).*;
+insert into oarlock.hint overriding system value select ('(6,1798673904,limit,daily)'::oarlock.hint).*;
+insert into oarlock.hint overriding system value select ('(9,1798587111.720988,key,overtaken)'::oarlock.hint).*;
+insert into oarlock.history overriding system value select ('(1,0,1798587111.163362,1798587111.163362,1798587111.442955,1,1,0,1798587111.433064,1799191911.442955,completed,default,do,acme,"{""name"":""completed"",""items"":null,""breaks"":null}","""COMPLETED""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(2,0,1798587111.179904,1798587111.179904,1798587111.442955,1,1,0,1798587111.433064,1884987111.442955,completed,default,do,"","{""name"":""throttled"",""items"":null,""breaks"":null}","""THROTTLED""",,,86400000,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,throttled,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(3,0,1798587111.185491,1798587111.185491,1798587111.203819,0,0,0,,1799191911.203819,cancelled,default,do,"","{""name"":""cancelled"",""items"":null,""breaks"":null}",,requested,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(4,0,1798587111.216153,1798587111.216153,1798587111.473288,1,1,0,1798587111.433064,,failed,default,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",dead,,,,,"{""copy_id"":19}","Fail: broken")'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(10,0,1798587111.228301,1798587111.228301,1798587111.426766,1,1,0,1798587111.370117,,failed,default,do,"","{""name"":""line 1"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,a0556d22805915c9914282c3e13d6bce,"{""limits"":[{""name"":""line"",""ordered"":true}]}",,,"Fail: broken")'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(12,0,1798587111.238643,1798587111.238643,1798587111.43603,1,1,0,1798587111.370117,1799191911.43603,completed,default,do,"","{""name"":""daily 1"",""items"":null,""breaks"":null}","""DAILY 1""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(15,0,1798587111.255953,1798587111.255953,1798587111.442955,1,1,0,1798587111.433064,,completed,default,do,"","{""name"":""paid""}","""PAID""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""paid""}",)'::oarlock.history).*;
+insert into oarlock.job overriding system value select ('(5,0,1798590823.4382334,1798587111.218736,1,1,0,0,f,f,,1798587111.433064,scheduled,default,do,"","{""name"":""retrying"",""items"":null,""breaks"":""for now""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,"ValueError: broken",,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(6,0,1798590711.219966,1798587111.219966,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""delayed"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(7,0,1798587111.221373,1798587111.221373,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""expiring"",""items"":null,""breaks"":null}",,1798590711.221373,,,,,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(8,0,1798587111.222729,1798587111.222729,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""paused"",""items"":null,""breaks"":null}",,,,,,,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(9,0,1798590711.22421,1798587111.22421,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""debounced"",""items"":[1],""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,debounced,,,,,,items,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(11,-5,1798587111.235828,1798587111.235828,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""line 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,*c4082619085e36a5da7f6c281e41528c,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(13,0,1798587111.240105,1798587111.240105,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""daily 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(14,0,1798587111.242454,1798587111.242454,1,1,0,0,f,t,,1798587111.24863,blocked,oarlock.workflows,oarlock.workflow,"","{""name"":""order"",""steps"":[{""name"":""paid"",""spec"":{""task"":""do""},""args"":{""name"":""paid""}},{""name"":""packed"",""spec"":{""task"":""do"",""delay"":3600.0},""args"":{""name"":""packed""},""after"":[""paid""]},{""name"":""total"",""spec"":{""task"":""sum_up""},""after"":[""packed""]}]}",steps,,,,,,,63c1948d1c61fefc9811282f437c08ec,"{""workflow"":true}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(16,0,1798587111.261886,1798587111.261886,1,0,0,0,f,t,,1798587111.433064,blocked,default,onboard,"",{},children,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(17,0,1798590711.4939442,1798587111.26935,1,0,0,0,f,t,,1798587111.433064,scheduled,default,nap,"",{},,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(18,0,1798590711.453166,1798587111.453166,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""child""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,16,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(19,0,1798587111.479104,1798587111.479104,0,0,0,0,f,f,,,ready,dead,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,,,,,,,b891fb30e6a1687ba4fe61bd6e974929,"{""labels"":[""oarlock.dead_letter""]}",,"{""dead_letter_of"":4,""source_queue"":""default""}",,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(20,0,1798590711.486823,1798587111.486823,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""packed"",""_context"":{""paid"":""PAID""}}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""packed""}",,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(21,0,1798587111.693967,1798587111.693967,1,1,0,0,f,f,2,1798587111.713866,running,last,do,"","{""name"":""running"",""items"":null,""breaks"":null}",,,,,,,,8d368b24a51e94039cb95c2b1270d438,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(22,0,1798587111.706062,1798587111.706062,1,1,0,0,f,f,2,1798587111.718493,running,last,do,"","{""name"":""overtaken"",""items"":null,""breaks"":null}",,,,,,,overtaken,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(23,0,1798587111.720988,1798587111.720988,0,0,0,0,f,f,,,blocked,default,do,"","{""name"":""successor"",""items"":null,""breaks"":null}",key,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,overtaken,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(24,0,1798587111.726391,1798587111.726391,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""limited"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,f56278002fcf4540143fae977a519c76,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(25,0,1798587111.728034,1798587111.728034,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""by SQL""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,8f53875703c95cae5343e5c5332847e6,"{""group"":""g""}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(26,0,1798587111.737248,1798587111.737248,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""ready"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job_error overriding system value select ('(4,1,1,1798587111.470446,Fail,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.job_error overriding system value select ('(5,1,1,1798587111.458819,ValueError,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.job_error overriding system value select ('(10,1,1,1798587111.424673,Fail,broken,Traceback)'::oarlock.job_error).*;
 insert into oarlock.job_key overriding system value select ('("",key,debounced,9,)'::oarlock.job_key).*;
 insert into oarlock.job_key overriding system value select ('("",key,overtaken,23,)'::oarlock.job_key).*;
-insert into oarlock.job_key overriding system value select ('("",throttle,throttled,2,1884983655.57708)'::oarlock.job_key).*;
+insert into oarlock.job_key overriding system value select ('("",throttle,throttled,2,1884987111.179904)'::oarlock.job_key).*;
 insert into oarlock.job_key overriding system value select ('(acme,idempotency,once,1,)'::oarlock.job_key).*;
-insert into oarlock.lane overriding system value select ('(*c4082619085e36a5da7f6c281e41528c,-5,1798583655.603747,default,do,"",g,line,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",1798583655.603747,11,1798583655.77941,1798583655.779409)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(88a237c6d5c7304253e9f21f9299778a,0,1798583655.605434,default,do,"","",daily,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",1798583655.605434,13,1798583655.682125,1798583655.682122)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(8f53875703c95cae5343e5c5332847e6,0,1798583655.919302,default,do,"",g,,"{""group"":""g""}",1798583655.919302,25,1798583655.919302,1798583655.919302)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(b891fb30e6a1687ba4fe61bd6e974929,0,1798583655.794392,dead,do,"","",,"{""labels"":[""oarlock.dead_letter""]}",1798583655.794392,19,1798583655.794392,1798583655.794392)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(f56278002fcf4540143fae977a519c76,0,1798583655.918033,default,do,"","",,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",1798583655.918033,24,1798583655.918033,1798583655.918033)'::oarlock.lane).*;
-insert into oarlock.lease overriding system value select ('(2,worker,0.5,1798583655.900864,1798583655.900864,"{""host"":""gone"",""pid"":1,""queues"":null,""tasks"":[""do""],""concurrency"":2,""signatures"":{},""key_ids"":[]}",2)'::oarlock.lease).*;
-insert into oarlock.limiter overriding system value select ('(daily,"{""per"": 1.0, ""name"": ""daily"", ""rate"": 100}","{""per"": 86400.0, ""rate"": 1}","[[1798584048,1]]",3,0,1798583655.720053,1798670448,0,0,,,0,f)'::oarlock.limiter).*;
-insert into oarlock.limiter overriding system value select ('(line,"{""name"": ""line"", ""ordered"": true}",,,2,0,1798583655.779409,1798583655.779409,-5,1798583655.603747,10,764,0,f)'::oarlock.limiter).*;
-insert into oarlock.limiter overriding system value select ('(one,"{""name"": ""one"", ""concurrency"": 1}",,,0,1,1798583655.904432,1798583655.904432,,,,,0,f)'::oarlock.limiter).*;
+insert into oarlock.lane overriding system value select ('(*c4082619085e36a5da7f6c281e41528c,-5,1798587111.235828,default,do,"",g,line,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",1798587111.235828,11,1798587111.499116,1798587111.499115)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(88a237c6d5c7304253e9f21f9299778a,0,1798587111.240105,default,do,"","",daily,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",1798587111.240105,13,1798587111.37012,1798587111.370117)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(8f53875703c95cae5343e5c5332847e6,0,1798587111.728034,default,do,"",g,,"{""group"":""g""}",1798587111.728034,25,1798587111.728034,1798587111.728034)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(b891fb30e6a1687ba4fe61bd6e974929,0,1798587111.479104,dead,do,"","",,"{""labels"":[""oarlock.dead_letter""]}",1798587111.479104,19,1798587111.479104,1798587111.479104)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(f56278002fcf4540143fae977a519c76,0,1798587111.726391,default,do,"","",,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",1798587111.726391,24,1798587111.726391,1798587111.726391)'::oarlock.lane).*;
+insert into oarlock.lease overriding system value select ('(2,worker,0.5,1798587111.711153,1798587111.711153,"{""host"":""gone"",""pid"":1,""queues"":null,""tasks"":[""do""],""concurrency"":2,""signatures"":{},""key_ids"":[]}",2)'::oarlock.lease).*;
+insert into oarlock.limiter overriding system value select ('(daily,"{""per"": 1.0, ""name"": ""daily"", ""rate"": 100}","{""per"": 86400.0, ""rate"": 1}","[[1798587504,1]]",3,0,1798587111.43603,1798673904,0,0,,,0,f)'::oarlock.limiter).*;
+insert into oarlock.limiter overriding system value select ('(line,"{""name"": ""line"", ""ordered"": true}",,,2,0,1798587111.499115,1798587111.499115,-5,1798587111.235828,10,767,0,f)'::oarlock.limiter).*;
+insert into oarlock.limiter overriding system value select ('(one,"{""name"": ""one"", ""concurrency"": 1}",,,0,1,1798587111.713866,1798587111.713866,,,,,0,f)'::oarlock.limiter).*;
 insert into oarlock.line overriding system value select ('(line,10,742)'::oarlock.line).*;
 insert into oarlock.line overriding system value select ('(line,11,743)'::oarlock.line).*;
 insert into oarlock.pause overriding system value select ('(paused,"",,f)'::oarlock.pause).*;
 insert into oarlock.queue overriding system value select ('(default,,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",)'::oarlock.queue).*;
-insert into oarlock.rollup overriding system value select ('(60,"",1798583640,default,4,2,1,1,9,1.0480422973632812,0.15474200248718262,0.057256658999904175,0.03376767200006725)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(60,acme,1798583640,default,1,0,0,0,1,0.15474200248718262,0.15474200248718262,7.567299962829566e-05,7.567299962829566e-05)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(900,"",1798583400,default,4,2,1,1,9,1.0480422973632812,0.15474200248718262,0.057256658999904175,0.03376767200006725)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(900,acme,1798583400,default,1,0,0,0,1,0.15474200248718262,0.15474200248718262,7.567299962829566e-05,7.567299962829566e-05)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(7200,"",1798581600,default,4,2,1,1,9,1.0480422973632812,0.15474200248718262,0.057256658999904175,0.03376767200006725)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(7200,acme,1798581600,default,1,0,0,0,1,0.15474200248718262,0.15474200248718262,7.567299962829566e-05,7.567299962829566e-05)'::oarlock.rollup).*;
-insert into oarlock.schedule overriding system value select ('(1,1798583655.567469,1798587240,1798587240,0,,,,0,,f,,"",,"",daily,"34 08 * * *",Asia/Tokyo,{},"{""task"":""do""}","{""name"":""scheduled""}")'::oarlock.schedule).*;
-insert into oarlock.signal overriding system value select ('(16,1,1798583655.618689,early,1)'::oarlock.signal).*;
+insert into oarlock.rollup overriding system value select ('(60,"",1798587060,default,4,2,1,1,9,1.739393949508667,0.2697019577026367,0.06449855899973045,0.030458410999926855)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(60,acme,1798587060,default,1,0,0,0,1,0.2697019577026367,0.2697019577026367,0.0001411200000802637,0.0001411200000802637)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(900,"",1798587000,default,4,2,1,1,9,1.739393949508667,0.2697019577026367,0.06449855899973045,0.030458410999926855)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(900,acme,1798587000,default,1,0,0,0,1,0.2697019577026367,0.2697019577026367,0.0001411200000802637,0.0001411200000802637)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(7200,"",1798581600,default,4,2,1,1,9,1.739393949508667,0.2697019577026367,0.06449855899973045,0.030458410999926855)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(7200,acme,1798581600,default,1,0,0,0,1,0.2697019577026367,0.2697019577026367,0.0001411200000802637,0.0001411200000802637)'::oarlock.rollup).*;
+insert into oarlock.schedule overriding system value select ('(1,1798587111.156756,1798590660,1798590660,0,,,,0,,f,,"",,"",daily,"31 09 * * *",Asia/Tokyo,{},"{""task"":""do""}","{""name"":""scheduled""}")'::oarlock.schedule).*;
+insert into oarlock.signal overriding system value select ('(16,1,1798587111.265455,early,1)'::oarlock.signal).*;
 insert into oarlock.subscription overriding system value select ('(joined,do,"{""priority"":7}")'::oarlock.subscription).*;
-insert into oarlock.total overriding system value select ('(default,cancelled,1,1798583655.891128)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,completed,4,1798583655.891128)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay:0.1,2,1798583655.891128)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay:0.25,7,1798583655.891128)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay_sum,1.0480422973632812,1798583655.891128)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration:0.005,7,1798583655.891128)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration:0.025,1,1798583655.891128)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration:0.05,1,1798583655.891128)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration_sum,0.057256658999904175,1798583655.891128)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,failed,2,1798583655.891128)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,retried,1,1798583655.891128)'::oarlock.total).*;
-insert into oarlock.workflow_step overriding system value select ('(14,15,15,1798583655.612467,1798583655.81003,1,t,paid,completed,,"""PAID""",,2946011789)'::oarlock.workflow_step).*;
-insert into oarlock.workflow_step overriding system value select ('(14,20,20,1798583655.81003,,1,t,packed,running,,,,2946011789)'::oarlock.workflow_step).*;
-select setval('oarlock.ended_rung_at', 1798583655791924);
+insert into oarlock.total overriding system value select ('(default,cancelled,1,1798587111.676614)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,completed,4,1798587111.676614)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay:0.25,7,1798587111.676614)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay:0.5,2,1798587111.676614)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay_sum,1.739393949508667,1798587111.676614)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.005,7,1798587111.676614)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.05,2,1798587111.676614)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration_sum,0.06449855899973045,1798587111.676614)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,failed,2,1798587111.676614)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,retried,1,1798587111.676614)'::oarlock.total).*;
+insert into oarlock.workflow_step overriding system value select ('(14,15,15,1798587111.259084,1798587111.488019,1,t,paid,completed,,"""PAID""",,2924458414)'::oarlock.workflow_step).*;
+insert into oarlock.workflow_step overriding system value select ('(14,20,20,1798587111.488019,,1,t,packed,running,,,,2924458414)'::oarlock.workflow_step).*;
+select setval('oarlock.ended_rung_at', 1798587111476808);
 select setval('oarlock.hint_id_seq', 9);
 select setval('oarlock.job_id', 26);
 select setval('oarlock.lease_id_seq', 2);
 select setval('oarlock.schedule_id_seq', 1);
 select setval('oarlock.signal_id_seq', 1);
 select setval('oarlock.tally_id_seq', 4);
-select setval('oarlock.work_rung_at', 1798583655930363);
+select setval('oarlock.work_rung_at', 1798587111735489);

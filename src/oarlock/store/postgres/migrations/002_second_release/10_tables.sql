@@ -69,5 +69,6 @@ select
     run_at, cast(null as double precision), started_at, finished_at
 from {history};
 
-drop function {claim}, {claim_lap}, {claim_header}, {survey}, {draft}, {put_keyed};
+-- `draft` and `put_keyed` stay: an enqueue that is waiting for this migration's locks is still running them.
+drop function {claim}, {claim_lap}, {claim_header}, {survey};
 drop type {stream};

@@ -88,7 +88,7 @@ begin
     if contested is null then
         return ids;
     end if;
-    -- `put_keyed` decides what becomes of a contested job, so it keeps none of the keys that it did get.
+    -- `put_contested` decides what becomes of a contested job, so it keeps none of the keys that it did get.
     update {job_key} set job_id = null where ctid = any(array(
         select k.ctid from (select specs[unnest(picks)] as s, unnest(ids) as id offset 0) given, lateral (
             select ctid from {job_key}
@@ -100,7 +100,8 @@ begin
 end $$;
 
 -- Enqueues one job whose keys are locked. Gives its id, which is negated unless it is `new_id`.
-create function {put_keyed}(s {spec}, j {draft}, new_args text, new_id bigint) returns bigint language plpgsql as $$
+create function {put_contested}(s {spec}, j {draft}, new_args text, new_id bigint) returns bigint
+language plpgsql as $$
 declare
     moment double precision := {now};
     replaces boolean := coalesce(s.on_conflict, 'skip') <> 'skip';
@@ -242,7 +243,7 @@ begin
         if array_position(uncontested, null) is not null then
             for n in 1 .. cardinality(ids) loop
                 continue when uncontested[n] is not null;
-                ids[n] := {put_keyed}(specs[picks[n]], drafts[picks[n]], all_args[n], ids[n]);
+                ids[n] := {put_contested}(specs[picks[n]], drafts[picks[n]], all_args[n], ids[n]);
             end loop;
             -- Rows that were inserted only to be locked, which no job's ending would clear.
             delete from {job_key} where ctid = any(array(
