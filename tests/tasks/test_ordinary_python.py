@@ -51,7 +51,11 @@ def test_async_middleware_and_a_def_task_share_their_context_variables(app):
         ([Snooze(50), Snooze(500)], None, ("scheduled", 0, None)),
         ([Snooze(50), OSError("down")], OSError, ("scheduled", 1, "OSError: down")),
         ([OSError("down")], OSError, ("scheduled", 1, "OSError: down")),
-        ([OSError("down"), KeyError("k")], OSError, ("failed", 1, "OSError: down")),
+        (
+            [OSError("down"), KeyError("k")],
+            OSError,
+            ("failed", 1, "ExceptionGroup: OSError: down; KeyError: 'k'"),
+        ),
         ([KeyError("k")], lambda error: not isinstance(error, KeyError), ("failed", 1, "KeyError: 'k'")),
         ([RetryIn(500, "busy")], OSError, ("scheduled", 1, "RetryIn: busy")),
     ],

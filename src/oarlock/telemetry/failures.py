@@ -27,11 +27,14 @@ def describe(error: BaseException) -> Failure:
     errors = [each for each in errors if isinstance(each, Fail)] or errors
     errors = errors or [each for each in raised if isinstance(each, RetryIn)] or raised
     named = errors[0] if all(isinstance(each, Fail | type(errors[0])) for each in errors) else error
-    kind = type(named)
+    kind, message = type(named), message_of(named)
+    if isinstance(named, BaseExceptionGroup):
+        listed = "; ".join(f"{type(each).__name__}: {message_of(each)}" for each in errors)
+        message = storable(listed, MAX_MESSAGE)
     qualified = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     return Failure(
         storable(kind.__name__, 200),
-        message_of(named),
+        message,
         storable(text, MAX_TRACEBACK),
         storable(qualified, 400),
     )

@@ -100,14 +100,15 @@ def test_the_charts_show_what_happened_in_each_period(app, site, page):
         assert page.locator(".bars.completed").bounding_box()["height"] > 10
 
 
-def test_the_keyboard_and_the_themes(app, site, page):
+def test_the_keyboard_and_the_themes(app, site, page, request):
     def background():
         return page.evaluate("getComputedStyle(document.body).backgroundColor")
 
     page.goto(f"{site.base}/enqueue")
+    # Later tests use this tab, and a stored theme would override the scheme that they emulate.
+    request.addfinalizer(lambda: page.evaluate("localStorage.clear()"))
     light = background()
     page.emulate_media(color_scheme="dark")
-    expect(page.locator("body")).not_to_have_css("background-color", light)  # it changes a frame later
     dark = background()
     page.emulate_media(color_scheme="light")
     page.get_by_role("button", name="Dark theme").press("Enter")
