@@ -1,10 +1,10 @@
 """How often a failed job is tried again, and how long it waits."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -60,15 +60,19 @@ class Retry:
             raise InvalidJob("a list of delays cannot be combined with backoff, factor or max_delay")
 
     @property
+    def _listed_delays(self) -> tuple[float, ...] | None:
+        return (self.delay, *self.later_delays) if self.later_delays else None
+
+    @property
     def _given_delay(self) -> float | tuple[float, ...]:
-        return (self.delay, *self.later_delays) if self.later_delays else self.delay
+        return self._listed_delays or self.delay
 
     def _delay_after(self, attempt: int) -> float:
         """The seconds to wait once attempt number `attempt`, counted from 1, has failed."""
         # Jitter is applied after the cap, or jobs that failed together would retry together for ever.
         jitter = random.uniform(1 - self.jitter, 1 + self.jitter)
-        if self.later_delays:
-            return (self.delay, *self.later_delays)[:attempt][-1] * jitter
+        if listed := self._listed_delays:
+            return listed[:attempt][-1] * jitter
         growth = 1.0
         if self.backoff == "linear":
             growth = attempt
@@ -87,6 +91,15 @@ def _checked_delays(delay: object) -> list[float]:
         raise checks.refuse("Retry delay", f"a duration, or a list of 1 to {MAX_DELAYS} durations", delay)
     delays = [checks.duration("each Retry delay", each) for each in delay]
     return delays if len(delays) > 1 else 2 * delays  # so that `later_delays` shows it to be a list
+
+
+def changed_retry(base: Retry, changes: Mapping[str, Any]) -> Retry:
+    """A list of delays and a growing delay each displace the other from `base`."""
+    if isinstance(changes.get("delay"), Sequence):
+        base = Retry(base.attempts, jitter=base.jitter)
+    elif changes.keys() & {"delay", "backoff", "max_delay"}:
+        base = replace(base, later_delays=None)
+    return replace(base, **changes)
 
 
 def dump_retry(retry: Retry) -> str:

@@ -127,8 +127,8 @@ def seconds_list(delay: float | tuple[float, ...]) -> str:
 def retry_policy(retry: Retry) -> str:
     if retry.attempts == 1:
         return "None"
-    if retry.later_delays:
-        return "After " + ", ".join(map(span, (retry.delay, *retry.later_delays)))
+    if listed := retry._listed_delays:
+        return "After " + ", ".join(map(span, listed))
     growth = "" if retry.backoff == "fixed" else f", {retry.backoff} up to {span(retry.max_delay)}"
     return f"After {span(retry.delay)}{growth}"
 

@@ -15,6 +15,9 @@ from oarlock.worker.slots import Slots
 MAX_CLAIM = 2000
 # Claim this many seconds' worth of quick jobs beyond the free slots.
 PREFETCH_SECONDS = 0.1
+# Or the work of this many claims' time, if that is more. Half of it is claimed at once, so while the
+# database is what holds the jobs up, each claim is twice the last, and larger claims cost less for each job.
+PREFETCH_CLAIMS = 4
 # Claims that wait longer for a slot are released, so that an idle worker can run them.
 MAX_SLOT_WAIT = 0.25
 HAND_BACK_WAIT = 2.0
@@ -67,7 +70,7 @@ class Fetcher:
         slots = self.slots
         slots.has_room.clear()
         prefetch = self._prefetch_count()
-        if slots.waiting and time.monotonic() - self._received_at > MAX_SLOT_WAIT + self._claim_seconds:
+        if slots.waiting and time.monotonic() - self._received_at > MAX_SLOT_WAIT + 2 * self._claim_seconds:
             # Wait until the release is saved, or the next claim would take newer jobs before these.
             self._completer.await_saving(slots.hand_back(), HAND_BACK_WAIT)
             prefetch, self._recent_finishes = 0, 0.0
@@ -92,7 +95,7 @@ class Fetcher:
     def _prefetch_count(self) -> int:
         """How many claims to hold beyond the free slots: a decaying count of recent quick finishes."""
         now, finishes = time.monotonic(), self.slots.quick_finishes
-        horizon = max(PREFETCH_SECONDS, 2 * self._claim_seconds)
+        horizon = max(PREFETCH_SECONDS, PREFETCH_CLAIMS * self._claim_seconds)
         self._recent_finishes = (
             self._recent_finishes * math.exp((self._measured_at - now) / horizon)
             + finishes

@@ -1,6 +1,7 @@
 """Limits, ordered lines and groups, with a worker in this process."""
 
 import asyncio
+import json
 import threading
 from collections import Counter
 from contextlib import closing
@@ -11,6 +12,7 @@ import pytest
 import oarlock
 from oarlock import App, Fail, InvalidJob, Limit, Retry
 from oarlock.model.claims import Outcome, Scope
+from oarlock.store.database.operation import now
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.flow import limits
 from oarlock.store.jobs import leases, outcomes
@@ -86,6 +88,20 @@ def test_a_rate_has_no_burst_at_a_boundary_and_can_be_raised(app, note):
     app.limits.set("api", rate=5, per=3600)
     drain(app)
     assert len(note.ran) == 8
+
+
+def test_a_job_that_has_ended_counts_in_a_rate_from_then_and_an_unstarted_one_from_its_deadline(app):
+    app.enqueue_many([app.bind("t", limits=[Limit("api", rate=100, per=200)])] * 3)
+    database = app._database
+    claimer = Claimer(database, Scope())
+    for _ in range(20):
+        claimer.missed_a_start()  # so that the deadline is 20 s away
+    *ended, _ = claimer.claim(database.run(leases.open_lease("remote", 600)), 3)
+    [[deadline, _]] = json.loads(sql(app, "select starts from {limiter}")[0][0])
+    list(outcomes.save(database, [Outcome(claim, "completed") for claim in ended]))
+    [started_by, started], unstarted = json.loads(sql(app, "select starts from {limiter}")[0][0])
+    assert (started, unstarted) == (2, [deadline, 1])
+    assert ended[0].claimed_at <= started_by <= database.run(now()) + 1  # rounded up by 0.5% of the window
 
 
 def test_a_delayed_retrying_or_failed_head_holds_its_line(app, note):

@@ -30,9 +30,15 @@ FLOWS = (
     .filter(bool)
 )
 TENANTS = st.just("") | NAMES
-# Each is a time since the last, a cost, and how long ago the claim was made if it is a refund.
+# Each is a time since the last, what happens, a number of jobs, and their slack or their age.
 CHANGES = st.lists(
-    st.tuples(st.floats(0, 0.4), st.integers(1, 9), st.none() | st.floats(0, 1.5)), max_size=25
+    st.tuples(
+        st.floats(0, 0.4) | st.floats(0, 0.02),
+        st.sampled_from(["claim", "claim", "refund", "finish"]),
+        st.integers(1, 9),
+        st.floats(0, 1.5),
+    ),
+    max_size=40,
 )
 
 examples = settings(
@@ -65,18 +71,22 @@ def test_a_jobs_lane_its_limits_and_who_may_serve_it(ask, flow, tenant, required
 
 
 @examples
-@given(CHANGES, st.integers(1, 40), st.booleans())
+@given(CHANGES, st.integers(1, 400), st.booleans())
 def test_the_room_that_a_rate_leaves(ask, changes, rate, ample):
     limiter, stored, moment = Limiter("l"), None, 1.8e9
-    for gap, cost, claimed_ago in changes:
+    for gap, change, jobs, seconds in changes:
         moment += gap
-        if claimed_ago is None:
-            limiter.add_starts(cost, moment + 0.025, 1.0, moment, ample=ample)
-            function, values = "add_starts(%s, %s, %s, 1, %s, %s)", (moment + 0.025, moment, ample)
+        if change == "claim":
+            limiter.add_starts(jobs, moment + seconds, 1.0, moment, ample=ample)
+            function, values = "add_starts(%s, %s, %s, 1, %s, %s)", (moment + seconds, moment, ample)
+        elif change == "refund":
+            limiter.refund(jobs, moment - seconds, 1.0, moment)
+            function, values = "refund_starts(%s, %s, %s, 1, %s)", (moment - seconds, moment)
         else:
-            limiter.refund(cost, moment - claimed_ago, 1.0, moment)
-            function, values = "refund_starts(%s, %s, %s, 1, %s)", (moment - claimed_ago, moment)
-        [(stored,)] = ask(f"select oarlock.{function}", stored, cost, *values)
+            limiter.running = jobs
+            limiter.trim_slack(Bound("l", rate=rate, per=1.0), moment)
+            function, values = "trim_slack(%s, %s, %s, 1, %s)", (rate, moment)
+        [(stored,)] = ask(f"select oarlock.{function}", stored, jobs, *values)
         assert json.loads(stored or "[]") == limiter.starts
         room = ask("select * from oarlock.rate_room(%s, %s, 1, %s)", stored, rate, moment)
         assert room == [limiter.rate_room(Bound("l", rate=rate, per=1.0), moment)]

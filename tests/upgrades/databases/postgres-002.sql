@@ -1869,6 +1869,37 @@ begin
     return translate(pairs::text, '{}', '[]');
 end $$;
 
+-- Only the `running` jobs can have yet to start. They keep the latest times, and the others count as starting now,
+-- or a rate that binds would lose each job's unused slack in every window. Far from the rate, a long list is left
+-- alone, as in `add_starts`.
+create function "oarlock".trim_slack(
+    starts text, running bigint, rate bigint, per double precision, moment double precision
+) returns text language plpgsql immutable as $$
+declare
+    pairs double precision[] := "oarlock".start_pairs(starts);
+    last integer := array_length(pairs, 1);
+    step double precision := greatest(per / 200, 1e-6);
+    started_by double precision := ceil(moment / step) * step;
+    later double precision[] := '{}';
+    started bigint := 0;
+    kept bigint;
+begin
+    if last > 16 and ("oarlock".rate_room(starts, rate, per, moment)).room >= rate / 2 then
+        return starts;
+    end if;
+    while pairs[last][1] >= started_by loop
+        kept := least(pairs[last][2], greatest(running, 0));
+        if kept > 0 then
+            later := array[[pairs[last][1], kept]] || later;
+        end if;
+        running := running - kept;
+        started := started + pairs[last][2] - kept;
+        last := last - 1;
+    end loop;
+    return case when started = 0 then starts
+        else translate((pairs[:last] || array[[started_by, started]] || later)::text, '{}', '[]') end;
+end $$;
+
 -- Every transaction before this one has ended, so its place in a line is visible to the statements that follow.
 create function "oarlock".line_horizon() returns bigint language sql stable
 as $$ select pg_snapshot_xmin(pg_current_snapshot())::text::bigint $$;
@@ -1904,7 +1935,7 @@ begin
     for n in 1 .. cardinality(ids) loop
         l := limits[n];
         l.running := l.running - freed[n];
-        if l.waiting_rank is not null or unstarted[n] is not null then
+        if l.waiting_rank is not null or l.starts is not null or unstarted[n] is not null then
             bound := coalesce(l.bound::jsonb, '{}') || coalesce(l.override, '{}');
         end if;
         if unstarted[n] is not null then
@@ -1916,6 +1947,9 @@ begin
                     else "oarlock".refund_starts(l.starts, item.cost, item.at, (bound -> 'per')::float8, moment)
                 end;
             end loop;
+        end if;
+        if l.starts is not null and freed[n] > 0 and bound ? 'rate' and "oarlock".last_start(l.starts) > moment then
+            l.starts := "oarlock".trim_slack(l.starts, l.running, (bound -> 'rate')::bigint, (bound -> 'per')::float8, moment);
         end if;
         if l.waiting_rank is null or l.paused_until > moment then
             null;  -- whoever paused it left a hint for when the pause ends
@@ -3296,86 +3330,86 @@ alter function "oarlock".enqueue_many set standard_conforming_strings = on;
 commit;
 
 insert into oarlock.awaited overriding system value select ('(16,18)'::oarlock.awaited).*;
-insert into oarlock.checkpoint overriding system value select ('(16,5c43cd9d0adb3c014f9d7ce845a81cb2,gather,null,4,1798587111.469413,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(16,create,step,"""ACCOUNT""",2,1798587111.4428,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(16,import,spawn,"[18,true]",3,1798587111.457294,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(17,before,step,"""BEFORE THE NAP""",2,1798587111.448624,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(17,nap,sleep,1798590711.465919,3,1798587111.467333,)'::oarlock.checkpoint).*;
-insert into oarlock.hint overriding system value select ('(4,1798673904,limit,daily)'::oarlock.hint).*;
-insert into oarlock.hint overriding system value select ('(6,1798673904,limit,daily)'::oarlock.hint).*;
-insert into oarlock.hint overriding system value select ('(9,1798587111.720988,key,overtaken)'::oarlock.hint).*;
-insert into oarlock.history overriding system value select ('(1,0,1798587111.163362,1798587111.163362,1798587111.442955,1,1,0,1798587111.433064,1799191911.442955,completed,default,do,acme,"{""name"":""completed"",""items"":null,""breaks"":null}","""COMPLETED""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(2,0,1798587111.179904,1798587111.179904,1798587111.442955,1,1,0,1798587111.433064,1884987111.442955,completed,default,do,"","{""name"":""throttled"",""items"":null,""breaks"":null}","""THROTTLED""",,,86400000,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,throttled,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(3,0,1798587111.185491,1798587111.185491,1798587111.203819,0,0,0,,1799191911.203819,cancelled,default,do,"","{""name"":""cancelled"",""items"":null,""breaks"":null}",,requested,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(4,0,1798587111.216153,1798587111.216153,1798587111.473288,1,1,0,1798587111.433064,,failed,default,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",dead,,,,,"{""copy_id"":19}","Fail: broken")'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(10,0,1798587111.228301,1798587111.228301,1798587111.426766,1,1,0,1798587111.370117,,failed,default,do,"","{""name"":""line 1"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,a0556d22805915c9914282c3e13d6bce,"{""limits"":[{""name"":""line"",""ordered"":true}]}",,,"Fail: broken")'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(12,0,1798587111.238643,1798587111.238643,1798587111.43603,1,1,0,1798587111.370117,1799191911.43603,completed,default,do,"","{""name"":""daily 1"",""items"":null,""breaks"":null}","""DAILY 1""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(15,0,1798587111.255953,1798587111.255953,1798587111.442955,1,1,0,1798587111.433064,,completed,default,do,"","{""name"":""paid""}","""PAID""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""paid""}",)'::oarlock.history).*;
-insert into oarlock.job overriding system value select ('(5,0,1798590823.4382334,1798587111.218736,1,1,0,0,f,f,,1798587111.433064,scheduled,default,do,"","{""name"":""retrying"",""items"":null,""breaks"":""for now""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,"ValueError: broken",,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(6,0,1798590711.219966,1798587111.219966,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""delayed"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(7,0,1798587111.221373,1798587111.221373,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""expiring"",""items"":null,""breaks"":null}",,1798590711.221373,,,,,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(8,0,1798587111.222729,1798587111.222729,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""paused"",""items"":null,""breaks"":null}",,,,,,,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(9,0,1798590711.22421,1798587111.22421,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""debounced"",""items"":[1],""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,debounced,,,,,,items,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(11,-5,1798587111.235828,1798587111.235828,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""line 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,*c4082619085e36a5da7f6c281e41528c,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(13,0,1798587111.240105,1798587111.240105,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""daily 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(14,0,1798587111.242454,1798587111.242454,1,1,0,0,f,t,,1798587111.24863,blocked,oarlock.workflows,oarlock.workflow,"","{""name"":""order"",""steps"":[{""name"":""paid"",""spec"":{""task"":""do""},""args"":{""name"":""paid""}},{""name"":""packed"",""spec"":{""task"":""do"",""delay"":3600.0},""args"":{""name"":""packed""},""after"":[""paid""]},{""name"":""total"",""spec"":{""task"":""sum_up""},""after"":[""packed""]}]}",steps,,,,,,,63c1948d1c61fefc9811282f437c08ec,"{""workflow"":true}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(16,0,1798587111.261886,1798587111.261886,1,0,0,0,f,t,,1798587111.433064,blocked,default,onboard,"",{},children,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(17,0,1798590711.4939442,1798587111.26935,1,0,0,0,f,t,,1798587111.433064,scheduled,default,nap,"",{},,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(18,0,1798590711.453166,1798587111.453166,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""child""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,16,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(19,0,1798587111.479104,1798587111.479104,0,0,0,0,f,f,,,ready,dead,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,,,,,,,b891fb30e6a1687ba4fe61bd6e974929,"{""labels"":[""oarlock.dead_letter""]}",,"{""dead_letter_of"":4,""source_queue"":""default""}",,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(20,0,1798590711.486823,1798587111.486823,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""packed"",""_context"":{""paid"":""PAID""}}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""packed""}",,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(21,0,1798587111.693967,1798587111.693967,1,1,0,0,f,f,2,1798587111.713866,running,last,do,"","{""name"":""running"",""items"":null,""breaks"":null}",,,,,,,,8d368b24a51e94039cb95c2b1270d438,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(22,0,1798587111.706062,1798587111.706062,1,1,0,0,f,f,2,1798587111.718493,running,last,do,"","{""name"":""overtaken"",""items"":null,""breaks"":null}",,,,,,,overtaken,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(23,0,1798587111.720988,1798587111.720988,0,0,0,0,f,f,,,blocked,default,do,"","{""name"":""successor"",""items"":null,""breaks"":null}",key,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,overtaken,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(24,0,1798587111.726391,1798587111.726391,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""limited"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,f56278002fcf4540143fae977a519c76,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(25,0,1798587111.728034,1798587111.728034,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""by SQL""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,8f53875703c95cae5343e5c5332847e6,"{""group"":""g""}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(26,0,1798587111.737248,1798587111.737248,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""ready"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job_error overriding system value select ('(4,1,1,1798587111.470446,Fail,broken,Traceback)'::oarlock.job_error).*;
-insert into oarlock.job_error overriding system value select ('(5,1,1,1798587111.458819,ValueError,broken,Traceback)'::oarlock.job_error).*;
-insert into oarlock.job_error overriding system value select ('(10,1,1,1798587111.424673,Fail,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.checkpoint overriding system value select ('(16,5c43cd9d0adb3c014f9d7ce845a81cb2,gather,null,4,1798593403.708078,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(16,create,step,"""ACCOUNT""",2,1798593403.688272,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(16,import,spawn,"[18,true]",3,1798593403.698458,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(17,before,step,"""BEFORE THE NAP""",2,1798593403.692235,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(17,nap,sleep,1798597003.70026,3,1798593403.703851,)'::oarlock.checkpoint).*;
+insert into oarlock.hint overriding system value select ('(4,1798679952,limit,daily)'::oarlock.hint).*;
+insert into oarlock.hint overriding system value select ('(7,1798679952,limit,daily)'::oarlock.hint).*;
+insert into oarlock.hint overriding system value select ('(9,1798593403.856385,key,overtaken)'::oarlock.hint).*;
+insert into oarlock.history overriding system value select ('(1,0,1798593403.553258,1798593403.553258,1798593403.695641,1,1,0,1798593403.675948,1799198203.695641,completed,default,do,acme,"{""name"":""completed"",""items"":null,""breaks"":null}","""COMPLETED""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(2,0,1798593403.561204,1798593403.561204,1798593403.695641,1,1,0,1798593403.675948,1884993403.695641,completed,default,do,"","{""name"":""throttled"",""items"":null,""breaks"":null}","""THROTTLED""",,,86400000,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,throttled,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(3,0,1798593403.56331,1798593403.56331,1798593403.572399,0,0,0,,1799198203.572399,cancelled,default,do,"","{""name"":""cancelled"",""items"":null,""breaks"":null}",,requested,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(4,0,1798593403.578566,1798593403.578566,1798593403.712186,1,1,0,1798593403.675948,,failed,default,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",dead,,,,,"{""copy_id"":19}","Fail: broken")'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(10,0,1798593403.585228,1798593403.585228,1798593403.679955,1,1,0,1798593403.652597,,failed,default,do,"","{""name"":""line 1"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,a0556d22805915c9914282c3e13d6bce,"{""limits"":[{""name"":""line"",""ordered"":true}]}",,,"Fail: broken")'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(12,0,1798593403.589557,1798593403.589557,1798593403.695641,1,1,0,1798593403.652597,1799198203.695641,completed,default,do,"","{""name"":""daily 1"",""items"":null,""breaks"":null}","""DAILY 1""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(15,0,1798593403.595843,1798593403.595843,1798593403.695641,1,1,0,1798593403.675948,,completed,default,do,"","{""name"":""paid""}","""PAID""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""paid""}",)'::oarlock.history).*;
+insert into oarlock.job overriding system value select ('(5,0,1798596691.786747,1798593403.580058,1,1,0,0,f,f,,1798593403.675948,scheduled,default,do,"","{""name"":""retrying"",""items"":null,""breaks"":""for now""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,"ValueError: broken",,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(6,0,1798597003.580775,1798593403.580775,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""delayed"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(7,0,1798593403.581731,1798593403.581731,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""expiring"",""items"":null,""breaks"":null}",,1798597003.581731,,,,,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(8,0,1798593403.582705,1798593403.582705,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""paused"",""items"":null,""breaks"":null}",,,,,,,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(9,0,1798597003.58347,1798593403.58347,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""debounced"",""items"":[1],""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,debounced,,,,,,items,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(11,-5,1798593403.588588,1798593403.588588,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""line 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,*c4082619085e36a5da7f6c281e41528c,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(13,0,1798593403.590488,1798593403.590488,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""daily 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(14,0,1798593403.591926,1798593403.591926,1,1,0,0,f,t,,1798593403.593556,blocked,oarlock.workflows,oarlock.workflow,"","{""name"":""order"",""steps"":[{""name"":""paid"",""spec"":{""task"":""do""},""args"":{""name"":""paid""}},{""name"":""packed"",""spec"":{""task"":""do"",""delay"":3600.0},""args"":{""name"":""packed""},""after"":[""paid""]},{""name"":""total"",""spec"":{""task"":""sum_up""},""after"":[""packed""]}]}",steps,,,,,,,63c1948d1c61fefc9811282f437c08ec,"{""workflow"":true}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(16,0,1798593403.598469,1798593403.598469,1,0,0,0,f,t,,1798593403.675948,blocked,default,onboard,"",{},children,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(17,0,1798597003.720013,1798593403.602343,1,0,0,0,f,t,,1798593403.675948,scheduled,default,nap,"",{},,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(18,0,1798597003.695663,1798593403.695663,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""child""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,16,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(19,0,1798593403.721317,1798593403.721317,0,0,0,0,f,f,,,ready,dead,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,,,,,,,b891fb30e6a1687ba4fe61bd6e974929,"{""labels"":[""oarlock.dead_letter""]}",,"{""dead_letter_of"":4,""source_queue"":""default""}",,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(20,0,1798597003.732106,1798593403.732106,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""packed"",""_context"":{""paid"":""PAID""}}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""packed""}",,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(21,0,1798593403.84211,1798593403.84211,1,1,0,0,f,f,2,1798593403.850413,running,last,do,"","{""name"":""running"",""items"":null,""breaks"":null}",,,,,,,,8d368b24a51e94039cb95c2b1270d438,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(22,0,1798593403.846493,1798593403.846493,1,1,0,0,f,f,2,1798593403.854536,running,last,do,"","{""name"":""overtaken"",""items"":null,""breaks"":null}",,,,,,,overtaken,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(23,0,1798593403.856385,1798593403.856385,0,0,0,0,f,f,,,blocked,default,do,"","{""name"":""successor"",""items"":null,""breaks"":null}",key,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,overtaken,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(24,0,1798593403.860139,1798593403.860139,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""limited"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,f56278002fcf4540143fae977a519c76,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(25,0,1798593403.861107,1798593403.861107,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""by SQL""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,8f53875703c95cae5343e5c5332847e6,"{""group"":""g""}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(26,0,1798593403.867705,1798593403.867705,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""ready"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job_error overriding system value select ('(4,1,1,1798593403.711664,Fail,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.job_error overriding system value select ('(5,1,1,1798593403.711312,ValueError,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.job_error overriding system value select ('(10,1,1,1798593403.679099,Fail,broken,Traceback)'::oarlock.job_error).*;
 insert into oarlock.job_key overriding system value select ('("",key,debounced,9,)'::oarlock.job_key).*;
 insert into oarlock.job_key overriding system value select ('("",key,overtaken,23,)'::oarlock.job_key).*;
-insert into oarlock.job_key overriding system value select ('("",throttle,throttled,2,1884987111.179904)'::oarlock.job_key).*;
+insert into oarlock.job_key overriding system value select ('("",throttle,throttled,2,1884993403.561204)'::oarlock.job_key).*;
 insert into oarlock.job_key overriding system value select ('(acme,idempotency,once,1,)'::oarlock.job_key).*;
-insert into oarlock.lane overriding system value select ('(*c4082619085e36a5da7f6c281e41528c,-5,1798587111.235828,default,do,"",g,line,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",1798587111.235828,11,1798587111.499116,1798587111.499115)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(88a237c6d5c7304253e9f21f9299778a,0,1798587111.240105,default,do,"","",daily,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",1798587111.240105,13,1798587111.37012,1798587111.370117)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(8f53875703c95cae5343e5c5332847e6,0,1798587111.728034,default,do,"",g,,"{""group"":""g""}",1798587111.728034,25,1798587111.728034,1798587111.728034)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(b891fb30e6a1687ba4fe61bd6e974929,0,1798587111.479104,dead,do,"","",,"{""labels"":[""oarlock.dead_letter""]}",1798587111.479104,19,1798587111.479104,1798587111.479104)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(f56278002fcf4540143fae977a519c76,0,1798587111.726391,default,do,"","",,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",1798587111.726391,24,1798587111.726391,1798587111.726391)'::oarlock.lane).*;
-insert into oarlock.lease overriding system value select ('(2,worker,0.5,1798587111.711153,1798587111.711153,"{""host"":""gone"",""pid"":1,""queues"":null,""tasks"":[""do""],""concurrency"":2,""signatures"":{},""key_ids"":[]}",2)'::oarlock.lease).*;
-insert into oarlock.limiter overriding system value select ('(daily,"{""per"": 1.0, ""name"": ""daily"", ""rate"": 100}","{""per"": 86400.0, ""rate"": 1}","[[1798587504,1]]",3,0,1798587111.43603,1798673904,0,0,,,0,f)'::oarlock.limiter).*;
-insert into oarlock.limiter overriding system value select ('(line,"{""name"": ""line"", ""ordered"": true}",,,2,0,1798587111.499115,1798587111.499115,-5,1798587111.235828,10,767,0,f)'::oarlock.limiter).*;
-insert into oarlock.limiter overriding system value select ('(one,"{""name"": ""one"", ""concurrency"": 1}",,,0,1,1798587111.713866,1798587111.713866,,,,,0,f)'::oarlock.limiter).*;
+insert into oarlock.lane overriding system value select ('(*c4082619085e36a5da7f6c281e41528c,-5,1798593403.588588,default,do,"",g,line,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",1798593403.588588,11,1798593403.748031,1798593403.74803)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(88a237c6d5c7304253e9f21f9299778a,0,1798593403.590488,default,do,"","",daily,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",1798593403.590488,13,1798593403.6526,1798593403.652597)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(8f53875703c95cae5343e5c5332847e6,0,1798593403.861107,default,do,"",g,,"{""group"":""g""}",1798593403.861107,25,1798593403.861107,1798593403.861107)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(b891fb30e6a1687ba4fe61bd6e974929,0,1798593403.721317,dead,do,"","",,"{""labels"":[""oarlock.dead_letter""]}",1798593403.721317,19,1798593403.721317,1798593403.721317)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(f56278002fcf4540143fae977a519c76,0,1798593403.860139,default,do,"","",,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",1798593403.860139,24,1798593403.860139,1798593403.860139)'::oarlock.lane).*;
+insert into oarlock.lease overriding system value select ('(2,worker,0.5,1798593403.848694,1798593403.848694,"{""host"":""gone"",""pid"":1,""queues"":null,""tasks"":[""do""],""concurrency"":2,""signatures"":{},""key_ids"":[]}",2)'::oarlock.lease).*;
+insert into oarlock.limiter overriding system value select ('(daily,"{""per"": 1.0, ""name"": ""daily"", ""rate"": 100}","{""per"": 86400.0, ""rate"": 1}","[[1798593552,1]]",3,0,1798593403.695641,1798679952,0,0,,,0,f)'::oarlock.limiter).*;
+insert into oarlock.limiter overriding system value select ('(line,"{""name"": ""line"", ""ordered"": true}",,,2,0,1798593403.74803,1798593403.74803,-5,1798593403.588588,10,767,0,f)'::oarlock.limiter).*;
+insert into oarlock.limiter overriding system value select ('(one,"{""name"": ""one"", ""concurrency"": 1}",,,0,1,1798593403.850413,1798593403.850413,,,,,0,f)'::oarlock.limiter).*;
 insert into oarlock.line overriding system value select ('(line,10,742)'::oarlock.line).*;
 insert into oarlock.line overriding system value select ('(line,11,743)'::oarlock.line).*;
 insert into oarlock.pause overriding system value select ('(paused,"",,f)'::oarlock.pause).*;
 insert into oarlock.queue overriding system value select ('(default,,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",)'::oarlock.queue).*;
-insert into oarlock.rollup overriding system value select ('(60,"",1798587060,default,4,2,1,1,9,1.739393949508667,0.2697019577026367,0.06449855899973045,0.030458410999926855)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(60,acme,1798587060,default,1,0,0,0,1,0.2697019577026367,0.2697019577026367,0.0001411200000802637,0.0001411200000802637)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(900,"",1798587000,default,4,2,1,1,9,1.739393949508667,0.2697019577026367,0.06449855899973045,0.030458410999926855)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(900,acme,1798587000,default,1,0,0,0,1,0.2697019577026367,0.2697019577026367,0.0001411200000802637,0.0001411200000802637)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(7200,"",1798581600,default,4,2,1,1,9,1.739393949508667,0.2697019577026367,0.06449855899973045,0.030458410999926855)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(7200,acme,1798581600,default,1,0,0,0,1,0.2697019577026367,0.2697019577026367,0.0001411200000802637,0.0001411200000802637)'::oarlock.rollup).*;
-insert into oarlock.schedule overriding system value select ('(1,1798587111.156756,1798590660,1798590660,0,,,,0,,f,,"",,"",daily,"31 09 * * *",Asia/Tokyo,{},"{""task"":""do""}","{""name"":""scheduled""}")'::oarlock.schedule).*;
-insert into oarlock.signal overriding system value select ('(16,1,1798587111.265455,early,1)'::oarlock.signal).*;
+insert into oarlock.rollup overriding system value select ('(60,"",1798593360,default,4,2,1,1,9,0.7923030853271484,0.12268996238708496,0.04916024599879165,0.023950425000293762)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(60,acme,1798593360,default,1,0,0,0,1,0.12268996238708496,0.12268996238708496,0.00010388500049884897,0.00010388500049884897)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(900,"",1798593300,default,4,2,1,1,9,0.7923030853271484,0.12268996238708496,0.04916024599879165,0.023950425000293762)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(900,acme,1798593300,default,1,0,0,0,1,0.12268996238708496,0.12268996238708496,0.00010388500049884897,0.00010388500049884897)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(7200,"",1798588800,default,4,2,1,1,9,0.7923030853271484,0.12268996238708496,0.04916024599879165,0.023950425000293762)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(7200,acme,1798588800,default,1,0,0,0,1,0.12268996238708496,0.12268996238708496,0.00010388500049884897,0.00010388500049884897)'::oarlock.rollup).*;
+insert into oarlock.schedule overriding system value select ('(1,1798593403.549449,1798596960,1798596960,0,,,,0,,f,,"",,"",daily,"16 11 * * *",Asia/Tokyo,{},"{""task"":""do""}","{""name"":""scheduled""}")'::oarlock.schedule).*;
+insert into oarlock.signal overriding system value select ('(16,1,1798593403.59998,early,1)'::oarlock.signal).*;
 insert into oarlock.subscription overriding system value select ('(joined,do,"{""priority"":7}")'::oarlock.subscription).*;
-insert into oarlock.total overriding system value select ('(default,cancelled,1,1798587111.676614)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,completed,4,1798587111.676614)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay:0.25,7,1798587111.676614)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay:0.5,2,1798587111.676614)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay_sum,1.739393949508667,1798587111.676614)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration:0.005,7,1798587111.676614)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration:0.05,2,1798587111.676614)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration_sum,0.06449855899973045,1798587111.676614)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,failed,2,1798587111.676614)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,retried,1,1798587111.676614)'::oarlock.total).*;
-insert into oarlock.workflow_step overriding system value select ('(14,15,15,1798587111.259084,1798587111.488019,1,t,paid,completed,,"""PAID""",,2924458414)'::oarlock.workflow_step).*;
-insert into oarlock.workflow_step overriding system value select ('(14,20,20,1798587111.488019,,1,t,packed,running,,,,2924458414)'::oarlock.workflow_step).*;
-select setval('oarlock.ended_rung_at', 1798587111476808);
+insert into oarlock.total overriding system value select ('(default,cancelled,1,1798593403.836827)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,completed,4,1798593403.836827)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay:0.1,7,1798593403.836827)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay:0.25,2,1798593403.836827)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay_sum,0.7923030853271484,1798593403.836827)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.005,7,1798593403.836827)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.025,2,1798593403.836827)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration_sum,0.04916024599879165,1798593403.836827)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,failed,2,1798593403.836827)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,retried,1,1798593403.836827)'::oarlock.total).*;
+insert into oarlock.workflow_step overriding system value select ('(14,15,15,1798593403.597267,1798593403.734725,1,t,paid,completed,,"""PAID""",,2602148494)'::oarlock.workflow_step).*;
+insert into oarlock.workflow_step overriding system value select ('(14,20,20,1798593403.734725,,1,t,packed,running,,,,2602148494)'::oarlock.workflow_step).*;
+select setval('oarlock.ended_rung_at', 1798593403714392);
 select setval('oarlock.hint_id_seq', 9);
 select setval('oarlock.job_id', 26);
 select setval('oarlock.lease_id_seq', 2);
 select setval('oarlock.schedule_id_seq', 1);
 select setval('oarlock.signal_id_seq', 1);
 select setval('oarlock.tally_id_seq', 4);
-select setval('oarlock.work_rung_at', 1798587111735489);
+select setval('oarlock.work_rung_at', 1798593403866056);

@@ -1,6 +1,5 @@
 """A job's `config` in the HTTP protocol, and its translation to and from a `Spec`."""
 
-import dataclasses
 import re
 from datetime import datetime
 from functools import lru_cache
@@ -16,7 +15,7 @@ from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import Limit, OnFailure
 from oarlock.model.options import MAX_LABELS, MAX_LIMITS, MAX_WEIGHT, KeyWhile, OnConflict, Settings
 from oarlock.model.records import Spec
-from oarlock.model.retry import MAX_DELAYS, Backoff, Retry, load_retry
+from oarlock.model.retry import MAX_DELAYS, Backoff, Retry, changed_retry, load_retry
 from oarlock.model.signature import dump_arguments
 from oarlock.model.unset import given
 from oarlock.server.api.ids import parse_id
@@ -117,7 +116,7 @@ def describe_config(priority: int, stored_retry: str | None, timeout: float | No
         max_retries=retry.attempts - 1,
         retry_backoff=retry.backoff,
         retry_delay_secs=round(retry.delay),
-        retry_delays_secs=(retry.delay, *retry.later_delays) if retry.later_delays else None,
+        retry_delays_secs=retry._listed_delays,
         retry_max_delay_secs=round(retry.max_delay),
         jitter_factor=retry.jitter,
         timeout_secs=None if timeout is None else max(1, round(timeout)),
@@ -185,7 +184,7 @@ class Binder(NamedTuple):
         policy = self.policies.get(settings.values.get("queue", "default"), _NO_POLICY)
         if changes := _retry_changes(config):
             base = load_retry(settings.values.get("retry", policy.retry))
-            settings = settings.overridden({"retry": _changed_retry(base, changes)})
+            settings = settings.overridden({"retry": changed_retry(base, changes)})
         if "retention" not in settings.values and policy.retention is None:
             settings = settings.overridden({"retention": service.settings.retention})
         return settings.spec(task)
@@ -218,7 +217,7 @@ def _spec(
 ) -> Spec:
     defaults = {
         "queue": queue,
-        "retry": _changed_retry(
+        "retry": changed_retry(
             load_retry(policy.retry) if policy.retry else DEFAULT_RETRY, _retry_changes(config)
         ),
         "timeout": policy.timeout or DEFAULT_TIMEOUT,
@@ -251,15 +250,6 @@ def _retry_changes(config: ConfigRequest) -> dict[str, Any]:
         max_delay=config.retry_max_delay_secs,
         jitter=config.jitter_factor,
     )
-
-
-def _changed_retry(base: Retry, changes: dict[str, Any]) -> Retry:
-    """A list of delays and a growing delay each displace the other from `base`."""
-    if isinstance(changes.get("delay"), tuple):
-        base = Retry(base.attempts, jitter=base.jitter)
-    elif changes.keys() & {"delay", "backoff", "max_delay"}:
-        base = dataclasses.replace(base, later_delays=None)
-    return dataclasses.replace(base, **changes)
 
 
 def _limit(limit: LimitRequest) -> Limit:

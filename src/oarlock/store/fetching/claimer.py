@@ -26,8 +26,9 @@ MIN_START_SLACK = 0.025
 AMPLE_START_SLACK = 0.5
 # A drain waits for a rate limit that will have room this soon.
 DRAIN_HORIZON = 10.0
-# How soon to come back for lanes that another worker has locked.
+# How soon to come back for lanes that another worker has locked: at first, and while that keeps happening.
 CONTENDED_PAUSE = 0.005
+MAX_CONTENDED_PAUSE = 0.1
 MAX_LANES = 500
 # Among many groups, one gets about this many jobs before the next has its turn.
 MAX_JOBS_PER_LANE = 16
@@ -46,6 +47,9 @@ class _Round:
     credit: int = 1
     # How many jobs the next claim can expect of each lane.
     jobs_per_lane: float = 1.0
+    # Having found the lanes locked, it leaves them alone for `pause`, which ends at `paused_until`.
+    pause: float = 0.0
+    paused_until: float = 0.0
 
 
 class Claimer:
@@ -141,6 +145,9 @@ class Claimer:
         self, queue: str, lease: int, count: int, slots: int, rank_limit: int
     ) -> list[Claim]:
         scanner, turn = self.scanner, self._rounds[queue]
+        if (pause := turn.paused_until - time.monotonic()) > 0:
+            scanner.look_again_in(pause)
+            return []
         breadth = min(math.ceil(count / turn.jobs_per_lane), MAX_LANES)
         if not (streams := scanner.lanes.streams(rank_limit, max(breadth, 32) + 1, queue)):
             return []
@@ -182,8 +189,14 @@ class Claimer:
             self._run(lanes.set_aside(report.refused, scanner.labels))
         if report.wake_at:
             scanner.look_again_in(report.wake_at - now)
-        if not claims and (report.has_more or contended):
-            scanner.look_again_in(CONTENDED_PAUSE if contended else -math.inf)
+        if contended:
+            turn.pause = min(max(2 * turn.pause, CONTENDED_PAUSE), MAX_CONTENDED_PAUSE)
+            turn.paused_until = time.monotonic() + turn.pause
+            scanner.look_again_in(turn.pause)
+        else:
+            turn.pause /= 2
+            if report.has_more and not claims:
+                scanner.look_again_in(-math.inf)
         return claims
 
     def _without_paused(self, claims: list[Claim]) -> Op[list[Claim]]:

@@ -97,6 +97,25 @@ class Limiter(msgspec.Struct, array_like=True, gc=False):
                     pair[1] -= refunded
                     jobs -= refunded
 
+    def trim_slack(self, bound: Bound, moment: float) -> None:
+        """Only running jobs can have yet to start. They keep the latest times, and others count as now."""
+        if not (bound.rate and bound.per):
+            return
+        if len(self.starts) > 16 and self.rate_room(bound, moment)[0] >= bound.rate // 2:
+            return  # far from the rate, a short list matters more, as in `add_starts`
+        step = max(bound.per / 200, 1e-6)
+        started_by = math.ceil(moment / step) * step
+        later: list[list[float]] = []
+        running: float = max(self.running, 0)
+        started: float = 0
+        while self.starts and self.starts[-1][0] >= started_by:
+            start_by, jobs = self.starts.pop()
+            if kept := min(jobs, running):
+                later.insert(0, [start_by, kept])
+            running -= kept
+            started += jobs - kept
+        self.starts += [[started_by, started], *later] if started else later
+
 
 _decode_limiters = msgspec.json.Decoder(list[Limiter], strict=False).decode
 
@@ -147,6 +166,8 @@ def release(releases: Collection[Release]) -> Op[None]:
     rooms, delays = [], {}
     for limiter in limiters.values():
         limiter.running -= freed[limiter.id]
+        if freed[limiter.id] > 0 and limiter.starts and limiter.starts[-1][0] > moment:
+            limiter.trim_slack(limiter.in_force, moment)
         if not limiter.waited_for or limiter.paused:  # whoever paused it left a hint for when the pause ends
             continue
         if limiter.has_costs:

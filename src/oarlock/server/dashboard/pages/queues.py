@@ -1,12 +1,11 @@
 """Queues: their figures, and the defaults they give to jobs."""
 
-from dataclasses import asdict
 from typing import Any
 
 from oarlock.model import checks
 from oarlock.model.graphs import WORKFLOW_SPEC
 from oarlock.model.records import QueueDefaults
-from oarlock.model.retry import Retry
+from oarlock.model.retry import Retry, changed_retry
 from oarlock.model.unset import given
 from oarlock.server.dashboard import queue_health
 from oarlock.server.dashboard.http import Response
@@ -53,17 +52,16 @@ def configure_queue(context: RequestContext) -> Outcome:
     context.check_operator()
     name, form = context.query.required("name"), context.form
     # The form has only `attempts` and `delay`. The other fields of the stored `Retry` are kept.
-    stored = context.run(queues.defaults()).get(name, {}).get("retry")
-    changes = given(attempts=form.integer("attempts", 1), delay=form.delays("delay"))
-    kept = {k: v for k, v in asdict(stored or Retry()).items() if k not in ("attempts", "delay")}
-    if isinstance(changes.get("delay"), list):  # which replaces a growing delay
-        kept = {"jitter": kept["jitter"]}
-    else:
-        del kept["later_delays"]
+    stored = context.run(queues.defaults()).get(name, {}).get("retry") or Retry()
+    attempts, delay = form.integer("attempts", 1), form.delays("delay")
+    # A field that is left empty goes back to its default.
+    retry = changed_retry(
+        stored, {"attempts": Retry().attempts, "delay": Retry().delay} | given(attempts=attempts, delay=delay)
+    )
     context.app.queues.configure(
         name,
         priority=form.priority(),
-        retry=Retry(**kept, **changes) if changes else None,
+        retry=None if attempts is None and delay is None else retry,
         timeout=form.seconds("timeout"),
         expires=form.seconds("expires"),
         retention=form.seconds("retention"),

@@ -186,6 +186,37 @@ begin
     return translate(pairs::text, '{}', '[]');
 end $$;
 
+-- Only the `running` jobs can have yet to start. They keep the latest times, and the others count as starting now,
+-- or a rate that binds would lose each job's unused slack in every window. Far from the rate, a long list is left
+-- alone, as in `add_starts`.
+create function {trim_slack}(
+    starts text, running bigint, rate bigint, per double precision, moment double precision
+) returns text language plpgsql immutable as $$
+declare
+    pairs double precision[] := {start_pairs}(starts);
+    last integer := array_length(pairs, 1);
+    step double precision := greatest(per / 200, 1e-6);
+    started_by double precision := ceil(moment / step) * step;
+    later double precision[] := '{}';
+    started bigint := 0;
+    kept bigint;
+begin
+    if last > 16 and ({rate_room}(starts, rate, per, moment)).room >= rate / 2 then
+        return starts;
+    end if;
+    while pairs[last][1] >= started_by loop
+        kept := least(pairs[last][2], greatest(running, 0));
+        if kept > 0 then
+            later := array[[pairs[last][1], kept]] || later;
+        end if;
+        running := running - kept;
+        started := started + pairs[last][2] - kept;
+        last := last - 1;
+    end loop;
+    return case when started = 0 then starts
+        else translate((pairs[:last] || array[[started_by, started]] || later)::text, '{}', '[]') end;
+end $$;
+
 -- Every transaction before this one has ended, so its place in a line is visible to the statements that follow.
 create function {line_horizon}() returns bigint language sql stable
 as $$ select pg_snapshot_xmin(pg_current_snapshot())::text::bigint $$;
@@ -221,7 +252,7 @@ begin
     for n in 1 .. cardinality(ids) loop
         l := limits[n];
         l.running := l.running - freed[n];
-        if l.waiting_rank is not null or unstarted[n] is not null then
+        if l.waiting_rank is not null or l.starts is not null or unstarted[n] is not null then
             bound := coalesce(l.bound::jsonb, '{}') || coalesce(l.override, '{}');
         end if;
         if unstarted[n] is not null then
@@ -233,6 +264,9 @@ begin
                     else {refund_starts}(l.starts, item.cost, item.at, (bound -> 'per')::float8, moment)
                 end;
             end loop;
+        end if;
+        if l.starts is not null and freed[n] > 0 and bound ? 'rate' and {last_start}(l.starts) > moment then
+            l.starts := {trim_slack}(l.starts, l.running, (bound -> 'rate')::bigint, (bound -> 'per')::float8, moment);
         end if;
         if l.waiting_rank is null or l.paused_until > moment then
             null;  -- whoever paused it left a hint for when the pause ends
