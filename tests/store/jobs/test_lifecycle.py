@@ -9,6 +9,7 @@ import pytest
 
 import oarlock
 from oarlock import Fail, JobCancelled, JobFailed, JobNotFound, Limit, Retry, Snooze
+from oarlock.store.flow import limits
 from tests.support.helpers import advance_clock, aeventually, drain, eventually, sql
 
 
@@ -307,5 +308,5 @@ def test_limits_keys_and_groups_work_together(app):
     drain(app)
     assert (app.jobs.count(state="completed"), max(peak)) == (50, 1)
     advance_clock(app, 60)  # a rate is remembered until its window has passed
-    drain(app)
+    app._database.run(limits.forget_idle())
     assert sql(app, "select key from {job_key} union all select id from {limiter}") == []

@@ -122,6 +122,7 @@ class Database(ABC):
     def close(self) -> None:
         """Close the idle connections. The handle stays usable, and connects again when needed."""
         self.pool.close_idle()
+        self.listener.close_idle()
 
     def run(
         self, op: Op[T], *, tx: object = None, single: bool = False, timeout: Timeout = DEFAULT_TIMEOUT

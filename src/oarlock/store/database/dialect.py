@@ -2,8 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
 
@@ -30,6 +30,12 @@ def overgrown(spec: Spec) -> InvalidJob:
     )
 
 
+@cache
+def _sources(package: str) -> Mapping[str, str]:
+    shared = [folder for folder in files("oarlock.store").iterdir() if folder.is_dir()]
+    return read_statements(*shared) | read_statements(files(package) / "sql")
+
+
 class Dialect(ABC):
     name: str
     package: str
@@ -43,8 +49,7 @@ class Dialect(ABC):
     def __init__(self, schema: str, macros: dict[str, str]) -> None:
         self.schema = schema
         self._macros = macros
-        shared = [folder for folder in files("oarlock.store").iterdir() if folder.is_dir()]
-        self.sources = read_statements(*shared) | read_statements(files(self.package) / "sql")
+        self.sources = _sources(self.package)
         self.statement = lru_cache(maxsize=1024)(self._compile)
         self.keyring = Keyring()
         self.on_events: Callable[[list[Any]], None] = lambda events: None

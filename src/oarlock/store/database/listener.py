@@ -48,6 +48,10 @@ class Listener(ABC):
                 self._subscribers.remove((topic, callback))
                 self._last_left = time.monotonic()
 
+    def close_idle(self) -> None:
+        """Cut `LINGER` short."""
+        self._last_left = -LINGER
+
     @abstractmethod
     def listen(self) -> None:
         """Connect, then call `announce` for each wake-up until `wanted()` is false."""

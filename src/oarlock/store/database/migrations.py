@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from typing import TYPE_CHECKING, NamedTuple
 
 from oarlock.model.errors import DatabaseLocked, DatabaseUnavailable, SchemaError
@@ -31,16 +32,19 @@ class Migration(NamedTuple):
     script: str
 
 
+def _folders(dialect: Dialect) -> dict[int, Traversable]:
+    folders = (files(dialect.package) / "migrations").iterdir()
+    return {int(each.name.split("_")[0]): each for each in sorted(folders, key=lambda entry: entry.name)}
+
+
 @lru_cache(maxsize=8)
 def shipped(dialect: Dialect) -> list[Migration]:
     """Each migration is a folder of SQL files, which run in the order of their names."""
     migrations = []
-    for folder in sorted((files(dialect.package) / "migrations").iterdir(), key=lambda entry: entry.name):
+    for version, folder in _folders(dialect).items():
         parts = sorted(folder.iterdir(), key=lambda entry: entry.name)
         script = "\n".join(part.read_text("utf-8") for part in parts)
-        migrations.append(
-            Migration(int(folder.name.split("_")[0]), dialect.script_preamble + dialect.expand(script))
-        )
+        migrations.append(Migration(version, dialect.script_preamble + dialect.expand(script)))
     return migrations
 
 
@@ -55,16 +59,20 @@ def script(dialect: Dialect, after: int = 0, last: int | None = None, *, transac
 
 
 def pending(migrations: Sequence[Migration]) -> Op[list[Migration]]:
+    version = yield from _stored_version(migrations[-1].version)
+    return [migration for migration in migrations if migration.version > version]
+
+
+def _stored_version(known: int) -> Op[int]:
     """A newer schema is accepted as long as it says that this version can still use it."""
     version = oldest_reader = 0
     if (yield query("has_schema"))[0][0]:
         version, oldest_reader = (yield query("schema_version"))[0]
-    known = migrations[-1].version
     if oldest_reader > known:
         raise SchemaError(
             f"the database has schema version {version}, and this Oarlock knows only {known}: upgrade Oarlock"
         )
-    return [migration for migration in migrations if migration.version > version]
+    return version
 
 
 def ensure(database: "Database", deadline: Deadline, *, caller_may_block: bool) -> None:
@@ -72,10 +80,12 @@ def ensure(database: "Database", deadline: Deadline, *, caller_may_block: bool) 
     if behind_caller:
         deadline = Deadline(min(deadline.left(), TIMEOUT_BEHIND_CALLER))
     try:
-        if database.settings.migrate:
-            migrate(database, timeout=deadline)
-        elif database.run_unchecked(pending(shipped(database.dialect)), timeout=deadline):
+        known = max(_folders(database.dialect))  # not `shipped`, whose reading would slow every first query
+        if database.run_unchecked(_stored_version(known), timeout=deadline) >= known:
+            return
+        if not database.settings.migrate:
             raise SchemaError(f"the schema in {database.label} is missing or old: run `oarlock migrate`")
+        migrate(database, timeout=deadline)
     except DatabaseLocked as error:
         if not behind_caller:
             raise

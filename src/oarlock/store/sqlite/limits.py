@@ -105,16 +105,17 @@ class Limiter(msgspec.Struct, array_like=True, gc=False):
             return  # far from the rate, a short list matters more, as in `add_starts`
         step = max(bound.per / 200, 1e-6)
         started_by = math.ceil(moment / step) * step
+        earlier = [pair for pair in self.starts if pair[0] < started_by]
         later: list[list[float]] = []
         running: float = max(self.running, 0)
         started: float = 0
-        while self.starts and self.starts[-1][0] >= started_by:
-            start_by, jobs = self.starts.pop()
+        for start_by, jobs in reversed(self.starts[len(earlier) :]):
             if kept := min(jobs, running):
                 later.insert(0, [start_by, kept])
             running -= kept
             started += jobs - kept
-        self.starts += [[started_by, started], *later] if started else later
+        if started:
+            self.starts = [*earlier, [started_by, started], *later]
 
 
 _decode_limiters = msgspec.json.Decoder(list[Limiter], strict=False).decode
