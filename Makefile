@@ -12,7 +12,7 @@ ON_THE_NEWEST := -k 'not postgres' tests/model/test_values.py tests/worker/test_
 	tests/store/database/test_transactions.py tests/store/fetching/test_plans.py tests/tasks/test_durable.py
 OLDEST_DEPENDENCIES = $$($(BIN)/python -c 'from tests.support.tools import oldest_dependencies as found; print(found())')
 # Enough to use each dependency in earnest. Only psycopg needs PostgreSQL.
-ON_THE_OLDEST := -m 'not slow and not tools' -k '(not postgres or test_deadlines) and not agree and not any_text' \
+ON_THE_OLDEST := -m 'not tools' -k '(not postgres or test_deadlines) and not agree and not any_text' \
 	tests/cli/test_commands.py tests/client/test_encryption.py tests/client/test_declarations.py \
 	tests/model/test_annotations.py tests/model/test_recurrence.py tests/store/schedules/test_crontab.py \
 	tests/store/database/test_deadlines.py tests/telemetry/test_metrics.py tests/telemetry/test_tracing.py \

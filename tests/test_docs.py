@@ -88,6 +88,7 @@ def readme_tasks():
     return re.search(r"```python\n# tasks.py\n.*?```\n", opening("README.md"), re.S)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/from-celery.md", "docs/testing.md"])
 def test_the_whole_page_runs(reader, page):
     reader.follow((ROOT / page).read_text())
@@ -119,6 +120,7 @@ def test_the_opening_example_runs_with_the_readmes_tasks(reader, page):
     reader.follow(readme_tasks() + opening(f"docs/{page}.md"))
 
 
+@pytest.mark.slow
 def test_the_move_from_sqlite_runs(reader, postgres_url):
     reader.run("oarlock enqueue waiting")
     reader.replacements["postgresql://app@db/shop"] = shlex.quote(postgres_url)

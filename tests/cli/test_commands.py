@@ -20,6 +20,7 @@ def divide(a: int, b: int) -> float:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)
 def test_jobs_are_enqueued_run_inspected_and_changed(project):
     project.write(TASKS)
@@ -89,6 +90,7 @@ def test_a_missing_extra_is_named(project, library, arguments, extra):
     assert f"'{extra}' extra" in line
 
 
+@pytest.mark.slow
 @sqlite_only
 def test_a_worker_whose_startup_hook_fails_exits_with_the_reason(project):
     project.write(TASKS + "\napp.on_startup(lambda: 1 / 0)")
@@ -97,6 +99,7 @@ def test_a_worker_whose_startup_hook_fails_exits_with_the_reason(project):
     assert done.stderr.endswith("oarlock: the worker cannot run: ZeroDivisionError: division by zero\n")
 
 
+@pytest.mark.slow
 @sqlite_only
 def test_the_app_may_be_named_by_its_file_wherever_that_is(project, make_project):
     project.write(TASKS)
@@ -127,6 +130,7 @@ def test_the_demo_loses_nothing_and_leaves_nothing(project, url, tmp_path):
     assert [*scratch.iterdir(), *project.folder.iterdir()] == [project.folder / "process0.log"]
 
 
+@pytest.mark.slow
 @sqlite_only
 def test_an_interrupted_demo_clears_up_and_ignores_the_ambient_database(project, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
@@ -138,6 +142,7 @@ def test_an_interrupted_demo_clears_up_and_ignores_the_ambient_database(project,
     assert (list(scratch.iterdir()), (tmp_path / "jobs.db").exists()) == ([], False)
 
 
+@pytest.mark.slow
 def test_durations_may_have_units_and_the_version_is_printed(make_project, sqlite_url):
     project = make_project(sqlite_url)
     flags = ["--delay", "5m", "--timeout", "1.5h", "--expires", "1d2h", "--limit", "crm,rate=5,per=250ms"]
@@ -151,6 +156,7 @@ def test_durations_may_have_units_and_the_version_is_printed(make_project, sqlit
     assert project.cli("--version").stdout == f"oarlock {version('oarlock')}\n"
 
 
+@pytest.mark.slow
 def test_a_signal_reaches_a_waiting_job(project):
     approve = project.app.task(name="approve")(lambda: oarlock.current().wait_for("decision"))
     job = approve.enqueue()

@@ -59,6 +59,7 @@ def test_json_lines_are_enqueued_all_or_none(app, run, tmp_path):
     assert app.jobs.count() == 2
 
 
+@pytest.mark.slow
 def test_queues_and_limits(app, run):
     app.queues.configure("q", retry=Retry(delay=9), timeout=5)
     stored = run("queues configure q --attempts 2 --priority 1 --clear timeout --json")
@@ -81,6 +82,7 @@ def test_events(app, run):
     assert run("publish e --json") == []
 
 
+@pytest.mark.slow
 def test_dead_letters(app, run):
     @app.task(dead_letter="dead")
     def fail():
@@ -99,6 +101,7 @@ def test_dead_letters(app, run):
     ]
 
 
+@pytest.mark.slow
 def test_retry_names_the_jobs_that_it_leaves_and_records_who_asked(project):
     app = project.app
     kept, retried = (app.enqueue("gone", key=key) for key in "ab")

@@ -1,8 +1,11 @@
 """The commands for pauses, erasure, declarations and encryption."""
 
+import pytest
+
 from oarlock import Limit, Retry
 
 
+@pytest.mark.slow
 def test_pausing_a_limit_a_queue_and_a_tenant(project):
     flags = ["--tenant=acme", "--limit=tpm,rate=9,per=1m,cost=3", "--limit=a,ordered,on_failure=continue"]
     job_id = int(project.cli("enqueue", "ask", *flags, "--retry-delays=5,5m").stdout)
@@ -33,6 +36,7 @@ def test_erasing_a_tenant(project):
     assert "Nothing is stored" in project.cli("tenants", "erase", "acme").stdout
 
 
+@pytest.mark.slow
 def test_declarations_reach_the_command_line(project):
     project.write("""
         @app.task(name="charge", queue="payments", timeout=5)
@@ -48,6 +52,7 @@ def test_declarations_reach_the_command_line(project):
     assert project.app.declarations.list() == []
 
 
+@pytest.mark.slow
 def test_rotating_keys(project, monkeypatch):
     old, new = "o" * 32, "n" * 32
     monkeypatch.setenv("OARLOCK_ENCRYPTION_KEYS", old)
@@ -60,6 +65,7 @@ def test_rotating_keys(project, monkeypatch):
     assert project.cli_json("jobs", "show", job_id)["args"] == {"password": "x"}
 
 
+@pytest.mark.slow
 def test_a_schedules_jitter_end_and_jobs(project):
     create = ["schedules", "create", "r", "@every 5m", "report"]
     assert "shortest interval" in project.cli(*create, "--min-interval=1h", check=False).stderr

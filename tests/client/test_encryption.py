@@ -95,6 +95,7 @@ def check_everything(app, jobs, value):
     assert [job.args for job in app.jobs.list(queue="dead")] == [{"value": value}]
 
 
+@pytest.mark.slow
 def test_no_plain_text_is_stored_and_all_of_it_reads_back(make_app):
     app = make_app(OLD, encrypt=True)
     jobs = use_everything(app, "t0psecret")
@@ -105,6 +106,7 @@ def test_no_plain_text_is_stored_and_all_of_it_reads_back(make_app):
     assert "t0psecret" in dump(app)
 
 
+@pytest.mark.slow
 def test_after_a_rotation_the_old_key_can_be_dropped(make_app):
     jobs = use_everything(make_app(OLD, encrypt=True), "t0psecret")
     old_id, both = make_app(OLD)._keyring.current(), make_app(NEW, OLD)

@@ -55,6 +55,7 @@ def fill(app, tenant):
     app.limits.set("line", rate=5, tenant=tenant)
 
 
+@pytest.mark.slow
 def test_nothing_of_an_erased_tenant_is_left_and_others_lose_nothing(app, work):
     for tenant in "acme", "globex":
         fill(app, tenant)
@@ -78,6 +79,7 @@ def test_nothing_of_an_erased_tenant_is_left_and_others_lose_nothing(app, work):
     assert app.tenants.erase("acme") == oarlock.Erasure({}, 0, 0, 0, 0, 0, 0)
 
 
+@pytest.mark.slow
 async def test_running_jobs_are_stopped_or_else_deleted_under_their_workers(app, monkeypatch):
     monkeypatch.setattr(tenants, "STOP_SECONDS", 1.0)
     release, stopped = threading.Event(), asyncio.Event()
@@ -108,6 +110,7 @@ async def test_running_jobs_are_stopped_or_else_deleted_under_their_workers(app,
     assert app._database.run(limits.miscounts()) == {}
 
 
+@pytest.mark.slow
 async def test_a_step_that_completes_during_an_erasure_is_not_undone(app):
     undone, began = [], threading.Event()
 

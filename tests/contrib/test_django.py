@@ -27,6 +27,7 @@ def count_tests(*modules):
     return sum((SITE / "lab" / f"{module}.py").read_text().count("def test_") for module in modules)
 
 
+@pytest.mark.slow
 @pytest.mark.unpooled  # Django drops and clones databases, on which a pooler keeps sessions
 def test_native_tasks_under_djangos_test_runner(checkout, url, app):
     site = checkout(SITE, SITE_DATABASE=url, OARLOCK_LISTEN_URL=url)
@@ -93,6 +94,7 @@ print(json.dumps(states))
 """
 
 
+@pytest.mark.slow
 def test_manage_py_migrates_and_runs_commands_on_the_projects_database(checkout, url, app):
     site = checkout(SITE, SITE_DATABASE=url, DATABASE_URL="sqlite:///not-this.db")
     missing, backfill = "run `manage.py migrate`", "lab.tasks.write"
@@ -189,6 +191,7 @@ print([job.args["text"] for job in app.jobs.list()], app._database.run(column("s
 """
 
 
+@pytest.mark.slow
 @pytest.mark.unpooled
 def test_the_jobs_can_have_an_alias_a_schema_and_a_role_of_their_own(checkout, postgres_url):
     site = checkout(SITE, SITE_DATABASE=postgres_url)

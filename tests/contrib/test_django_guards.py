@@ -53,11 +53,13 @@ print("staging has", staging.jobs.count())
 """
 
 
+@pytest.mark.slow
 def test_undoing_the_migration_drops_all_that_it_made_and_no_more(checkout, url):
     site = checkout(SITE, SITE_DATABASE=url)
     assert "staging has 1" in shell(site, UNDOING, 'OARLOCK = {"SCHEMA": "public"}')
 
 
+@pytest.mark.slow
 def test_a_flag_cannot_move_the_jobs_out_of_djangos_database(checkout, sqlite_url):
     site = checkout(SITE, SITE_DATABASE=sqlite_url)
     script = f"""if True:
@@ -120,6 +122,7 @@ print(job.result(30))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.unpooled
 def test_a_job_is_refused_the_connection_of_another_alias(checkout, postgres_url, direct_server_url):
     with new_database(direct_server_url) as other:

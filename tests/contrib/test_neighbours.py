@@ -24,6 +24,7 @@ def with_driver(url, postgres="psycopg", sqlite="pysqlite"):
     return url.replace("postgresql:", f"postgresql+{postgres}:").replace("sqlite:", f"sqlite+{sqlite}:")
 
 
+@pytest.mark.slow
 def test_sentry_gets_each_failure_once_in_its_own_scope_and_no_secret(make_project, sqlite_url):
     project = make_project(sqlite_url)
     project.write(
@@ -76,6 +77,7 @@ def test_the_documented_filter_keeps_autogenerate_off_oarlocks_tables(sqlite_url
         assert compare_metadata(filtered, sa.MetaData()) == []
 
 
+@pytest.mark.slow
 def test_migrations_can_be_printed_one_at_a_time_for_another_tools_transaction(make_project, postgres_url):
     project = make_project(postgres_url)
     with sa.create_engine(with_driver(postgres_url)).begin() as connection:

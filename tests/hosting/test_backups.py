@@ -35,6 +35,7 @@ def restore_elsewhere(url, tmp_path, direct_server_url):
             yield of_postgres
 
 
+@pytest.mark.slow
 def test_a_restored_backup_finishes_what_was_running_and_waiting(project, make_project, restore_elsewhere):
     tasks = 'app.task(name="held")(lambda n: (note("start"), gate("finish")) and n)'
     project.write(tasks)

@@ -36,6 +36,7 @@ def roles(postgres_url):
             admin.execute(f"drop owned by {role} cascade; drop role {role}")
 
 
+@pytest.mark.slow
 def test_everything_works_for_a_role_with_no_ddl_rights(roles, make_project):
     assert App(roles.owner).migrate()
     log, problems = take_the_tour(make_project(roles.application))

@@ -65,6 +65,7 @@ def test_the_node_library_and_a_trigger_feed_python_tasks(app, postgres_url):
     assert execute(postgres_url, "select id, last_error from graphile_worker.jobs") == [(doomed, "no")]
 
 
+@pytest.mark.slow
 def test_backoff_serial_queues_and_keys_under_a_real_worker(app, postgres_url):
     @app.task(name="flaky")
     def flaky(replaced=False):
@@ -94,6 +95,7 @@ def test_backoff_serial_queues_and_keys_under_a_real_worker(app, postgres_url):
     assert sql(app, "select key from {job_key}") == []
 
 
+@pytest.mark.slow
 async def test_items_that_many_add_to_one_key_are_each_worked_once(app, postgres_url):
     worked = []
     app.task(name="gather")(lambda payload: worked.extend(payload))
@@ -285,6 +287,7 @@ def test_last_error_is_the_message_alone(app, postgres_url):
     assert errors == [(raised, "bank: no"), (failed, "Reason: given")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_async", [False, True])
 def test_only_the_failed_items_of_an_array_are_tried_again(app, postgres_url, is_async):
     seen = []

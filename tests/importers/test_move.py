@@ -64,6 +64,7 @@ def declare(app, ran):
     return step, durable, broken
 
 
+@pytest.mark.slow
 def test_work_carries_on_where_it_stopped(old, new, move, file):
     ran = []
     step, durable, broken = declare(old, ran)
@@ -125,6 +126,7 @@ ONLY_ON_POSTGRESQL = {
 }
 
 
+@pytest.mark.slow
 def test_no_table_or_column_is_left_behind(old, new, move, file, postgres_url):
     """Each table gets a row with a value of its own in every column, whatever tables there are."""
     new.migrate()
@@ -177,6 +179,7 @@ def held_up_before_committing(new, url):
         yield
 
 
+@pytest.mark.slow
 def test_a_move_that_is_killed_leaves_nothing_and_can_be_repeated(old, new, move, make_project, postgres_url):
     old.enqueue_many(old.bind("task", {"n": n}) for n in range(3000))
     with held_up_before_committing(new, postgres_url):
@@ -192,6 +195,7 @@ def test_a_move_that_is_killed_leaves_nothing_and_can_be_repeated(old, new, move
     )
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(old, new, move):
     old.enqueue_many([old.bind("task", {"text": "x" * 20_000})] * 1000)
     new.migrate()
@@ -203,6 +207,7 @@ def test_memory_does_not_grow_with_the_file(old, new, move):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_a_job_enqueued_during_or_after_the_move_is_not_lost(old, new, move, postgres_url):
     with ThreadPoolExecutor() as pool:
         with held_up_before_committing(new, postgres_url):
@@ -232,6 +237,7 @@ def test_a_job_enqueued_during_or_after_the_move_is_not_lost(old, new, move, pos
     assert sorted(ran) == ["after", "step"]
 
 
+@pytest.mark.slow
 async def test_a_live_worker_is_refused_and_a_dead_one_s_job_runs_again(make_project, sqlite_url, new, move):
     project = make_project(sqlite_url)
     project.write("""
@@ -256,6 +262,7 @@ async def test_a_live_worker_is_refused_and_a_dead_one_s_job_runs_again(make_pro
         assert await new.jobs.handle(job.id).aresult(timeout=60) == "again"
 
 
+@pytest.mark.slow
 def test_a_wrong_source_or_target_is_refused(old, new, move, file, postgres_url, tmp_path):
     def refused(source, message, *flags, target=postgres_url, error=ConfigurationError):
         for rehearsal in ([], ["--dry-run"]):

@@ -129,6 +129,7 @@ def rrules(draw):
     return f"DTSTART:{start:%Y%m%dT%H%M%S}Z\nRRULE:" + ";".join(f"{k}={v}" for k, v in parts.items())
 
 
+@pytest.mark.slow
 @settings(max_examples=200, deadline=None, derandomize=True)
 @given(rrules())
 def test_rrules_agree_with_dateutil(rule):
@@ -199,6 +200,7 @@ def test_cost_does_not_grow_with_the_distance_from_the_start():
 _WORDS = "* / - , L W # ? 0 1 5 31 MON SUN @ RRULE: FREQ= YEARLY; DAILY; BYDAY= 53 -53 MO ; DTSTART: 20310101"
 
 
+@pytest.mark.slow
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(st.lists(st.lists(st.sampled_from(_WORDS.split()), min_size=1, max_size=4).map("".join), max_size=7))
 def test_any_text_is_explained_or_refused(fields):

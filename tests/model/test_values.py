@@ -95,6 +95,7 @@ def test_a_time_in_a_repeated_hour_keeps_its_instant_and_offset(app):
     assert job.result(0).isoformat() == "2030-11-03T01:30:00-06:00"
 
 
+@pytest.mark.slow
 @settings(deadline=None, derandomize=True, database=None)
 @given(
     st.recursive(

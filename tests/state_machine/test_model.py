@@ -22,6 +22,7 @@ EXAMPLES = int(os.environ.get("OARLOCK_MODEL_EXAMPLES", 0))
 SHRINKS = bool(os.environ.get("OARLOCK_MODEL_SHRINK"))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(0 if EXAMPLES else 300)
 def test_every_history_goes_as_the_model_says(app, monkeypatch):
     # On a busy machine a claimer would scan on another thread, and no history could be repeated.

@@ -120,6 +120,7 @@ async def test_a_stopping_worker_runs_what_it_has_gathered(app):
     assert job.result(0) == 1
 
 
+@pytest.mark.slow
 def test_a_job_that_kills_its_batch_is_found_and_the_rest_complete(project):
     project.write("""
         @app.batch(size=3, wait=0.3, name="t")

@@ -109,6 +109,7 @@ def test_a_bad_retry_policy_is_refused(field):
         Retry(**field)
 
 
+@pytest.mark.slow
 def test_a_task_has_one_name_whether_its_file_is_imported_or_run(sqlite_url, make_project):
     project = make_project(sqlite_url)
     (project.folder / "shop").mkdir()
@@ -156,6 +157,7 @@ async def main() -> None:
 """
 
 
+@pytest.mark.slow
 def test_mypy_rejects_wrong_arguments_and_nothing_else(tmp_path, pytestconfig):
     (tmp_path / "typed.py").write_text(TYPED)
     cache = f"--cache-dir={pytestconfig.rootpath / '.mypy_cache/tests'}"

@@ -14,6 +14,7 @@ def program(path, body):
     path.chmod(0o755)
 
 
+@pytest.mark.slow
 def test_a_worker_runs_a_folders_programs_with_the_payload_and_the_jobs_variables(project):
     variables = "$OARLOCK_JOB_ID $OARLOCK_JOB_ATTEMPTS $OARLOCK_JOB_KEY $GRAPHILE_WORKER_JOB_PRIORITY"
     program(project.folder / "bin/mail/send.sh", f'#!/bin/sh\ncat >input; echo "{variables}"')
@@ -46,6 +47,7 @@ def test_any_other_ending_than_exit_0_is_an_error_that_is_retried(app, tmp_path,
     assert error in job.info().last_error
 
 
+@pytest.mark.slow
 def test_a_timeout_stops_the_program_and_its_children(app, tmp_path):
     program(tmp_path / "bin/hang", f"#!/bin/sh\nsleep 300 & echo $! >{tmp_path}/pid; wait")
     app.executables(tmp_path / "bin", retry=Retry(1), timeout=2)

@@ -181,6 +181,7 @@ def test_a_registry_is_declared_alone_and_included_later(app, tmp_path):
             refused()
 
 
+@pytest.mark.slow
 def test_an_included_task_runs_in_a_process(project):
     project.write(
         "tasks = oarlock.Registry()\n@tasks.task(executor='process')\ndef pid(): return os.getpid()",

@@ -326,6 +326,7 @@ def test_a_childs_failure_that_was_handled_stays_one_after_the_child_is_retried(
     assert (approve(app, job), app.jobs.count(state="completed")) == ("permanent", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved_by_schema_1", [False, True])
 def test_patched_is_false_only_for_runs_that_were_past_it(app, saved_by_schema_1):
     deployed = []

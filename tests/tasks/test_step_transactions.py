@@ -30,6 +30,7 @@ def insert(session, n):
     session.execute(sqlalchemy.text(f"insert into ledger values ({n})"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("url", "with_tx"), [("sqlite", True), ("postgres", True), ("postgres", False)], indirect=["url"]
 )

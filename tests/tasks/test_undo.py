@@ -89,6 +89,7 @@ def test_steps_are_undone_in_reverse_unless_the_job_completes(app, agency, trip,
     assert [each.undo for each in job.checkpoints()] == [None, "done", "done", None]
 
 
+@pytest.mark.slow
 def test_an_undo_is_retried_and_one_that_fails_is_visible_and_stops_no_other(app, agency, trip):
     agency.errors = {"hotel": [Fail("closed"), OSError("blip")]}
     job = trip.enqueue()
@@ -107,6 +108,7 @@ def test_an_undo_is_retried_and_one_that_fails_is_visible_and_stops_no_other(app
     assert (undo.info().state, agency.effects) == ("completed", [*BOOKED, "undo flight", "undo hotel"])
 
 
+@pytest.mark.slow
 def test_a_retry_does_again_what_was_undone_and_can_be_undone_again(app, agency, trip):
     job = trip.enqueue()
     for _ in range(2):
@@ -164,6 +166,7 @@ def test_a_step_that_completes_while_its_job_is_cancelled_is_undone(app, agency)
     assert agency.effects == ["flight", "undo flight"]
 
 
+@pytest.mark.slow
 def test_undoing_passes_failures_children_and_waits_without_repeating_them(app, agency):
     ids = []
 

@@ -4,6 +4,7 @@ import time
 
 import httpx
 import psycopg
+import pytest
 
 import oarlock
 from oarlock import App, Retry, Workflow
@@ -88,6 +89,7 @@ def test_counts_outlast_a_failed_save(postgres_url):
     app.close()
 
 
+@pytest.mark.slow
 def test_labels_are_bounded_and_names_stay_text(app):
     odd = 'a "queue" \\ {é}'
     app.enqueue_many([app.bind("task", queue=odd)] * 2)
@@ -116,6 +118,7 @@ def test_an_outage_is_a_figure():
     assert scrape(App(f"postgresql://127.0.0.1:{free_port()}/none")) == {("oarlock_database_up",): 0}
 
 
+@pytest.mark.slow
 def test_the_health_port_reports_all_processes_across_a_death(postgres_url, make_project):
     project, port = make_project(postgres_url), free_port()
     project.write("""
@@ -172,6 +175,7 @@ def test_the_health_port_reports_all_processes_across_a_death(postgres_url, make
     assert {http.get("/ready").status_code for _ in range(50)} == {200}
 
 
+@pytest.mark.slow
 async def test_the_server_counts_http_workers_and_shows_only_the_admin(app, monkeypatch):
     seen = []
     app.on("completed", "failed")(lambda event: seen.append((event.kind, event.task, event.tenant)))

@@ -154,6 +154,7 @@ def test_a_mark_that_would_not_protect_is_refused():
     assert "password" in task.using(secret=None).bind("x")._spec.meta
 
 
+@pytest.mark.slow
 def test_the_worker_s_log_and_the_cli_hide_it(sqlite_url, make_project):
     project = make_project(sqlite_url)
     project.write("""

@@ -76,6 +76,7 @@ TASKS = """
 """
 
 
+@pytest.mark.slow
 def test_a_trace_runs_from_the_request_through_retries_steps_and_children(postgres_url, make_project):
     project = make_project(postgres_url)
     project.write(TASKS)
@@ -144,6 +145,7 @@ def test_a_trace_runs_from_the_request_through_retries_steps_and_children(postgr
     assert counts("messaging.process.duration") == {"Declined": 1, None: 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 async def test_a_server_without_opentelemetry_passes_each_request_s_trace_on(app):
     async with Server(app, admin_token="admin") as server:

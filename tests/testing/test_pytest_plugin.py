@@ -3,6 +3,8 @@
 import tomllib
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 TESTS = """
@@ -36,6 +38,7 @@ class TestWithAnApp:
 """
 
 
+@pytest.mark.slow
 def test_the_plugin_is_idle_until_its_fixture_is_used(make_project):
     [plugin] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"][
         "pytest11"

@@ -34,6 +34,7 @@ def test_migrating_gives_the_schema_of_a_new_database(app, url, version):
     assert migrated == saved.schema_of(url), "A released migration was edited. Add a new one instead."
 
 
+@pytest.mark.slow
 @every_version
 def test_what_was_left_half_done_is_finished(app, url, version):
     saved.load(url, version)

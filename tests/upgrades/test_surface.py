@@ -8,6 +8,7 @@ from oarlock import App
 from tests.upgrades import surface
 
 
+@pytest.mark.slow
 def test_the_public_surface_is_the_recorded_one(sqlite_url, postgres_url):
     for url in (sqlite_url, postgres_url):
         with closing(App(url)) as app:

@@ -95,6 +95,7 @@ def declare_too_old(app):
     sql(app, "insert into {migration} (version, oldest_reader) values (99, 99)")
 
 
+@pytest.mark.slow
 def test_a_running_worker_notices_that_it_is_too_old(project):
     project.write(TASKS)
     worker = project.worker()

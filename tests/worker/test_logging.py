@@ -14,6 +14,7 @@ def charge():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("at_import", "in_task"),
     [
@@ -34,6 +35,7 @@ def test_a_failure_is_logged_with_its_job_and_traceback(make_project, sqlite_url
     assert worker.log.count('raise ValueError("declined")') == 1
 
 
+@pytest.mark.slow
 def test_json_lines_keep_extra_fields_and_name_the_queue_and_tenant(make_project, sqlite_url):
     project = make_project(sqlite_url)
     project.write(

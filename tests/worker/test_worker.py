@@ -143,6 +143,7 @@ async def spin():
 """
 
 
+@pytest.mark.slow
 def test_a_process_runs_the_hooks_is_reused_and_can_be_killed_alone(project):
     project.write(APART)
     app, worker = project.app, project.worker()
@@ -161,6 +162,7 @@ def test_a_process_runs_the_hooks_is_reused_and_can_be_killed_alone(project):
     assert worker.log.count("is ready") == 1
 
 
+@pytest.mark.slow
 @sqlite_only
 def test_a_second_burst_reuses_the_processes_of_the_first(project):
     project.write(APART)
@@ -184,6 +186,7 @@ def chatty():
 """
 
 
+@pytest.mark.slow
 @sqlite_only
 @pytest.mark.parametrize("executor", [None, "process"])
 def test_each_json_log_line_about_a_job_names_it(project, executor):
@@ -199,6 +202,7 @@ def test_each_json_log_line_about_a_job_names_it(project, executor):
     assert "in chatty" in lines[-1]["traceback"]
 
 
+@pytest.mark.slow
 @sqlite_only
 def test_text_logs_are_readable_and_cannot_be_forged(project):
     project.write(CHATTY + '\napp.task(name="prints")(lambda: print("printed"))')
@@ -210,6 +214,7 @@ def test_text_logs_are_readable_and_cannot_be_forged(project):
     worker.await_log("printed")
 
 
+@pytest.mark.slow
 @sqlite_only
 def test_the_health_port_tells_living_from_ready(project):
     project.write("""
@@ -239,6 +244,7 @@ def test_the_health_port_tells_living_from_ready(project):
     assert (status("/health"), status("/ready")) == (200, 503)
 
 
+@pytest.mark.slow
 @sqlite_only
 def test_reload_runs_the_new_code_and_outlives_a_syntax_error(project):
     project.write('app.task(name="version")(lambda: 1)')

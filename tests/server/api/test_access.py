@@ -48,6 +48,7 @@ def test_a_scope_for_reading_does_not_write(scope, writes):
         assert credentials.identify(token_of("acme", **{claim: scope})).writes == writes
 
 
+@pytest.mark.slow
 def test_a_jwts_audience_is_checked_and_a_refusal_says_why(served, make_project, sqlite_url):
     strict = Served(make_project(sqlite_url), "--jwt-secret", JWT_SECRET, "--jwt-audience", "queue")
     for audience in ("queue", ["billing", "queue"]):
@@ -176,6 +177,7 @@ def test_the_admin_sees_all_and_may_act_for_one(tenant, other):
     assert tenant.lease() == []
 
 
+@pytest.mark.slow
 def test_quotas(project):
     flags = ["--max-waiting-jobs", "5,large=50", "--max-request-rate", "chatty=2"]
     served = Served(project, *CREDENTIALS, *flags)
@@ -207,6 +209,7 @@ def test_quotas(project):
     eventually(lambda: chatty.request("GET", "/whoami").status_code == 200)
 
 
+@pytest.mark.slow
 def test_credentials_come_from_files_as_people_save_them_and_from_the_environment(make_project, sqlite_url):
     project = make_project(sqlite_url)
     keys = "\ufeff# billing\r\nkey-one:acme \r\n\r\nkey-two : globex:ro, key#3:initech  # the last"
@@ -241,6 +244,7 @@ def test_cors_is_off_by_default(served):
     )
 
 
+@pytest.mark.slow
 def test_development_mode_takes_any_token_on_this_machine(make_project, sqlite_url):
     anyone = Served(make_project(sqlite_url), "--dev").api("anything")
     assert anyone.get("/whoami") == {"tenant": "tenant1", "access": "read_write"}
@@ -249,6 +253,7 @@ def test_development_mode_takes_any_token_on_this_machine(make_project, sqlite_u
     assert anyone.request("GET", "/whoami", {"Host": "some.example"}).status_code == 403
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -2,6 +2,8 @@
 
 from contextlib import closing
 
+import pytest
+
 from oarlock import App, Limit, Retry
 from tests.server.api.support import CREDENTIALS, Served, Tenant
 from tests.support.helpers import dump, eventually
@@ -51,6 +53,7 @@ def test_published_declarations_apply_and_the_request_wins(served, tenant):
     assert (changed.retry, changed.timeout) == (Retry(5, 7), 9)
 
 
+@pytest.mark.slow
 def test_a_server_with_the_key_encrypts_for_its_clients_and_workers(project):
     tenant = Tenant(Served(project, *CREDENTIALS, env={"OARLOCK_ENCRYPTION_KEYS": "k" * 32}))
     job_id = tenant.create(payload={"card": "t0psecret"}, encrypt=True, retry_delay_secs=0)

@@ -8,6 +8,7 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 import psycopg
+import pytest
 
 from oarlock import Retry
 from oarlock.server.api.ids import parse_id, to_uuid
@@ -31,6 +32,7 @@ def test_a_job_enqueued_in_a_transaction_is_leased_once_it_commits(tenant):
     assert tenant.served.admin.get(f"/jobs/{job.id}")["result"] == {"paid": True}
 
 
+@pytest.mark.slow
 def test_python_workers_run_what_is_created_over_http(project):
     project.write("""
         @app.task(name="add")

@@ -2,6 +2,8 @@
 
 from contextlib import closing
 
+import pytest
+
 import oarlock
 from oarlock import App, Fail
 from oarlock.server.api.ids import to_uuid
@@ -89,6 +91,7 @@ def test_a_schedule_is_previewed_edited_and_has_its_jobs_listed(served, tenant):
     tenant.request("DELETE", f"/cron/{cron_id}")
 
 
+@pytest.mark.slow
 def test_a_tenants_schedule_has_a_least_interval(make_project, sqlite_url):
     served = Served(make_project(sqlite_url), *CREDENTIALS, "--min-schedule-interval", "3600,gold=60")
     tenant, new = Tenant(served), {"name": "s", "task_name": "t"}

@@ -70,6 +70,7 @@ def test_what_each_report_answers_in_each_state(tenant):
     tenant.worker.post(f"/jobs/{to_uuid(2**62)}/complete", 404, lease_token="any")
 
 
+@pytest.mark.slow
 def test_a_heartbeat_extends_only_its_own_job_and_a_lapsed_token_is_refused(tenant):
     kept, dropped = (tenant.create(retry_delay_secs=0) for _ in range(2))
     first, second = tenant.lease(max_jobs=2, lease_secs=4)
@@ -175,6 +176,7 @@ def test_workers_on_two_servers_share_jobs_and_tokens(project):
     assert parse_id(two.lease_one()["job"]["id"]) == job.id
 
 
+@pytest.mark.slow
 def test_idle_polls_hold_no_connections_and_a_stop_answers_them(make_project, postgres_url):
     served = Served(make_project(postgres_url), *CREDENTIALS, "--max-db-connections", 4)
     tenant = Tenant(served)

@@ -77,6 +77,7 @@ def test_a_tenant_sees_and_changes_nothing_of_another(app, site):
     ] == [(False, ["acme"])]
 
 
+@pytest.mark.slow
 def test_every_change_needs_the_right_to_write_and_a_form_of_ours(host, lone_app):
     site = Mounted(host, lone_app)
     job = lone_app.enqueue("echo")
@@ -161,6 +162,7 @@ def test_secret_arguments_are_hidden_where_the_tasks_code_is_not(app, url, host)
     without_code.close()
 
 
+@pytest.mark.slow
 def test_the_servers_credentials(serve, app):
     client = serve(admin_token="admin", worker_token="worker", api_keys=["key:acme"], jwt_secret=JWT_SECRET)
     app.enqueue("theirs", tenant="globex")
@@ -187,6 +189,7 @@ def test_the_servers_credentials(serve, app):
     assert session["exp"] < time.time() + 200
 
 
+@pytest.mark.slow
 def test_a_session_is_good_on_other_servers_until_the_credentials_change(serve):
     client = serve(api_keys=["key:acme"], max_waiting_jobs=1)
     sign_in(client, "key")
@@ -198,6 +201,7 @@ def test_a_session_is_good_on_other_servers_until_the_credentials_change(serve):
     assert "Sign in to Oarlock" in client.get("/jobs")
 
 
+@pytest.mark.slow
 def test_signing_out_ends_the_session_on_every_server(serve, app):
     client, job = serve(admin_token="admin"), app.enqueue("echo")
     other_browser = Client(client.base)
@@ -215,6 +219,7 @@ def test_signing_out_ends_the_session_on_every_server(serve, app):
     assert job.info().state == "ready"
 
 
+@pytest.mark.slow
 def test_error_pages_can_sign_out(serve):
     client = serve(api_keys=["key:acme"], max_waiting_jobs=1)
     sign_in(client, "key")
@@ -223,6 +228,7 @@ def test_error_pages_can_sign_out(serve):
     assert "Sign in to Oarlock" in Form(client, client.get("/nothing", 404), "Sign out").send()
 
 
+@pytest.mark.slow
 def test_the_read_only_token_sees_every_tenant_and_changes_nothing(serve, app):
     client = serve(read_only_token="reader")
     jobs = [app.enqueue("echo", tenant=tenant) for tenant in ("acme", "globex", None)]
@@ -233,6 +239,7 @@ def test_the_read_only_token_sees_every_tenant_and_changes_nothing(serve, app):
         assert "read-only" in client.post(path, 403)
 
 
+@pytest.mark.slow
 def test_who_changed_what_is_on_record(serve, app, host):
     client = serve(admin_token="admin", api_keys=["other:globex", "key:acme"])
     job = app.enqueue("echo", tenant="acme", retention=365 * 86400)  # or the server may prune it below
@@ -267,6 +274,7 @@ def test_who_changed_what_is_on_record(serve, app, host):
     ]
 
 
+@pytest.mark.slow
 def test_development_mode_needs_no_login_but_only_on_this_machine(serve):
     client = serve(dev=True)
     assert "<title>Overview" in client.get("/")
@@ -337,6 +345,7 @@ def main():
 """
 
 
+@pytest.mark.slow
 def test_behind_djangos_login_under_asgi(make_project):
     project = make_project("sqlite:///oarlock.db")
     project.write(DJANGO_SITE, "shop")

@@ -120,6 +120,7 @@ def test_a_stale_page_leaves_a_job_that_has_been_retried_and_has_failed_again(ap
     assert app.jobs.list() == before
 
 
+@pytest.mark.slow
 def test_a_signal_is_not_kept_for_a_wait_that_the_page_did_not_show(app, site):
     declare_tasks(app)
     job = app.enqueue("onboard")
@@ -194,6 +195,7 @@ def test_a_form_that_meets_an_outage_can_be_sent_again(app, site, monkeypatch):
     assert again.says() == "Enqueued job 1."
 
 
+@pytest.mark.slow
 def test_a_form_that_meets_a_quota_or_an_ended_session_can_be_sent_again(app, serve):
     client = serve(api_keys=["key:acme", "other:globex"], max_waiting_jobs=1)
     sign_in(client, "key")

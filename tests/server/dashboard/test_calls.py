@@ -35,6 +35,7 @@ def first_job(app):
     return app.jobs.list()[0] if app.jobs.count() else app.schedules.trigger("s").info()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "button", "more"), FORMS)
 def test_a_published_declaration_checks_the_form_and_gives_the_options(app, serve, owner, path, button, more):
     owner.declarations.publish()

@@ -1,5 +1,7 @@
 """What a job's page shows of steps, undos, streams and job sets."""
 
+import pytest
+
 import oarlock
 from oarlock import Fail, Retry, Snooze, Workflow
 from tests.server.dashboard.support import declare_tasks, drain, section, words
@@ -56,6 +58,7 @@ def test_an_undo_that_fails_is_visible_until_it_is_retried(app, site):
     assert f"Its steps have been undone by job #{undo_id}" in words(site.get(f"/jobs/{job.id}"))
 
 
+@pytest.mark.slow
 def test_rerunning_from_a_chosen_step(app, site):
     ran = []
     note = app.task(name="note")(lambda name: ran.append(name))

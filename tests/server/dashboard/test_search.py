@@ -29,6 +29,7 @@ def short_strides(monkeypatch):
     monkeypatch.setattr(job_search, "MAX_SORTED", 25)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_strides")
 def test_every_mix_of_filters_agrees_with_the_library(app):
     declare_tasks(app)

@@ -89,6 +89,7 @@ def test_no_error_shows_a_password(guarded, template):
     assert "\n" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_a_worker_shows_no_password_in_its_log(guarded, make_project):
     project = make_project(spelled("postgresql://{place}", guarded))
     project.write('app.task(name="other")(lambda: None)')
@@ -157,6 +158,7 @@ def test_threads_and_event_loops_share_one_app_from_its_first_use(app):
     assert len(ids) == app.jobs.count() == 12 * 21
 
 
+@pytest.mark.slow
 def test_forked_children_and_their_parent_all_keep_their_jobs(project):
     """The parent is listening as it forks, and exits between its children's two rounds."""
     project.write("""
@@ -217,6 +219,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.unpooled
 @pytest.mark.parametrize("supervised", [True, False])
 def test_a_process_opens_at_most_four_connections(postgres_url, make_project, supervised):

@@ -45,6 +45,7 @@ def app(proxy, monkeypatch):
         yield app
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("connected", [True, False])
 async def test_waiting_for_a_job_on_a_silent_server_ends_at_its_timeout(app, proxy, connected):
     job = app.enqueue("t")

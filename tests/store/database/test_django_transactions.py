@@ -1,6 +1,9 @@
 """Django's connection as `tx=`. Its settings are global, so it runs in a process of its own."""
 
+import pytest
 
+
+@pytest.mark.slow
 def test_a_job_exists_only_if_the_atomic_block_commits(project):
     project.write("""
         from contextlib import suppress

@@ -26,6 +26,7 @@ def connection(url):
         yield connection
 
 
+@pytest.mark.slow
 def test_many_processes_may_start_on_an_empty_database_at_once(project):
     project.write("""
         app._database
@@ -95,6 +96,7 @@ def test_a_migration_that_fails_leaves_nothing_behind(app):
     assert app.enqueue("t").created
 
 
+@pytest.mark.slow
 @postgres_only
 def test_an_upgrade_waits_for_an_open_transaction_without_holding_up_traffic(project, url, connection):
     project.write('app.task(name="t")(lambda: 1)')
@@ -202,6 +204,7 @@ def test_json_that_only_postgres_accepts_fails_its_own_job_and_can_be_listed(app
     assert nested in ("invalid_arguments", "invalid_result")
 
 
+@pytest.mark.slow
 @postgres_only
 def test_one_slot_claims_one_job_whatever_the_statistics_say(app, connection):
     release = threading.Event()

@@ -262,6 +262,7 @@ def test_a_first_use_migrates_outside_the_callers_transaction(app, url):
     assert (app.migrate(), job_ids(app)) == ([], [])
 
 
+@pytest.mark.slow
 def test_a_first_use_behind_the_callers_sqlite_lock_says_to_migrate_first(sqlite_url):
     with connect(sqlite_url) as connection:
         connection.execute("begin immediate")
@@ -308,6 +309,7 @@ async def test_a_connection_to_another_database_is_refused(app, client, server_u
         assert (await settled((app.aenqueue if client.is_async else app.enqueue)("t", tx=tx))).id == 2
 
 
+@pytest.mark.slow
 def test_completing_in_another_database_leaves_its_job_alone(postgres_url, server_url):
     with new_database(server_url) as url, closing(App(url)) as other, closing(App(postgres_url)) as app:
 

@@ -52,6 +52,7 @@ def counting_writes(app):
     return lambda: sql(app, "select count(*) from {writes}")[0][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.label)
 def test_statements_and_row_writes_for_each_job_are_few(app, workload, monkeypatch):
     database, sent = app._database, Counter()

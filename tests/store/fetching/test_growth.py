@@ -58,6 +58,7 @@ def test_every_queue_with_work_is_known_to_the_server(app, monkeypatch):
     assert len(Claimer(app._database, Scope()).scanner.queues_with_work()) == 30
 
 
+@pytest.mark.slow
 def test_a_step_late_in_a_chain_costs_what_an_early_one_does(app):
     flow, last, remote, costs = Workflow("chain"), [], Remote(app), []
     for n in range(150):
@@ -70,6 +71,7 @@ def test_a_step_late_in_a_chain_costs_what_an_early_one_does(app):
     assert 2 * min(costs[-10:]) < 3 * min(costs[5:15])
 
 
+@pytest.mark.slow
 def test_a_replay_reads_the_database_once(app, monkeypatch):
     operations, replays, run_op = [], [], DurableRunner._run_op
     monkeypatch.setattr(DurableRunner, "_run_op", lambda *a: operations.append(1) or run_op(*a))

@@ -128,6 +128,7 @@ def every_hot_operation(app):
     return efforts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("statistics", ["none", "stale", "fresh"])
 def test_no_hot_operation_reads_the_crowd(app, statistics):
     if app._database.remote:
@@ -149,6 +150,7 @@ def test_no_hot_operation_reads_the_crowd(app, statistics):
     assert effort(app, job_search.count(Selection({"task": "another"})))[1] > CROWD / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [1, CROWD])
 def test_a_claim_reads_only_a_few_of_many_lanes(app, groups):
     app.enqueue_many(

@@ -72,6 +72,7 @@ def test_however_dear_a_rescan_is_the_next_is_due_within_ten_seconds():
     assert sweep.rest + sweep.cost < 10
 
 
+@pytest.mark.slow
 async def test_a_worker_hoards_no_slow_jobs_even_after_a_run_of_quick_ones(app):
     release = asyncio.Event()
     started = []

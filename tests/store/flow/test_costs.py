@@ -29,6 +29,7 @@ def next_window(app):
     drain(app)
 
 
+@pytest.mark.slow
 def test_a_rate_counts_costs_and_keeps_the_order_of_arrival(app, ask):
     for tokens in 40, 39.5, 70, 10, 0, 30:
         ask.enqueue(tokens)
@@ -56,6 +57,7 @@ async def test_cheap_jobs_do_not_starve_a_costly_one(app, groups):
     assert started.index(4) <= 10 + 4  # cheap ones may pass it only in the claim that first meets it
 
 
+@pytest.mark.slow
 async def test_concurrency_is_exact_across_workers_with_mixed_costs_and_endings(app):
     in_use, peaks, chance = [0], [], random.Random(1)
 

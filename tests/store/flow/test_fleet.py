@@ -7,6 +7,8 @@ import time
 from collections import defaultdict
 from contextlib import closing
 
+import pytest
+
 from oarlock import App, Limit
 from tests.support.helpers import advance_clock, eventually, sql
 
@@ -35,6 +37,7 @@ def enqueue(app, name, count, **options):
     return app.enqueue_many(app.bind("work", {"name": name, "n": n}, **options) for n in range(count))
 
 
+@pytest.mark.slow
 def test_eight_workers_never_exceed_a_limit_while_higher_priorities_arrive(project):
     project.write(TASKS)
     app, one = project.app, [Limit("one", concurrency=1)]
@@ -67,6 +70,7 @@ def test_eight_workers_never_exceed_a_limit_while_higher_priorities_arrive(proje
     assert min(later - earlier for earlier, later in zip(times, times[10:], strict=False)) > 0.99
 
 
+@pytest.mark.slow
 def test_limits_rates_and_order_hold_across_a_kill(project):
     project.write(TASKS)
     app = project.app
@@ -100,6 +104,7 @@ def test_limits_rates_and_order_hold_across_a_kill(project):
     assert [note["n"] for note in project.notes("start") if note["name"] == "line"] == [-1, -1, *range(15)]
 
 
+@pytest.mark.slow
 def test_workers_that_contend_for_hundreds_of_limits_drain_every_job(postgres_url, make_project):
     project = make_project(postgres_url)
     project.write('app.task(name="t")(lambda: None)')
@@ -109,6 +114,7 @@ def test_workers_that_contend_for_hundreds_of_limits_drain_every_job(postgres_ur
     assert app.jobs.count(state="completed") == 4000
 
 
+@pytest.mark.slow
 def test_workers_that_start_on_a_heap_of_upkeep_do_not_deadlock(postgres_url, make_project):
     project = make_project(postgres_url)
     project.write('app.task(name="t")(lambda: None)')

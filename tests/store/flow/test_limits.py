@@ -153,6 +153,7 @@ def test_groups_take_turns_by_weight_after_priority(app, note):
     assert Counter(note.ran[1:9]) == {"a": 2, "b": 4, "c": 2}
 
 
+@pytest.mark.slow
 def test_groups_share_a_limit_fairly(app, note):
     shared = note.using(limits=[Limit("one", concurrency=1)])
     app.enqueue_many(shared.using(group=f"{n:02}").bind(n) for n in range(20) for _ in range(4))
@@ -168,6 +169,7 @@ def test_limited_jobs_keep_their_order_of_arrival(app, note):
     assert note.ran == list(range(20))
 
 
+@pytest.mark.slow
 def test_many_limits_drain_within_bounds_and_leave_nothing_behind(app):
     running, most = Counter(), Counter()
 

@@ -127,6 +127,7 @@ def test_quick_jobs_close_no_lane_and_leave_no_hint(app, busy):
     assert sql(app, "select id from {hint}") == []
 
 
+@pytest.mark.slow
 def test_a_drain_leaves_nothing_behind(app, busy):
     app.task(name="task")(lambda lane: None)
     drain(app)
@@ -220,6 +221,7 @@ def test_a_claim_passes_over_what_its_worker_may_not_take(app):
     assert set(map(lane_of, serve(app, claim, 12))) == {f"ours{n}" for n in range(LANES)}
 
 
+@pytest.mark.slow
 def test_rival_claims_exceed_no_limit_and_strand_no_job(app):
     names = [f"old{n}" for n in range(LANES)]
     fill(app, names, depth=12)

@@ -55,6 +55,7 @@ def ask(postgres_url):
         yield lambda statement, *values: connection.execute(statement, values).fetchall()
 
 
+@pytest.mark.slow
 @examples
 @given(FLOWS, TENANTS, LABELS, LABELS, st.lists(KEY_IDS, unique=True))
 def test_a_jobs_lane_its_limits_and_who_may_serve_it(ask, flow, tenant, required, excluded, key_ids):

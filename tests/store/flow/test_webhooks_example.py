@@ -19,6 +19,7 @@ def mock():
         yield receivers
 
 
+@pytest.mark.slow
 def test_it_runs_as_its_docstring_says_and_waits_out_the_retry_after(project):
     process = project.start(python=[str(EXAMPLE / "main.py")])
     assert process.wait() == 0, process.log
@@ -31,6 +32,7 @@ def test_it_runs_as_its_docstring_says_and_waits_out_the_retry_after(project):
     assert round(float(lines[2][3]) - float(lines[1][3]), 1) >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_date", [False, True])
 def test_each_endpoint_gets_its_events_in_order_and_a_retry_after_holds_back_only_its_own(
     project, app, mock, as_date

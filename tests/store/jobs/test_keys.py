@@ -124,6 +124,7 @@ async def test_a_retry_that_meets_a_successor_is_superseded(app):
     assert (first.info().reason, third.info().state) == ("superseded", "scheduled")
 
 
+@pytest.mark.slow
 def test_a_crashed_job_that_meets_a_successor_is_superseded(project):
     project.write("""
         @app.task(name="t")

@@ -32,6 +32,7 @@ def test_sync_and_async_tasks_give_their_results(app):
     assert add(2, 3) == 5
 
 
+@pytest.mark.slow
 def test_a_bulk_enqueue_keeps_its_order_and_runs_each_job_once(app):
     ran = []
 

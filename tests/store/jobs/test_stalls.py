@@ -63,6 +63,7 @@ async def test_an_uncommitted_cancellation_holds_up_no_other_outcome(postgres_ur
             await locked.aresult(30)
 
 
+@pytest.mark.slow
 def test_a_worker_that_freezes_after_any_statement_holds_up_no_plain_job(postgres_url, monkeypatch):
     """The bystander works within each freeze, so it would time out if it waited for the worker's locks."""
     with closing(App(postgres_url)) as app, closing(App(postgres_url)) as other:

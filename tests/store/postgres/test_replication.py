@@ -15,6 +15,7 @@ def primary():
         yield cluster
 
 
+@pytest.mark.slow
 def test_a_standby_and_then_its_slot_are_named(primary, monkeypatch):
     app = App(primary.url())
     app.migrate()

@@ -30,6 +30,7 @@ def cluster():
         yield cluster
 
 
+@pytest.mark.slow
 def test_it_names_queues_and_tasks_that_no_worker_serves(project):
     project.write(TASKS)
     project.app.enqueue("known", queue="idle")
@@ -53,6 +54,7 @@ def test_a_healthy_file_passes(sqlite_url, make_project):
     assert "PROBLEM" not in project.cli("doctor").stdout
 
 
+@pytest.mark.slow
 def test_a_healthy_server_passes_and_each_ailment_is_named(cluster, make_project):
     project = make_project(cluster.url())
     project.write(TASKS)

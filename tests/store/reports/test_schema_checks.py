@@ -165,6 +165,7 @@ def test_a_role_that_can_only_read_the_version_gets_the_checks_of_the_catalog(po
         admin.execute(f"drop owned by {role}; drop role {role}")
 
 
+@pytest.mark.slow
 def test_bloated_and_invalid_indexes_are_named_and_rebuilt(postgres, postgres_url, make_project):
     app, admin = postgres
     project = make_project(postgres_url)

@@ -104,6 +104,7 @@ def test_a_bad_line_is_named(line, cause):
         parse_crontab(app, f"# comment\n* * * * * first\n{line}")
 
 
+@pytest.mark.slow
 def test_a_worker_fills_in_and_gives_cron_to_tasks_that_take_it(project):
     project.write("""
         @app.task(name="a.plain")

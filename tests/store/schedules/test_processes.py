@@ -50,6 +50,7 @@ def test_workers_that_come_and_go_file_one_job_a_tick(project):
     assert due == [due[0] + n for n in range(len(due))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skew", [-600, 600])
 def test_the_database_clock_decides(project, skew):
     project.write(EVERY_SECOND)
@@ -63,6 +64,7 @@ def test_the_database_clock_decides(project, skew):
         assert -0.1 < note["at"] + skew - note["due"] < 30
 
 
+@pytest.mark.slow
 def test_a_draining_worker_runs_what_is_due_and_exits(project):
     project.write("""
         @app.task(name="slow")
@@ -97,6 +99,7 @@ def test_upkeep_fires_with_only_a_database(app):
         thread.join()
 
 
+@pytest.mark.slow
 def test_preview_needs_no_database(make_project):
     project = make_project("no-such-scheme://x")
     command = ["schedules", "preview", "30 2 * * *", "--tz", "America/New_York", "--count", 2]
@@ -110,6 +113,7 @@ def test_preview_needs_no_database(make_project):
     assert "never fires" in refused.stderr
 
 
+@pytest.mark.slow
 def test_the_command_line(make_project, sqlite_url):
     project = make_project(sqlite_url)
 

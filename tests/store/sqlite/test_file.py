@@ -30,6 +30,7 @@ def write(app, megabytes):
         app.enqueue("unknown", {"text": MEGABYTE})
 
 
+@pytest.mark.slow
 async def test_the_log_is_reported_behind_a_long_reader_and_shrinks_after_it(app, make_project):
     path, project = app._database.path, make_project(app._database.url)
     with closing(sqlite3.connect(path)) as reader:
@@ -43,6 +44,7 @@ async def test_the_log_is_reported_behind_a_long_reader_and_shrinks_after_it(app
         await aeventually(lambda: wal_size(path) <= OVERSIZED_WAL / 4)
 
 
+@pytest.mark.slow
 def test_readers_that_always_overlap_do_not_starve_checkpoints(app):
     done = threading.Event()
 
@@ -71,6 +73,7 @@ def test_readers_that_always_overlap_do_not_starve_checkpoints(app):
     assert max(sizes) < OVERSIZED_WAL
 
 
+@pytest.mark.slow
 async def test_pruning_returns_space_to_the_file_system(app):
     def pages():
         with closing(sqlite3.connect(app._database.path)) as connection:

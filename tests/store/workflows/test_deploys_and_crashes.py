@@ -90,6 +90,7 @@ def test_a_saga_killed_at_every_boundary_has_each_effect_once(project):
     assert (len(project.notes("quoted")), app.jobs.count(task="parcel")) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_step_that_always_kills_its_worker_still_fails_the_job(project):
     project.write("""
         @app.task(name="poison")
@@ -104,6 +105,7 @@ def test_a_step_that_always_kills_its_worker_still_fails_the_job(project):
         job.result(100)
 
 
+@pytest.mark.slow
 def test_a_lost_answer_repeats_no_step_child_or_signal(postgres_url):
     port, calls, losses = urlsplit(postgres_url).port, [], []
     with Proxy(port) as proxy, closing(App(postgres_url.replace(f":{port}/", f":{proxy.port}/"))) as app:
@@ -184,6 +186,7 @@ def rekinded():
 """
 
 
+@pytest.mark.slow
 def test_a_parked_job_resumes_under_new_code_or_says_why_it_cannot(project):
     app = project.app
     project.write(OLD)
@@ -206,6 +209,7 @@ def test_a_parked_job_resumes_under_new_code_or_says_why_it_cannot(project):
     assert [queue.unserved_tasks for queue in app.queues.list()] == [["removed"]]
 
 
+@pytest.mark.slow
 def test_a_sleep_that_spans_overlapping_workers_resumes_once(project):
     project.write("""
         @app.task(name="nap")

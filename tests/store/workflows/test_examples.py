@@ -36,6 +36,7 @@ def test_the_map_reduce_counts_words(project):
     assert printed_by(project, "map_reduce.py")[:3] == ["merrily: 4", "row: 3", "graph TD"]
 
 
+@pytest.mark.slow
 def test_the_document_review_publishes_one_summary_and_refunds_the_other(project):
     printed = printed_by(project, "document_review/main.py")
     assert "small model: Oars rest in oarlocks, (draft 4)" in printed

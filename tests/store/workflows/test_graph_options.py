@@ -104,6 +104,7 @@ BOOKED = ["flight", "room", "room", "car"]
 UNDONE = ["undo car", "undo room", "undo room", "call the airline"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["failure", "cancel"])
 def test_completed_steps_are_undone_in_reverse_and_done_again_by_a_retry(
     app, do, undo, effects, broken, ending

@@ -72,6 +72,7 @@ def test_a_graph_advances_with_no_worker_and_hands_its_steps_their_context(app):
     assert job.result(0) == {"a": {"n": 1}, "b": 2, "c": 3, "d": None}
 
 
+@pytest.mark.slow
 def test_two_parents_that_finish_together_launch_their_dependent_once(app):
     remote = Remote(app)
     together = threading.Barrier(2)
@@ -291,6 +292,7 @@ def test_a_schedule_starts_a_workflow_for_its_tenant(app):
     assert (run.status, run.context) == ("completed", {"whose": "acme"})
 
 
+@pytest.mark.slow
 def test_more_workflows_than_one_batch_all_start(app):
     @app.task
     async def one() -> int:
@@ -356,6 +358,7 @@ async def test_workflows_are_listed_by_tenant_status_and_time(app):
     assert await app.workflows.acount(status="cancelled") == 1
 
 
+@pytest.mark.slow
 def test_the_commands_show_cancel_retry_and_draw(project):
     app = project.app
     odd = 'say "hi" <b>'

@@ -195,6 +195,7 @@ def test_what_cannot_join_a_set_is_refused(app, members):
     assert (members.counts().total, plain.info().state) == (0, "ready")
 
 
+@pytest.mark.slow
 def test_each_callback_fires_once_across_workers_and_the_commands_manage_a_set(project):
     project.write("""
         @app.task(name="load")

@@ -92,6 +92,7 @@ def play(remote, plans, data, completed):
         remote.report(*outcomes)
 
 
+@pytest.mark.slow
 @settings(
     max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )

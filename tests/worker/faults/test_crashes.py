@@ -19,6 +19,7 @@ def held(n: int = 0):
 """
 
 
+@pytest.mark.slow
 def test_a_dead_childs_job_restarts_within_two_seconds_plus_the_time_to_import(project):
     # Python imports sitecustomize first of all, so this times every import of the new child.
     (project.folder / "sitecustomize.py").write_text("import time\nBEGAN = time.time()")
@@ -38,6 +39,7 @@ def test_a_dead_childs_job_restarts_within_two_seconds_plus_the_time_to_import(p
     assert (info.attempts, info.crashes, info.errors[0].type) == (1, 1, "ProcessDied")
 
 
+@pytest.mark.slow
 def test_a_survivor_takes_over_from_a_dead_machine(project):
     project.write(HELD)
     doomed = project.worker("--lease", 2)
@@ -67,6 +69,7 @@ def test_recovery_is_finished_by_another_worker_if_the_first_dies_doing_it(proje
     assert project.app.jobs.count(state="completed") == 100
 
 
+@pytest.mark.slow
 def test_children_die_with_their_supervisor(project):
     project.write(HELD)
     worker = project.worker("--processes", 2)

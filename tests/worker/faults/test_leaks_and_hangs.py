@@ -45,6 +45,7 @@ def sleepers(project):
     return [int(file.read_text()) for file in files]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["timeout", "cancel", "SIGTERM", "SIGKILL", "SIGKILL to the group"])
 def test_what_a_task_started_ends_with_it(project, ending):
     project.write(HANGING)
@@ -71,6 +72,7 @@ def test_what_a_task_started_ends_with_it(project, ending):
             assert (error.type, line in error.traceback) == ("TimeoutError", True)
 
 
+@pytest.mark.slow
 def test_an_isolated_task_has_the_main_thread_and_its_start_is_not_timed(project):
     project.write(
         """
@@ -100,6 +102,7 @@ def test_an_isolated_task_has_the_main_thread_and_its_start_is_not_timed(project
     assert "in in_c" in hangs.info().errors[0].traceback
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", [None, "process"])
 @pytest.mark.parametrize("bound", [("--max-jobs-per-process", 3), ("--max-memory", "200MB")])
 def test_a_leaky_process_is_replaced_and_no_attempt_is_spent(project, executor, bound):

@@ -89,6 +89,7 @@ def late(ending: str):
 ENDINGS = ["return", "raise", "fail", "snooze"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("url", "frozen"), [("postgres", "machine"), ("sqlite", "child")], indirect=["url"])
 def test_a_frozen_workers_late_writes_are_refused(project, freeze, frozen):
     """A frozen child's jobs go to its sibling, where they are still running at the thaw."""

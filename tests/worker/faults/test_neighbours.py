@@ -118,6 +118,7 @@ def test_a_claim_in_doubt_is_audited_however_long_the_outage_was(app, monkeypatc
     assert sql(app, "select state from {job}") == [("running",)]
 
 
+@pytest.mark.slow
 def test_a_path_object_on_sys_path_does_not_strand_a_process_task(project):
     project.write("""
         import sys
@@ -132,6 +133,7 @@ def test_a_path_object_on_sys_path_does_not_strand_a_process_task(project):
     assert job.result(60) == "ran"
 
 
+@pytest.mark.slow
 def test_a_paused_tenants_backlog_is_set_aside_in_bulk(app):
     app.queues.pause("default", tenant="paused")
     app.enqueue_many([app.bind("task", tenant="paused")] * 2500)

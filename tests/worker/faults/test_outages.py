@@ -76,6 +76,7 @@ def test_recovery_resumes_after_a_crash_of_the_server(fragile, cluster):
     eventually(lambda: app.jobs.count(state="completed") == 250)
 
 
+@pytest.mark.slow
 def test_a_claim_whose_answer_is_lost_strands_no_job(fragile, proxy):
     fragile.write(TASKS)
     fragile.open_gate("finish")
@@ -88,6 +89,7 @@ def test_a_claim_whose_answer_is_lost_strands_no_job(fragile, proxy):
         assert connection.execute("select claim, attempts from oarlock.history").fetchall() == [(2, 1)]
 
 
+@pytest.mark.slow
 def test_an_outcome_whose_answer_is_lost_is_saved_once(fragile, proxy):
     fragile.write(TASKS + '\napp.task(name="marked")(lambda: "the-result")')
     dropped = proxy.drop_reply_to(b"the-result")
@@ -152,6 +154,7 @@ def test_a_call_gives_up_on_a_silent_server_and_the_next_one_reconnects(proxy):
     app.close()
 
 
+@pytest.mark.slow
 def test_a_producer_does_not_notice_a_restart_between_its_calls(fragile, cluster):
     first = fragile.app.enqueue("t")
     cluster.restart("immediate")

@@ -84,6 +84,7 @@ def test_a_blocked_loop_cannot_keep_the_worker_from_exiting(sqlite_url, make_pro
     assert (job.info().state, job.info().attempts, job.info().crashes) == ("ready", 0, 0)
 
 
+@pytest.mark.slow
 def test_a_base_exception_fails_only_its_own_attempt(project):
     project.write("""
         ERRORS = {kind.__name__: kind for kind in
