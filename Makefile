@@ -28,7 +28,7 @@ demo: $(VENV)/.installed
 # Needs only PostgreSQL, which it installs if need be. For example: make test ARGS="tests/tasks -k batch"
 test:
 	@$(MAKE) --no-print-directory -j 2 lint postgres
-	$(BIN)/python $(PYTEST) -m 'not slow and not tools' $(ARGS)
+	$(BIN)/python $(PYTEST) -n 4 -m 'not slow and not tools' $(ARGS)
 
 # All that `make test` runs and all that it leaves out, in one run of pytest.
 test-all:

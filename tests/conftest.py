@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -22,21 +23,24 @@ from tests.support.helpers import new_database
 from tests.support.pooler import FORGETFUL, Pooler
 from tests.support.project import Project
 
-TESTS = Path(__file__).parent
-# These have tests of a first use, so their PostgreSQL databases start empty. The rest get a copy of a
-# migrated one, which takes half the time of migrating.
-STARTING_EMPTY = [
-    "cli",
-    "contrib",
-    "hosting",
-    "importers",
-    "server/api",
-    "store/database",
-    "store/reports",
-    "test_docs.py",
-    "testing",
-    "upgrades",
-]
+# These have tests of a first use, so their databases start empty. The rest get a copy of a migrated one,
+# which takes half the time of migrating.
+STARTING_EMPTY = (
+    "tests/cli/",
+    "tests/contrib/",
+    "tests/hosting/",
+    "tests/importers/",
+    "tests/store/database/test_connections.py",
+    "tests/store/database/test_deadlines.py",
+    "tests/store/database/test_schema.py",
+    "tests/store/database/test_transactions.py::test_a_first_use",
+    "tests/store/reports/test_doctor.py",
+    "tests/store/reports/test_schema_checks.py",
+    "tests/store/sqlite/",
+    "tests/test_docs.py",
+    "tests/testing/",
+    "tests/upgrades/",
+)
 MEMORY = "/dev/shm"
 
 
@@ -78,13 +82,23 @@ def migrated_template(direct_server_url):
 @pytest.fixture
 def postgres_url(request, server_url, direct_server_url):
     server = direct_server_url if request.node.get_closest_marker("unpooled") else server_url
-    empty = any(request.path.is_relative_to(TESTS / folder) for folder in STARTING_EMPTY)
+    empty = request.node.nodeid.startswith(STARTING_EMPTY)
     with new_database(server, "template1" if empty else request.getfixturevalue("migrated_template")) as url:
         yield url
 
 
+@pytest.fixture(scope="session")
+def migrated_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("template") / "jobs.db"
+    with closing(App(f"sqlite:///{path}", schema="oarlock")) as app:
+        app.migrate()
+    return path
+
+
 @pytest.fixture
-def sqlite_url(tmp_path):
+def sqlite_url(request, tmp_path):
+    if not request.node.nodeid.startswith(STARTING_EMPTY):
+        shutil.copy(request.getfixturevalue("migrated_file"), tmp_path)
     return f"sqlite:///{tmp_path}/jobs.db"
 
 

@@ -12,7 +12,7 @@ from benchmarks.systems import OARLOCK
 from benchmarks.workloads import COMBINED, PLAIN, WORKLOADS, Workload
 from oarlock import Limit
 
-JOBS = 50_000
+JOBS = 100_000
 HELD, FOUR = "snapshot held", "4 processes"
 SLOTS, SLEEP = 500, 0.05
 RATE = 2000

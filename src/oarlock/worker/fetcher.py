@@ -135,6 +135,7 @@ class Fetcher:
         due = self.claimer.scanner.next_due - time.monotonic()
         if self._empty_claims > MAX_EMPTY_CLAIMS:
             due = max(due, EMPTY_CLAIM_GAP)
-        self._backoff.wait(self.wake, min(due, MAX_SLOT_WAIT / 2) if self.slots.waiting else due)
+        at_most = min(due, MAX_SLOT_WAIT / 2) if self.slots.waiting else due
+        self.claimer.is_polling = not self._backoff.wait(self.wake, at_most)
         if self._empty_claims > MAX_EMPTY_CLAIMS:
             time.sleep(max(0.0, self._looked_at + EMPTY_CLAIM_GAP - time.monotonic()))

@@ -129,8 +129,8 @@ def test_bad_input_gets_its_cause(app, site):
     assert app.jobs.count() == 0
 
 
-def test_without_its_database_a_page_says_so_and_names_no_file(host, sqlite_url, tmp_path):
-    page = Mounted(host, App(sqlite_url, migrate=False)).get("/", 503)
+def test_without_its_database_a_page_says_so_and_names_no_file(host, tmp_path):
+    page = Mounted(host, App(f"sqlite:///{tmp_path}/jobs.db", migrate=False)).get("/", 503)
     assert "The database is unavailable" in page
     assert tmp_path.name not in page
 

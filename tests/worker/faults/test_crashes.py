@@ -82,6 +82,7 @@ def test_children_die_with_their_supervisor(project):
     eventually(lambda: all(map(is_gone, family)))
 
 
+@pytest.mark.slow
 def test_a_job_that_kills_its_process_fails_alone(project):
     project.write("""
         import ctypes, resource

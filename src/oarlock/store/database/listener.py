@@ -99,8 +99,11 @@ class Backoff:
     def reset(self) -> None:
         self._pause = self._first_pause
 
-    def wait(self, wake: threading.Event, at_most: float = POLL_INTERVAL) -> None:
-        self._waited(wake if wake.wait(max(0.0, min(self._pause, at_most))) else None)
+    def wait(self, wake: threading.Event, at_most: float = POLL_INTERVAL) -> bool:
+        """Says whether it was woken."""
+        woken = wake.wait(max(0.0, min(self._pause, at_most)))
+        self._waited(wake if woken else None)
+        return woken
 
     async def await_wake(self, wake: asyncio.Event, at_most: float) -> None:
         with suppress(TimeoutError):

@@ -60,6 +60,8 @@ class Claimer:
         self.wake_ups_are_throttled = database.remote
         # Whether the last claim may have left jobs that can be claimed at once.
         self.expects_more = False
+        # Set by a caller whose next claim follows no wake-up, and so will most likely find nothing.
+        self.is_polling = False
         self._rounds: defaultdict[str, _Round] = defaultdict(_Round)
         self._tried_at: dict[Source, float] = {}
         self._last_source: Source = None
@@ -75,16 +77,16 @@ class Claimer:
             rest = max(BUSY_SCAN_INTERVAL, min(scanner.rest, MAX_SCAN_AGE), MAX_AGE_IN_SCANS * scanner.cost)
             if age < rest:
                 claims = self._claim_best(lease, count, slots)
-        elif self._database.remote and slots > 1 and now < scanner.next_due:  # noqa: SIM102
+        elif self._database.remote and not self.is_polling and slots > 1:  # noqa: SIM102
             # After a wake-up, trying the last source first saves a round trip. With room for more than one
             # job, little depends on which arrival is taken first.
-            if age < MAX_SCAN_AGE or self._found_nothing:
+            if now < scanner.next_due and (age < MAX_SCAN_AGE or self._found_nothing):
                 claims = self._claim_from(self._last_source, lease, count, slots)
         if not claims:
             scanner.scan()
             claims = self._claim_best(lease, count, slots)
         self.expects_more = bool(claims and self._ranks())
-        self._found_nothing = not claims
+        self._found_nothing, self.is_polling = not claims, False
         return claims
 
     def missed_a_start(self) -> None:
