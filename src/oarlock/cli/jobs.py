@@ -26,6 +26,7 @@ from oarlock.cli.common import (
 from oarlock.cli.enqueue import parse_arguments
 from oarlock.cli.job_options import with_shared_flags
 from oarlock.client import bulk
+from oarlock.model import codec
 from oarlock.model.errors import InvalidJob, OarlockError
 from oarlock.model.records import JobInfo
 from oarlock.store.access.audit import Actor
@@ -102,7 +103,7 @@ def show(job_id: int, database: DatabaseOption = None, as_json: JsonOption = Fal
         return
 
     def as_text(value: object) -> str | None:
-        return None if value in (None, [], {}) else msgspec.json.encode(value).decode()
+        return None if value in (None, [], {}) else codec.encode(value)
 
     print_fields(
         [
@@ -263,7 +264,7 @@ def stream(
             if entry.offset > known_up_to:  # a step may have returned a new secret since the last look
                 known_up_to = app._database.run(streams.length(job_id))
                 secrets = app._database.run(secret_arguments.secrets_of(app.job(job_id)))
-            print(printable(msgspec.json.encode(secrets.shown(entry.value, "stream")).decode()), flush=True)
+            print(printable(codec.encode(secrets.shown(entry.value, "stream"))), flush=True)
     except TimeoutError as error:
         raise OarlockError(str(error)) from None
 

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Annotated
 
-import msgspec
 import typer
 
 from oarlock.app import App
@@ -19,7 +18,7 @@ from oarlock.cli.common import (
     print_json,
     print_table,
 )
-from oarlock.model import checks
+from oarlock.model import checks, codec
 from oarlock.model.records import QueueDefaults, QueueInfo
 from oarlock.model.retry import Retry
 from oarlock.model.unset import given
@@ -105,7 +104,7 @@ def configure(
     stored = queues.configure(name, **cleared | changes)
     if as_json:
         return print_json(stored)
-    rows = [(option, msgspec.json.encode(value).decode()) for option, value in stored.items()]
+    rows = [(option, codec.encode(value)) for option, value in stored.items()]
     return print_table(["option", "default"], rows, f"{name} has no defaults of its own.")
 
 

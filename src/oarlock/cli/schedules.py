@@ -21,7 +21,7 @@ from oarlock.cli.common import (
 from oarlock.cli.enqueue import AppOption, Arguments, open_producer, parse_arguments
 from oarlock.cli.job_options import job_options, with_shared_flags
 from oarlock.client.schedules import MAX_PREVIEW
-from oarlock.model import checks, recurrence
+from oarlock.model import checks, codec, recurrence
 from oarlock.model.errors import InvalidJob
 from oarlock.model.recurrence.definition import Overlap
 from oarlock.model.recurrence.interval import parse_period
@@ -255,7 +255,7 @@ def _show(app: App, stored: ScheduleInfo, as_json: bool) -> None:
             ("meaning", schedule.description and f"{schedule.description} ({schedule.tz})"),
             ("task", schedule.task),
             ("queue", schedule.queue),
-            ("args", msgspec.json.encode(schedule.args).decode()),
+            ("args", codec.encode(schedule.args)),
             ("catch up", catch_up),
             ("overlap", schedule.overlap + (f" ({schedule.skipped} skipped)" if schedule.skipped else "")),
             ("jitter", f"up to {schedule.jitter:,g} s" if schedule.jitter else None),

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import msgspec
-
 from oarlock.app import App
 from oarlock.cli.common import DatabaseOption, JsonOption, command_group, print_json, print_table
 from oarlock.cli.enqueue import AppOption, Arguments, open_producer, parse_arguments, print_jobs
 from oarlock.cli.job_options import job_options, with_shared_flags
+from oarlock.model import codec
 from oarlock.model.errors import OarlockError
 
 cli = command_group("Say which tasks an event enqueues.")
@@ -33,7 +32,7 @@ def list_subscriptions(database: DatabaseOption = None, as_json: JsonOption = Fa
     found = App(database).subscriptions.list()
     if as_json:
         return print_json(found)
-    rows = [(each.event, each.task, msgspec.json.encode(each.options).decode()) for each in found]
+    rows = [(each.event, each.task, codec.encode(each.options)) for each in found]
     return print_table(["event", "task", "options"], rows, "There are no subscriptions.")
 
 

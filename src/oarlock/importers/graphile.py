@@ -13,10 +13,9 @@ from oarlock.importers.importer import (
     is_object,
     name_or_digest,
     require_no_workers,
-    to_json,
 )
 from oarlock.importers.report import Progress, Report
-from oarlock.model import checks
+from oarlock.model import checks, codec
 from oarlock.model.errors import ConfigurationError
 from oarlock.model.options import Settings
 from oarlock.model.recurrence.definition import Definition
@@ -119,7 +118,7 @@ def _convert(job: _Job) -> ImportedJob:
         # Two installations have the same ids, so `created_at` is part of the name.
         name=f"{job.id}@{job.created_at:.6f}",
         version="failed" if failed else str(job.revision),
-        spec=replace(spec, run_at=clamp_timestamp(job.run_at), meta=to_json(meta)),
+        spec=replace(spec, run_at=clamp_timestamp(job.run_at), meta=codec.encode(meta)),
         args=as_arguments(job.payload),
         created_at=job.created_at,
         attempts=attempts,

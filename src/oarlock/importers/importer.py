@@ -124,7 +124,3 @@ def name_or_digest(name: str, max_bytes: int = checks.MAX_KEY_BYTES) -> str:
 def clamp_timestamp(timestamp: float) -> float:
     """Clamp to the times that Oarlock stores. Users park jobs with a `run_at` of `infinity`."""
     return min(max(timestamp, 0), checks.LATEST_TIMESTAMP - 1)
-
-
-def to_json(value: object) -> str:
-    return msgspec.json.encode(value).decode()

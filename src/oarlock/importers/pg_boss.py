@@ -15,11 +15,10 @@ from oarlock.importers.importer import (
     clamp_timestamp,
     name_or_digest,
     require_no_workers,
-    to_json,
 )
 from oarlock.importers.pg_boss_options import SEND_OPTIONS, BossSettings
 from oarlock.importers.report import Progress, Report
-from oarlock.model import checks
+from oarlock.model import checks, codec
 from oarlock.model.call import Call
 from oarlock.model.errors import ConfigurationError
 from oarlock.model.json_options import to_plain
@@ -89,7 +88,7 @@ def import_pg_boss(
         _import_schedules(source, importer, by_name)
         for event, name in source.rows("boss_subscriptions"):
             with importer.leaving_behind_errors(f"the subscription of {name} to {event}"):
-                options = to_json(to_plain(by_name[name].policy_options()))
+                options = codec.encode(to_plain(by_name[name].policy_options()))
                 add = imports.add_subscription(checks.name("its event", event), name, options)
                 importer.add_setting("subscription", f"{event}: {name}", add)
     return report
@@ -183,7 +182,7 @@ def _convert(job: _Job, data: str | None, output: str | None) -> ImportedJob:
             run_at=_timestamp(job.start_after),
             expires_at=_timestamp(job.keep_until),
             dead_letter=spec.dead_letter or "",
-            meta=to_json({"imported": {name: value for name, value in about.items() if value}}),
+            meta=codec.encode({"imported": {name: value for name, value in about.items() if value}}),
         ),
         args=_arguments(data),
         created_at=job.created_on.timestamp(),

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from markupsafe import Markup
 
+from oarlock.model import codec
 from oarlock.model.records import LimitInfo
 from oarlock.model.retry import Retry
 
@@ -97,12 +98,8 @@ def pretty(value: Any) -> str:
 def brief(value: Any, most: int = 90) -> str:
     """A value on one line, with a dict's items as `name=value`."""
     if not isinstance(value, dict):
-        return clip(msgspec.json.encode(value).decode(), most)
-    pairs = [
-        f"{name}={msgspec.json.encode(each).decode()}"
-        for name, each in list(value.items())[:20]
-        if name != "_context"
-    ]
+        return clip(codec.encode(value), most)
+    pairs = [f"{name}={codec.encode(each)}" for name, each in list(value.items())[:20] if name != "_context"]
     return clip(", ".join(pairs), most)
 
 
@@ -139,7 +136,6 @@ FILTERS: dict[str, Callable[..., str | None]] = {
         number,
         compact,
         plural,
-        listed,
         local_time,
         span,
         relative,

@@ -15,6 +15,7 @@ from oarlock.server.errors import HttpError
 
 MEDIA_TYPE = "text/event-stream"
 KEEP_ALIVE = 15.0
+KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 LONGEST_STREAM = 15 * 60.0
 
 
@@ -37,7 +38,7 @@ async def follow(
         while not sent.final and not service.stopping and time.monotonic() < ends_at:
             await service.hold(change := poller.change(subject, seen), KEEP_ALIVE)
             if change.cancelled():
-                yield b": keep-alive\n\n"
+                yield KEEP_ALIVE_COMMENT
                 continue
             with suppress(DatabaseUnavailable):  # `seen` is not updated, so this change is read again
                 try:

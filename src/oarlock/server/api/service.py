@@ -83,8 +83,8 @@ class Service:
                 self.dispatcher,
                 Heartbeat(self.database, DEFAULT_LEASE),
                 MaintenanceLoop(self.database),
+                self._recorder.meter,
             ]
-            self._loops.append(self._recorder.meter)
             self._threads = [start_loop(type(loop).__name__.lower(), loop.run) for loop in self._loops]
 
     async def stop(self) -> None:

@@ -8,6 +8,7 @@ import msgspec
 
 from oarlock.background import suppress_and_log
 from oarlock.client import bulk
+from oarlock.model import codec
 from oarlock.server.changes import record_change
 from oarlock.server.dashboard.request_context import Outcome, RequestContext
 from oarlock.server.errors import HttpError, as_http_error
@@ -46,7 +47,7 @@ def submit(context: RequestContext, change: Callable[[], Outcome]) -> Outcome:
             context.run(spent_tokens.refund(token))
         raise http_error from None
     with suppress_and_log("saving a form's outcome"):
-        context.run(spent_tokens.save_outcome(token, msgspec.json.encode(outcome).decode()))
+        context.run(spent_tokens.save_outcome(token, codec.encode(outcome)))
     return outcome
 
 

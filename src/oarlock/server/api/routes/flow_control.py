@@ -87,7 +87,7 @@ async def set_limit(request: ApiRequest, data: JSONBody[LimitBounds]) -> Changed
 
     def bounds(name: str, *, tenant: str | None) -> bool:
         change = set_bounds(name, data.concurrency, data.rate, data.per_secs, tenant)
-        return request.service.app._database.run(change)
+        return request.service.database.run(change)
 
     return await _set_or_pause(request, data, "Set", bounds)
 

@@ -260,10 +260,8 @@ def _claim(job_id: int, number: int) -> Claim:
 
 
 def _dump(request: ApiRequest, field: str, value: object) -> str:
-    try:
+    with codec.refusing(field):
         return codec.dump(value, request.service.app._max_payload_bytes)
-    except codec.Unstorable as error:
-        raise InvalidJob(f"{field} cannot be stored: {error}") from None
 
 
 def _names(what: str, names: list[str] | None) -> frozenset[str]:

@@ -18,6 +18,7 @@ from oarlock.server.api.job_views import Status, show_job
 from oarlock.server.api.requests import ApiRequest, tenants_only
 from oarlock.server.api.routes.jobs import visible_job
 from oarlock.server.api.service import Service
+from oarlock.server.auth import UNKNOWN_TOKEN
 from oarlock.server.errors import HttpError
 from oarlock.store.reports import job_search
 from oarlock.store.workflows import streams
@@ -78,7 +79,7 @@ async def watch_job_stream(
 
 async def _check(service: Service, token: str) -> tuple[int, float]:
     if not (valid := await service.run(streams.check_token(token))):
-        raise HttpError(401, "the token is unknown or has expired")
+        raise HttpError(401, UNKNOWN_TOKEN)
     return valid
 
 
@@ -120,7 +121,7 @@ async def _follow(
                 return
             page = streams.Page([], False)
             if change.cancelled():
-                yield b": keep-alive\n\n"
+                yield event_streams.KEEP_ALIVE_COMMENT
                 continue
             try:
                 with suppress(DatabaseUnavailable):  # `seen` is not updated, so this change is read again
