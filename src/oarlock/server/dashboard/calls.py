@@ -1,4 +1,4 @@
-"""Making a call from a form's task and arguments, under what is declared about that task."""
+"""Building a `Call` from a form's task and arguments, with that task's declared options."""
 
 import difflib
 from collections.abc import Mapping
@@ -16,9 +16,9 @@ from oarlock.store.reports import worker_reads
 class Tasks(NamedTuple):
     """What a dashboard knows of tasks."""
 
-    # Those whose options and parameters it has, from its app or because they are published.
+    # The tasks whose options and parameters are known, from the app or from a published declaration.
     declared: set[str]
-    # Those, and the ones that workers have only named.
+    # `declared`, and the tasks that workers list by name only.
     names: list[str]
     published: dict[str, Declaration]
 
@@ -40,7 +40,7 @@ def known_tasks(context: RequestContext) -> Tasks:
 
 
 def task_in_form(context: RequestContext, tasks: Tasks) -> str:
-    """An unknown name is refused until the viewer insists, if there is reason to think it misspelt."""
+    """Refuse an unknown name that may be misspelt, unless the form has `anyway`."""
     task = context.form.required("task")
     if task not in tasks.names and not context.form.text("anyway"):
         alike = difflib.get_close_matches(task[: checks.MAX_NAME_BYTES], tasks.names, 1)

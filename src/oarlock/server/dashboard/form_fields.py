@@ -59,7 +59,7 @@ class Fields:
         return moment(self.timestamp(field))
 
     def timestamp(self, field: str) -> float | None:
-        """In UTC, unless it has an offset."""
+        """A time that has no offset is read as UTC."""
         given = self._parse(field, datetime.fromisoformat, "a time such as 2030-01-31T09:00")
         return None if given is None else checks.timestamp(field, given.replace(tzinfo=given.tzinfo or UTC))
 

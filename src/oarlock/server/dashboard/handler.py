@@ -28,7 +28,7 @@ _OTHER_SITES = ("cross-site", "same-site")
 
 
 class Handler(Site, ABC):
-    """Its methods block. A subclass decides how people log in."""
+    """Answers requests with blocking calls, so it runs on a thread. A subclass decides how people log in."""
 
     @abstractmethod
     def login_url(self, request: Request, wanted: str) -> str:
@@ -83,7 +83,7 @@ class Handler(Site, ABC):
         return response
 
     def _form_again(self, refusal: Refusal, viewer: Viewer) -> Response:
-        """The form's own page, if it still has the form. Otherwise `error_page` shows what was typed."""
+        """Show a refused form again on its page. If the page no longer has it, raise for `error_page`."""
         request, error = refusal.request, refusal.error
         if request.typed and error.status < 500:
             path, _, query = safe_local_url(request.form.get("back", request.here)).partition("?")

@@ -42,7 +42,7 @@ FILTERS = (
 
 class Row(NamedTuple):
     job: JobInfo
-    # The last thing that happened to it, or the next, and when.
+    # The job's last or next event, such as "started" or "due", and its time.
     event: str
     at: datetime | None
     is_paused: bool = False
@@ -118,7 +118,7 @@ def is_workflow(context: RequestContext, job: JobInfo) -> bool:
 
 
 def is_replayable(job: JobInfo) -> bool:
-    """`can_be_replayed` is the same rule in SQL."""
+    """`can_be_replayed`, in `store/jobs/controls.sql`, is the same rule in SQL."""
     return job.state == "failed" and not (job.replay_id or job.undo_of or job.task == JOB_SET_TASK)
 
 

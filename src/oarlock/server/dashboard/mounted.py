@@ -36,7 +36,7 @@ class Dashboard:
             raise ConfigurationError("authorize must be a function that returns a Viewer or None")
         self._authorize = authorize
         self._handler = _MountedHandler(app, login_url)
-        settings = ServerSettings(min_schedule_interval=min_schedule_interval)  # which checks it
+        settings = ServerSettings(min_schedule_interval=min_schedule_interval)  # validates the value
         self._handler.schedule_intervals = by_tenant(settings.min_schedule_interval)
         self._asgi = AsgiAdapter(self._handler)
 
@@ -57,8 +57,7 @@ class Dashboard:
         viewer = await in_thread(self._authorize, request)
         if inspect.isawaitable(viewer):
             viewer = await viewer
-        # Any other value, such as a user object or a bool, is refused:
-        # it might have been meant to deny access.
+        # Any other value, such as a user object or a bool, might have been meant to deny access.
         if not isinstance(viewer, Viewer | None):
             raise ConfigurationError(f"authorize must return a Viewer or None, not {type(viewer).__name__}")
         return viewer

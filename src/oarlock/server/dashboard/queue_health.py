@@ -39,7 +39,7 @@ class Queue(NamedTuple):
     # A word or two, and the CSS class that colours them.
     status: str
     tone: str
-    # The pauses that hold any of its jobs, each with how many, if they were counted.
+    # The pauses that hold any of the queue's jobs, each with the number held, or None if not counted.
     pauses: dict[PauseInfo, int | None]
     # The paused limits and the full rate limits that its jobs wait for.
     limits: list[LimitInfo]
@@ -145,7 +145,7 @@ def _holding_limits(
 
 
 def _status(info: QueueInfo, remote: set[str], dead_letters: set[str]) -> tuple[str, str] | None:
-    """For a queue that is paused or lacks a worker."""
+    """The status and tone of a queue that is paused or lacks a worker. None for any other."""
     leased_remotely = info.name in remote
     if info.paused:
         return "paused", "warn"

@@ -18,7 +18,7 @@ from oarlock.store.flow import pauses
 
 
 class Outcome(NamedTuple):
-    """What a form did, and where to say so: by default on the form's own page."""
+    """What a form did. `message` is shown on the page `target`, or by default on the form's own page."""
 
     message: str
     target: str | None = None
@@ -41,7 +41,7 @@ class Refusal:
     is_shown: bool = False
 
     def take(self, path: str, name: str | None) -> bool:
-        """Called by each form of a page. Says whether it is the one, by its action and any hidden `name`."""
+        """Whether the form with this action and hidden `name` is the refused one. Each form asks."""
         is_this = path == self.request.here and name in (None, self.request.form.get("name"))
         self.is_shown |= is_this
         return is_this

@@ -1,6 +1,6 @@
-"""Holding an action to the jobs that a page showed, for as long as each is as it was shown.
+"""Limiting an action to the jobs that a page showed, and that have not changed since.
 
-A form names its jobs by id, with the phase that each was in and the time of the page.
+A form sends its jobs' ids, the phase that each was in, and `shown_at`, the time of the page.
 """
 
 from oarlock.model.records import FINAL_STATES, WAITING_STATES, JobFilter, JobInfo, State, moment
@@ -11,12 +11,12 @@ PHASES: dict[str, tuple[State, ...]] = {
     "waiting": WAITING_STATES,
     **{state: (state,) for state in ("running", "completed", "failed", "cancelled")},
 }
-# SQLite's clock has this step, so a job that had ended may have the very time of the page.
+# The resolution of SQLite's clock. A job that ended before the page was shown may have the same time.
 CLOCK_STEP = 0.001
 
 
 def phase_of(state: str) -> str:
-    """Also takes the states that only a search has, whose jobs are waiting."""
+    """The search states `retrying` and `dead_letter` are in the waiting phase too."""
     return state if state in PHASES else "waiting"
 
 

@@ -41,7 +41,7 @@ class TokenSigner:
 
     @property
     def has_secret(self) -> bool:
-        """Whether it can sign without the database."""
+        """Whether the secret has been read, so that signing needs no database."""
         return bool(self._secret)
 
     def check_form(self, request: Request, viewer: Viewer | None) -> None:

@@ -34,7 +34,7 @@ MAX_NOTICE_BYTES = 900
 
 
 class Site:
-    """Knows no page, so that pages can import it. `Handler` adds login and routing."""
+    """Imports no page, so that pages can import it. The subclass `Handler` adds login and routing."""
 
     # Whether people sign in here, and so can sign out here.
     has_login = False
@@ -57,19 +57,19 @@ class Site:
         return self.app._database.run(remote_leases.secret("dashboard"), timeout=BACKGROUND_TIMEOUT)
 
     def check_quota(self, tenant: str | None, jobs: int) -> None:
-        """Refuse new jobs that would put a tenant over a quota."""
+        """Refuse new jobs that would put a tenant over a quota. Only `StandaloneHandler` has quotas."""
 
     def error_page(
         self, request: Request, viewer: Viewer | None, error: Exception, login_url: str | None = None
     ) -> Response:
-        """It needs no database. A form is offered again as it was sent, with the CSRF token that it had."""
+        """Works while the database is down. A refused form is offered again, with the same CSRF token."""
         http_error = as_http_error(error, request.method, request.mount + request.path)
         response, typed, hidden = Response(http_error.status), {}, {}
         with suppress(HttpError):  # the form is too large
             if request.method == "POST" and request.path != "/login":
                 typed = request.typed
                 hidden = {name: value for name, value in request.form.items() if name not in typed}
-                if http_error.status == 409:  # the viewer has been warned, so the next time it takes effect
+                if http_error.status == 409:  # a new `form_id` lets the viewer resend after the warning
                     hidden["form_id"] = secrets.token_urlsafe(12)
         values = {
             "status": http_error.status,
@@ -116,7 +116,7 @@ class Site:
     def cached(self, key: Hashable, seconds: float | None, read: Callable[[], T]) -> T:
         """`read()`, at most once in `seconds`, so that the cost does not grow with the number of viewers.
 
-        With None, a result is kept for a time in proportion to what it cost.
+        If `seconds` is None, the result is kept for a time in proportion to how long `read` took.
         """
         with self._cache_lock:
             moment = time.monotonic()

@@ -84,7 +84,7 @@ class StandaloneHandler(Handler):
             viewer = _viewer(principal)
         except HttpError as error:
             return self._login_page(request, 403, str(error))
-        # Or a copy of the cookie that this one replaces could no longer be signed out.
+        # End any earlier session, or a copy of its cookie would stay valid after signing out.
         if replaced := self.signer.read_signed_cookie(request, SESSION_COOKIE):
             self._end_session(replaced["session"])
         response = redirect(request.base + safe_local_url(request.query.get("next", "/")))
@@ -101,7 +101,7 @@ class StandaloneHandler(Handler):
         return response
 
     def _end_session(self, session: str) -> None:
-        # Twice its length, as the cookie expires by a server's clock and this row by the database's.
+        # The row must outlast the cookie, which expires by the server's clock and not the database's.
         self._run(spent_tokens.spend(session, 2 * SESSION_SECONDS))
 
 

@@ -15,13 +15,13 @@ from oarlock.server.errors import HttpError, as_http_error
 from oarlock.store.access import spent_tokens
 
 REMEMBERED_SECONDS = 7 * 86400
-# How long a repeat waits for the outcome of the first, which may still be at work.
+# How long a repeated submission waits for the outcome of the first, which may still be running.
 PATIENCE = 10.0
 POLL_INTERVAL = 0.05
 
 
 def submit(context: RequestContext, change: Callable[[], Outcome]) -> Outcome:
-    """The token is spent before the change is made. So a crash in between loses it, and never repeats it."""
+    """The form's token is spent before `change` runs, so a crash may lose a change but never repeats one."""
     request = context.request
     if "form_id" not in request.form:
         return _make(context, change)

@@ -64,7 +64,7 @@ def explain(context: RequestContext, job: JobInfo) -> list[Reason]:
 
 
 def pause_reason(context: RequestContext, pause: PauseInfo, holding: str = "") -> Reason:
-    """`holding` is a sentence about the jobs that it holds."""
+    """`holding` is a sentence about the jobs that the pause holds."""
     subject = f"The queue “{pause.queue}”" if pause.queue else f"The tenant “{pause.tenant}”"
     scope = f" for the tenant “{pause.tenant}”" if pause.queue and pause.tenant else ""
     text = f"{subject} is paused{scope if pause.queue else ' in every queue'}."
@@ -120,10 +120,10 @@ def cycles(context: RequestContext, job: JobInfo) -> Iterator[Reason]:
         text = "It is one of" if job.id in ids else "It is held up by"
         # A shared limit can put another tenant's job in the cycle.
         is_visible = len(job_lists.visible_jobs(context, ids[:MAX_NAMED])) == len(ids[:MAX_NAMED])
-        story = f": {describe(cycle)}" if is_visible else ""
+        waits = f": {describe(cycle)}" if is_visible else ""
         link = _job_link(next(i for i in ids if i != job.id)) if is_visible else None
         remedy = "A worker will break the cycle, or you can cancel one of them."
-        yield Reason("bad", f"{text} {len(ids):,} jobs that wait for each other{story}.", remedy, link)
+        yield Reason("bad", f"{text} {len(ids):,} jobs that wait for each other{waits}.", remedy, link)
 
 
 def _waits(context: RequestContext, job: JobInfo) -> Iterator[Reason]:

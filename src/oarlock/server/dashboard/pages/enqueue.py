@@ -35,7 +35,7 @@ def enqueue(context: RequestContext) -> Outcome:
         key=form.name("key"),
         labels=[label.strip() for label in form.text("labels").split(",") if label.strip()] or None,
     )
-    if attempts := form.integer("attempts", 1):  # the policy's delays stay
+    if attempts := form.integer("attempts", 1):  # the rest of the retry policy is kept
         spec = call._spec
         of_queue = context.run(queues.defaults()).get(spec.queue, {}).get("retry")
         policy = dataclasses.replace(

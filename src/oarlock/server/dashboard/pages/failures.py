@@ -11,14 +11,14 @@ from oarlock.store.reports import causes, job_search
 from oarlock.store.reports.job_search import Group, Search, SearchState
 
 MAX_GROUPS = 50
-# For the search of each of the page's parts.
+# The time limit of each of the page's three searches.
 SECONDS: dict[SearchState, float] = {"failed": 0.1, "retrying": 0.04, "dead_letter": 0.02}
 
 routes = Routes()
 
 
 class Example(NamedTuple):
-    """What a group's newest job says of its cause. It is read apart, so that its secrets are masked."""
+    """The error of a group's newest job, which is loaded separately so that its secrets are masked."""
 
     message: str = ""
     place: str = ""

@@ -25,7 +25,7 @@ def retry_job(context: RequestContext, job_id: int) -> Outcome:
 
 @routes.post("/jobs/ID/cancel")
 def cancel_job(context: RequestContext, job_id: int) -> Outcome:
-    """In any phase: whoever cancels one waiting job also wants it stopped if it has just started."""
+    """Ignores the form's `phase`: whoever cancels a waiting job also wants it stopped if it has started."""
     job_lists.visible_job(context, job_id)
     if context.app.jobs.cancel(ids=[job_id]):
         return Outcome(f"Cancelled job {job_id}.")
@@ -53,7 +53,7 @@ def delete_job(context: RequestContext, job_id: int) -> Outcome:
 def signal_job(context: RequestContext, job_id: int) -> Outcome:
     job, name = job_lists.visible_job(context, job_id), context.form.required("name")
     value = context.form.json("value")
-    # Or the signal would be kept, and would answer a later wait that the viewer has not seen.
+    # A signal that the job no longer waits for would be stored, and would answer a later wait.
     if context.form.text("phase") and job.blocked_on != SIGNAL + name:
         raise HttpError(409, f"job {job_id} no longer waits for the signal “{name}”")
     if not context.app.signal(job_id, name, value):

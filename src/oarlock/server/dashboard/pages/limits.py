@@ -44,7 +44,7 @@ def set_limit(context: RequestContext) -> Outcome:
     form = context.form
     name, tenant = form.required("name"), form.name("tenant")
     rate, per = form.integer("rate", 1), form.seconds("per")
-    if (rate is None) != (per is None):  # `set` would take a rate with no period as so many a second
+    if (rate is None) != (per is None):  # `set_bounds` would default a missing `per` to 1 s
         current = context.run(limit_reads.limit(_identity(form)))
         if current is None or current.rate is None:
             raise InvalidJob("give both a rate and a period, as the limit has none in force to keep")

@@ -47,7 +47,7 @@ def _pause(context: RequestContext, queue: str | None, tenant: str | None) -> Ou
     end = pause_end(pause.until, context.now) if pause else "for a time that is over"
     if not changed:
         return unchanged(f"There is already a pause of {label}, {end}.")
-    # A misspelt name is paused as readily as a real one.
+    # Pausing a misspelt tenant succeeds, so warn if the tenant has no jobs.
     infos = [info for info in context.site.queue_stats.queues(tenant) if queue in (None, info.name)]
     has_jobs = any(info.ready + info.scheduled + info.blocked + info.running or info.capped for info in infos)
     warning = "" if has_jobs or not tenant else "It has no unfinished jobs there now."

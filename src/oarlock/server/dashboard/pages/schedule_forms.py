@@ -115,7 +115,7 @@ def _options(form: Fields) -> dict[str, Any]:
 
 
 def _as_fields(context: RequestContext, schedule: ScheduleInfo) -> dict[str, str]:
-    """Without `task`, `queue` and `args` if the call is one that a form cannot show."""
+    """The form's values. They lack `task`, `queue` and `args` for a workflow or an unreadable call."""
     catch_up, until = schedule.catch_up, schedule.until.isoformat() if schedule.until else ""
     fields = {
         "rule": schedule.rule,
