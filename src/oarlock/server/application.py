@@ -54,7 +54,7 @@ _QUEUE_IN_PATH = re.compile(r"(.*?/api/v1/queues/)(.+)(/(?:lease|pause|resume))"
 class Server:
     """The HTTP API and the dashboard of an app's database, as an ASGI application.
 
-    Its upkeep starts with its lifespan or `async with`, or failing those with its first request.
+    Its background threads start with its lifespan or `async with`, or else with its first request.
     """
 
     def __init__(self, app: App, **options: Unpack[ServerOptions]) -> None:
@@ -78,10 +78,10 @@ class Server:
         receive: Callable[[], Awaitable[Any]],
         send: Callable[[Any], Awaitable[None]],
     ) -> None:
-        scope = dict(scope)  # Litestar writes in it, and it may be a host application's
+        scope = dict(scope)  # Litestar changes the scope, which may belong to a host application
         if scope["type"] != "lifespan":
             self._service.start()
-            if prefix := self._service.settings.root_path.rstrip("/"):  # which the proxy has taken off
+            if prefix := self._service.settings.root_path.rstrip("/"):  # the proxy has removed this prefix
                 scope["root_path"], scope["path"] = (
                     prefix + scope.get("root_path", ""),
                     prefix + scope["path"],

@@ -34,7 +34,7 @@ class Principal(NamedTuple):
     sees_all: bool = False
     admin: bool = False
     expires_at: float = math.inf
-    # For the record of changes.
+    # What the audit log calls it.
     name: str = ""
 
     @property
@@ -76,6 +76,7 @@ class Credentials:
         self._jwt_secret = settings.jwt_secret
         self._jwt_audience = settings.jwt_audience
         self._tenants_work = settings.dev and not settings.worker_token
+        # The principal of every unknown token, in development mode with no tenant credentials.
         self.anyone = None
         if settings.dev and not settings.api_keys and not settings.jwt_secret:
             self.anyone = self._tenant(DEV_TENANT, "developer", writes=True)._replace(sees_all=True)
@@ -94,7 +95,7 @@ class Credentials:
                 raise ConfigurationError("the JWT secret must be a shared secret for HS256") from None
 
     def identify(self, token: str) -> Principal:
-        """Raises a 401."""
+        """The principal that `token` stands for. Raises a 401 if there is none."""
         if principal := self._known.get(self._digest(token)) or self._from_jwt(token) or self.anyone:
             return principal
         raise HttpError(401, UNKNOWN_TOKEN)

@@ -16,7 +16,7 @@ OnJob = tuple[int, str]
 
 
 def record_change(database: Database, actor: Actor, summary: str, on_job: OnJob | None = None) -> None:
-    """It never raises, as the change has been made and its caller must be told so."""
+    """Write to the audit log. Errors are only logged, as the change itself has already succeeded."""
 
     def record() -> Op[None]:
         yield from audit.record(actor, printable(summary))

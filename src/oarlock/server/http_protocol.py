@@ -21,9 +21,9 @@ _TOO_SLOW = b"408 Request Timeout"
 class BoundedProtocol(HttpToolsProtocol):
     _read_timer: asyncio.TimerHandle | None = None
     _write_timer: asyncio.TimerHandle | None = None
-    # Since the last piece of a body, or the end of the last request.
+    # Bytes received since the last piece of a body, or the end of the last request.
     _head_bytes = 0
-    # Since `_read_timer` was set.
+    # Bytes of body received since `_read_timer` was set.
     _body_bytes = 0
     _awaits_input = True
 

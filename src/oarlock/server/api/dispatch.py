@@ -40,7 +40,7 @@ class Poll:
     scope: Scope
     count: int
     seconds: int
-    # Whether it waits if no job is ready.
+    # True for a long poll, which waits if no job is ready.
     waits: bool
     answer: Future[Leased] = field(default_factory=Future)
     arrived_at: float = field(default_factory=time.monotonic)
@@ -82,7 +82,7 @@ class Deadlines:
 
 
 def _first_claims(claimer: Claimer, lease: int, wanted: int, until: float) -> list[Claim]:
-    """A claim comes back empty when it has only set aside a paused tenant's jobs, or blocked lanes."""
+    """Repeat a claim that is empty only because it set aside a paused tenant's jobs or blocked lanes."""
     while not (claims := claimer.claim(lease, wanted)):
         if claimer.scanner.next_due > 0 or time.monotonic() > until:
             break
@@ -168,7 +168,7 @@ class Dispatcher:
         return not self._with_work.isdisjoint(scope.queues or ())
 
     def _serve(self, scope: Scope) -> bool:
-        """One claim for the oldest poll, and for as many as want the same lease time."""
+        """Claim for the scope's oldest poll and others with the same `seconds`. False if nothing came."""
         with self._lock:
             waiting = list(self._polls.get(scope, ()))
         polls, wanted = [], 0
@@ -206,9 +206,8 @@ class Dispatcher:
         while more and claimer.expects_more and len(claims) < wanted and time.monotonic() < until:
             more = claimer.claim(lease, wanted - len(claims))
             claims = claims + more
-        if (
-            claims and time.monotonic() > opened_at + 2 * LEASE_SHARING
-        ):  # a slow claim must not shorten the lease
+        # A slow claim has used up some of the lease, so move the jobs to one that lasts `seconds` from now.
+        if claims and time.monotonic() > opened_at + 2 * LEASE_SHARING:
             held = set(self._deadlines.extend({claim.id: claim.number for claim in claims}, seconds))
             claims = [claim for claim in claims if claim.id in held]
         return claims

@@ -228,7 +228,7 @@ def _spec(
 
 
 def _requested(tenant: str, config: ConfigRequest, run_at: datetime | None) -> dict[str, Any]:
-    """The options that the request gives, but for its retry policy."""
+    """The options that the request gives, except the retry policy, which `_retry_changes` reads."""
     return given(
         **{name: getattr(config, name) for name in _SAME_NAME},
         **{name: getattr(config, f"{name}_secs") for name in _IN_SECONDS},

@@ -63,7 +63,7 @@ class Job(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     group: str | None = None
     labels: list[str] | None = None
     limits: list[JobLimit] | None = None
-    # The end of the timed pause that keeps it waiting.
+    # The end of the timed pause that keeps the job waiting.
     blocked_until: datetime | None = None
     snoozes: int = 0
     encrypted: bool = False

@@ -27,7 +27,7 @@ def check_waiting(waiting: int, jobs: int, most: int, *, retry_after: float | No
 
 
 def check_rule(intervals: Mapping[str, int], tenant: str | None, rule: str, tz: str) -> None:
-    """`tenant` is that of whoever gives the rule, so that an operator is not bound."""
+    """Refuse a rule that fires too often. `tenant` is the caller's, so an operator has no minimum."""
     check_interval(parse_rule(rule, tz), quota_of(intervals, tenant or ""))
 
 

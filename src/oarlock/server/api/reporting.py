@@ -22,13 +22,13 @@ from oarlock.telemetry.failures import storable
 from oarlock.telemetry.recording import Recorder
 
 BUSY_PAUSE = 0.02
-# An attempt with no duration is taken never to have begun.
+# The least `Outcome.seconds`, because an attempt with no duration counts as never started.
 SHORTEST_ATTEMPT = 1e-6
 
 
 class Report(NamedTuple):
     job_id: int
-    # None if its token was not one of ours.
+    # None if the lease token is not valid for this job.
     outcome: Outcome | None
 
 
@@ -53,9 +53,9 @@ def make_failures_storable(database: Database, failed: list[Outcome]) -> None:
 
 
 def apply_reports(database: Database, reports: list[Report], recorder: Recorder) -> list[Receipt]:
-    """Never waits for a job's lock, as the reports may be those of many workers."""
+    """A locked job gets a `busy` receipt, because waiting for it would hold up other workers' reports."""
     outcomes = {n: report.outcome for n, report in enumerate(reports) if report.outcome}
-    _describe(database, list(outcomes.values()))
+    _fill_in_claims(database, list(outcomes.values()))
     verdicts: dict[int, Verdict] = {}
     while unsaved := [n for n in reversed(outcomes) if n not in verdicts]:
         first = {outcomes[n].claim.id: n for n in unsaved}  # of two reports on one job, the first counts
@@ -83,7 +83,7 @@ def apply_reports(database: Database, reports: list[Report], recorder: Recorder)
     return [receipts[n] for n in range(len(reports))]
 
 
-def _describe(database: Database, outcomes: list[Outcome]) -> None:
+def _fill_in_claims(database: Database, outcomes: list[Outcome]) -> None:
     """Fill in the claim's fields for telemetry and encryption, which a lease token lacks."""
     if outcomes:
         read = rows("reported_attempts", ids=[outcome.claim.id for outcome in outcomes])

@@ -73,7 +73,10 @@ class ApiRequest(Request[Principal, None, Any]):
             pass
 
     async def change(self, summary: str, make: Callable[[], T], on_job: OnJob | None = None) -> T:
-        """Run a blocking call. Unless it gives False or 0, record it, with any count in place of "{}"."""
+        """Call `make` on a thread, and add `summary` to the audit log unless it returns False or 0.
+
+        If `make` returns a count, that replaces "{}" in `summary`.
+        """
 
         def make_and_record() -> T:
             with bulk.acting_as(self.user.actor):

@@ -88,7 +88,7 @@ class Service:
             self._threads = [start_loop(type(loop).__name__.lower(), loop.run) for loop in self._loops]
 
     async def stop(self) -> None:
-        """End long polls, event streams and upkeep. Other requests are still answered."""
+        """End long polls, event streams and the background threads. Other requests are still answered."""
         self.stopping = True
         for future in self._long_waits:
             future.cancel()
@@ -102,8 +102,7 @@ class Service:
         """Wait for `future`, the timeout or the server's stop. Then cancel `future`."""
         self._long_waits.add(future)
         if timeout is not None and timeout >= LONG_WAIT:
-            # Long timeouts are rounded up to a common `TICK`,
-            # as waking the process costs more than answering.
+            # Round up to a multiple of `TICK`, so that one wake-up of the process ends many long waits.
             timeout += -(time.monotonic() + timeout) % TICK
         try:
             await asyncio.wait([future], timeout=0 if self.stopping else timeout)
@@ -136,7 +135,7 @@ class Service:
         return policies if time.monotonic() < valid_until else await self._policy_reads.submit(None)
 
     async def enqueue(self, tenant: str, calls: list[Call[Any]]) -> list[Job[Any]]:
-        # here, as a batch is sent outside this request's trace
+        # The trace is attached now, because `_enqueues` sends its batch outside this request's context.
         calls = tracing.continuing(calls, tracing.current())
         spec = calls[0]._spec
         for set_id in enqueue.job_sets_of([calls]):

@@ -111,7 +111,7 @@ async def update_cron(request: ApiRequest, id: FromPath[str], data: JSONBody[Cro
     stored, options, call = await _visible_cron(request, id), _options(data), None
     old = stored.definition
     if data.task_name:
-        request.scope["user"] = request.user._replace(tenant=old.tenant)  # whose jobs the call will be
+        request.scope["user"] = request.user._replace(tenant=old.tenant)  # so `binder` uses that tenant
         call = (await binder(request)).bind_for_later(data.task_name, data.payload, data.config, data.queue)
     elif (data.payload, data.queue, data.config) != (None, None, None):
         raise InvalidJob("payload, queue and config replace what the schedule runs, so give task_name too")

@@ -196,7 +196,7 @@ router = Router(
     before_request=tenants_only,
     route_handlers=[list_limits, list_pauses, pause_tenant, resume_tenant],
 )
-# A tenant's limits may be there to protect others from it.
+# A tenant may not change its own limits, which may be there to protect other tenants from it.
 admin_router = Router(
     "/",
     tags=["Flow control"],
