@@ -73,7 +73,7 @@ class App(Client, Registry):
         Registry.__init__(self)
         self._shares_declarations = share_declarations
         self._binding.join(self, Hooks(self._events))
-        # By name and by alias.
+        # Keyed by each task's name, and by each of its aliases.
         self.tasks: Mapping[str, Task[..., Any, Any]] = MappingProxyType(self._tasks)
         self.declarations = Declarations(self, self._published)
         self.encryption = Encryption(self)

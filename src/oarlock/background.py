@@ -32,7 +32,7 @@ def start_thread(name: str, run: Callable[[], object]) -> threading.Thread:
 
 
 def start_loop(name: str, run: Callable[[], object]) -> threading.Thread:
-    """For a thread that others depend on. If `run` raises, it is logged and called again."""
+    """Call `run` on a thread until it returns. If it raises, log the error and call it again."""
 
     def until_it_returns() -> None:
         while True:

@@ -76,7 +76,7 @@ UntilOption = Annotated[
 
 
 def pause_end(duration: float | None, until: str | None) -> tuple[dict[str, Any], str]:
-    """The arguments of a `pause` call, and the words for them."""
+    """--for and --until as keywords for a `pause` method, and as the end of a printed sentence."""
     words = f" until {until}" if until else f" for {duration:,g} s" if duration else ""
     return {"duration": duration, "until": parse_time("--until", until)}, words
 

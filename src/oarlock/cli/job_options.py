@@ -75,7 +75,7 @@ def job_options(
     job_set: Annotated[int | None, typer.Option(metavar="ID", help="The job set that it joins.")] = None,
     encrypt: Annotated[bool | None, typer.Option(help="With the first of $OARLOCK_ENCRYPTION_KEYS.")] = None,
 ) -> dict[str, Any]:
-    options = given(**locals())  # the flags not converted below have their options' names and types
+    options = given(**locals())  # each flag is the option of the same name, unless converted below
     for flag in ("attempts", "retry_delays", "limit", "labels"):
         options.pop(flag, None)
     retry = given(

@@ -58,7 +58,7 @@ def _filters(
     return names | {
         "replayed": replayed,
         "schedule": schedule,
-        "state": comma_list(state) if state else None,  # an empty one is refused, not taken for any
+        "state": comma_list(state) if state else None,  # `--state ""` must be refused, not match every state
         "created_after": parse_time("--created-after", created_after),
         "created_before": parse_time("--created-before", created_before),
     }

@@ -18,8 +18,8 @@ log = logging.getLogger("oarlock")
 
 def _option(name: str, help: str, *aliases: str, **more: Any) -> Any:
     """A flag that can also be set by OARLOCK_NAME, or by QueueFlow's QUEUEFLOW_NAME."""
-    # The alias names the variable if there is one:
-    # Kubernetes sets OARLOCK_PORT to a URL for a service `oarlock`.
+    # A flag with an alias takes its variable's name from the alias. So --port reads OARLOCK_API_PORT, and
+    # not OARLOCK_PORT, which Kubernetes sets to a URL when there is a service named `oarlock`.
     variables = [
         f"{prefix}_{(*aliases, name)[0]}".upper().replace("-", "_") for prefix in ("oarlock", "queueflow")
     ]

@@ -43,7 +43,7 @@ def open_shop() -> None:
     shop.onboard.using(tenant="acme", key="seller:ada").enqueue("ada")
 
 
-def one_second(second: int) -> None:
+def _enqueue_for_second(second: int) -> None:
     tenant, order = random.choice(TENANTS), 10_000 + second
     emails = round(random.uniform(0.5, 1.5) * (3 + 2 * math.sin(second / 90))) + 25 * (second % 150 == 20)
     for _ in range(emails):
@@ -67,6 +67,6 @@ def one_second(second: int) -> None:
 def _generate_traffic(stopping: threading.Event) -> None:
     for second in itertools.count():
         with suppress_and_log("enqueueing the demo's jobs"):
-            one_second(second)
+            _enqueue_for_second(second)
         if stopping.wait(1):
             return

@@ -1,4 +1,4 @@
-"""The demo's application. It is written as any other would be."""
+"""The application behind `oarlock demo`: one task, which checksums and compresses a file."""
 
 import bz2
 import hashlib

@@ -28,7 +28,7 @@ class DemoEnvironment:
         database = self.app._database
         command = [sys.executable, "-m", "oarlock", "worker", f"{self._module.__name__}:app", "--grace=0"]
         command += [*options, "--log-level=warning"]
-        # In the environment, as any user of the machine could read a password in the arguments.
+        # The URL goes in the environment, because any local user can read a command line's password.
         place = {"OARLOCK_DATABASE_URL": database.url, "OARLOCK_SCHEMA": database.settings.schema}
         with self._log.open("w") as log:
             self._worker = subprocess.Popen(

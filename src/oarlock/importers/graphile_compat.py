@@ -25,8 +25,8 @@ def install(
     retired = f"{schema[:32]}_retired"
     with open_source(database.url, retired) as source:
         has_retired = source.has_table("_private_jobs")
-        # The retired jobs may have gone to another Oarlock schema.
-        # Importing them here too would run them twice.
+        # The jobs in `retired` may have been imported into another Oarlock schema. Importing them here
+        # too would run them twice.
         retired_is_ours = has_retired and _was_imported(database, source)
     with open_source(database.url, schema) as source:
         objects = {name for (name,) in source.rows("graphile_objects")}

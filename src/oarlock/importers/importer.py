@@ -21,7 +21,7 @@ PAYLOAD = "payload"
 
 
 class Importer:
-    """Each batch commits together with the names in it, so an interrupted import can be repeated."""
+    """A batch commits with its jobs' names in the `imported` table, so a repeated import skips them."""
 
     def __init__(self, database: Database, origin: str, report: Report, progress: Progress) -> None:
         self.report = report

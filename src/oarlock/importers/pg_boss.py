@@ -252,7 +252,7 @@ def _rule(schedule: _Schedule, precision: object) -> str:
     if schedule.kind != "cron" or len(fields) not in (5, 6):
         return schedule.cron
     *time, day, month, weekday = fields
-    # pg-boss treats `*/n` in a day field as restricted, and standard cron does not.
-    # An explicit range is both.
+    # pg-boss treats `*/n` in a day field as restricted, and standard cron does not. The explicit range
+    # matches the same days, and is restricted in both.
     days = [day.replace("*/", "1-31/"), month, weekday.replace("*/", "0-7/")]
     return " ".join([*(time if precision == "second" else time[-2:]), *days])

@@ -64,7 +64,7 @@ def url_of(connection: Any) -> str:
 
 
 def borrow(app: App, connection: Any, loop: asyncio.AbstractEventLoop | None) -> None:
-    """Call once the app points at the connection's database."""
+    """Make `app` run everything on `connection`. It must already point at that connection's database."""
     run: Callable[[Callable[[], Any]], Any]
     if not (async_connection := callers.async_sqlalchemy(connection)):
         borrowed, run = BorrowedDatabase(app._database, connection, reachable=False), lambda call: call()

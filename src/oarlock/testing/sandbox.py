@@ -123,7 +123,7 @@ class Sandbox:
     def assert_enqueued(
         self, task: TaskLike, args: Mapping[str, Any] | None = None, /, **filters: Unpack[JobFilter]
     ) -> JobInfo:
-        """Exactly one job matches, and this is it."""
+        """Assert that exactly one job matches, and return it."""
         __tracebackhide__ = True
         found = self.enqueued(task, args, **filters)
         if len(found) != 1:
@@ -178,7 +178,7 @@ class Sandbox:
         self, time: checks.Duration | datetime, /, *, allow_errors: bool = False
     ) -> list[JobInfo]:
         async with Stepper.working(self._open_app, None, allow_errors=allow_errors) as stepper:
-            await stepper.fire_schedules()  # stores the declared ones before the clock moves
+            await stepper.fire_schedules()  # stores the declared schedules before the clock moves
             start = await stepper.run(now())
             if not isinstance(time, datetime):
                 end = start + checks.duration("the time to advance by", time)

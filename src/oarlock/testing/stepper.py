@@ -42,7 +42,7 @@ _LOCK_WAIT_SECONDS = 10.0
 
 
 class _InThisProcess(Isolation):
-    """Another process would import the application afresh, without the test's patches and settings."""
+    """Runs isolated jobs in this process, as a new one would lack the test's patches and settings."""
 
     async def run(self, job: RunningJob) -> Outcome:
         job._timed_from = time.monotonic()
@@ -129,7 +129,7 @@ class Stepper:
         return all_slots
 
     def _claim(self) -> list[Claim]:
-        """The next job, and with a batch task's the others that fit in its batch."""
+        """Claim the next job. If its task is a `BatchTask`, also claim enough to fill its batch."""
         claims = self._claim_one()
         if claims and isinstance(task := self._app.tasks[claims[0].task], BatchTask):
             companions = Claimer(self._database, self._scope._replace(tasks=frozenset([claims[0].task])))

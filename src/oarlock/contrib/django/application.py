@@ -53,6 +53,7 @@ def _on_djangos_connection(method: F) -> F:
 class _Handles(NamedTuple):
     # The database's NAME when these were made. The test runner changes it.
     name: object
+    # The database through Oarlock's own connections, and through Django's.
     own: Database
     borrowed: BorrowedDatabase
     in_memory: bool
@@ -70,7 +71,7 @@ class DjangoApp(App):
             listen_url=configured.listen_url,
         )
         self._alias = configured.database
-        # As they are when Django starts, before a test runner or a Sandbox changes them.
+        # The NAME and the settings as Django starts, before a test runner or a Sandbox changes them.
         self._real_name = settings.DATABASES.get(self._alias, {}).get("NAME", "")
         self._real_settings = self._settings
         self._handles: _Handles | None = None
@@ -117,12 +118,12 @@ class DjangoApp(App):
     def _point_at(self, url: str, schema: str | None = None) -> None:
         """Refuse any other database, where an enqueue would survive the rollback of an atomic block."""
         own = self._current_handles().own
-        told = self._open(url, own.settings._replace(schema=schema or own.settings.schema))
-        # Not by URL: a backend may make up a password for each process.
-        if (told.label, told.settings.schema) != (own.label, own.settings.schema):
+        requested = self._open(url, own.settings._replace(schema=schema or own.settings.schema))
+        # URLs are not compared, because a database backend may generate a password for each process.
+        if (requested.label, requested.settings.schema) != (own.label, own.settings.schema):
             raise ConfigurationError(
                 f"this project's jobs are in DATABASES[{self._alias!r}], which is {own.label}, and cannot "
-                f"join its transactions from {told.label}: leave out --database. "
+                f"join its transactions from {requested.label}: leave out --database. "
                 'To listen to the server itself, past a pooler, set OARLOCK["LISTEN_URL"]'
             )
 

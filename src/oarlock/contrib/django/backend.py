@@ -174,7 +174,7 @@ class _Attempt:
         )
 
     def failed(self, error: BaseException) -> Any:
-        """The result, if this error ends the job."""
+        """The failed `TaskResult` if `error` ends the job, or None if the job will run again."""
         path, interruption = note_class(error), current()._interruption
         comes_back = isinstance(error, Snooze | Suspended) or interruption == "release"
         if comes_back or not (self._is_last or isinstance(error, Fail) or interruption == "cancel"):

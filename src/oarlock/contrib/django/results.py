@@ -41,7 +41,7 @@ def changed(record: T, **changes: Any) -> T:
     return copy
 
 
-def as_django_tells_time(moment: datetime | None) -> datetime | None:
+def _naive_unless_use_tz(moment: datetime | None) -> datetime | None:
     return moment if moment is None or settings.USE_TZ else timezone.make_naive(moment)
 
 
@@ -51,7 +51,7 @@ def result_of(task: Any, job: JobInfo) -> Any:
     if job.state == "cancelled":
         errors.append(TaskError(exception_class_path="oarlock.JobCancelled", traceback=f"{job.reason}\n"))
     elif job.state == "failed" and not (job.errors and str(job.last_error).startswith(job.errors[-1].type)):
-        # It ended outside any attempt, as by expiring.
+        # The job failed outside any attempt, for example by expiring.
         errors.append(TaskError(exception_class_path="oarlock.JobFailed", traceback=f"{job.last_error}\n"))
     # Only the worker that holds the job now is known, and Django counts attempts by this list.
     worker_ids = [""] * job.attempts
@@ -67,10 +67,10 @@ def result_of(task: Any, job: JobInfo) -> Any:
         ),
         id=str(job.id),
         status=_STATUSES.get(job.state, TaskResultStatus.READY),
-        enqueued_at=as_django_tells_time(job.created_at),
-        started_at=as_django_tells_time(job.started_at),
-        last_attempted_at=as_django_tells_time(job.started_at),
-        finished_at=as_django_tells_time(job.finished_at),
+        enqueued_at=_naive_unless_use_tz(job.created_at),
+        started_at=_naive_unless_use_tz(job.started_at),
+        last_attempted_at=_naive_unless_use_tz(job.started_at),
+        finished_at=_naive_unless_use_tz(job.finished_at),
         args=job.args.get("args", []),
         kwargs=job.args.get("kwargs", {}),
         backend=backend,

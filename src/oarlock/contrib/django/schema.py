@@ -10,9 +10,9 @@ from oarlock.contrib.django import app
 class MigrateTo(Operation):  # type: ignore[misc]
     """Ignores routers, as the OARLOCK setting names the database.
 
-    It goes on to the newest version, because a project's data migration that depends on version 1 enqueues
-    with today's code. Reversing version 1 drops every table and job. Reversing a later version changes
-    nothing.
+    Whatever `version` is, applying it migrates to the newest schema, because a project's data migration
+    that depends on version 1 enqueues with the installed code. Reversing version 1 drops every table and
+    job. Reversing a later version changes nothing.
     """
 
     reduces_to_sql = False

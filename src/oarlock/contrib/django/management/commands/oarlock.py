@@ -53,7 +53,7 @@ class Command(BaseCommand):  # type: ignore[misc]
             with _as_if_run_alone(command, environment):
                 root(command, prog_name="manage.py oarlock", default_map=_app_defaults(root))
         except OarlockError as error:
-            # Run alone, that command would not find this project's database.
+            # A plain `oarlock migrate` would not find this project's database.
             message = str(error).replace("`oarlock migrate`", "`manage.py migrate`")
             raise CommandError(printable(message)) from error
         except SystemExit as ending:
