@@ -98,7 +98,7 @@ def apply(database: Database, change: Change, selection: Selection, action: str,
 
 
 def in_batches(database: Database, change: Change, selection: Selection, action: str | None) -> int:
-    """`action` is the word that `recorded` gets."""
+    """Returns how many jobs changed. `action` is the audit log's word for the change, such as "retried"."""
     # Jobs above `newest` are left alone, or on a busy queue this loop would never end.
     newest = database.run(job_reads.newest_id())
     changed, after = 0, -MAX_ID

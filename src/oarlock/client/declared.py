@@ -11,6 +11,7 @@ from oarlock.store.flow import declarations
 
 R = TypeVar("R")
 
+# Seconds for which a client uses its copy before it checks the table for changes.
 MAX_AGE = 0.25
 
 
@@ -19,6 +20,7 @@ class Declared:
 
     def __init__(self) -> None:
         self.tasks: dict[str, Versions] = {}
+        # The last row of `declarations_summed`, which changes whenever the declarations do.
         self._sum: object = None
         self._read_at = -math.inf
 

@@ -20,7 +20,7 @@ class Rotation(msgspec.Struct, frozen=True):
 
 class Encryption(Manager):
     def rotate(self) -> Rotation:
-        """Encrypt with the first key all that has another. Drop an old key only once nothing is `left`."""
+        """Re-encrypt with the first key whatever uses an older one. Keep old keys until `left` is 0."""
         run = self._database.run
         ids = run(reencryption.schedules_with_old_keys())
         schedules = sum(
@@ -36,7 +36,7 @@ class Encryption(Manager):
         return await asyncio.to_thread(self.rotate)
 
     def _old_jobs(self) -> Iterator[tuple[str, list[int]]]:
-        for table in "job", "history":  # the way that jobs move, so that one that ends meanwhile is met
+        for table in "job", "history":  # in this order, so that a job that ends meanwhile is not missed
             after: int | None = -MAX_ID
             while after is not None:
                 ids, after = self._database.run(reencryption.next_jobs(table, after))

@@ -51,7 +51,7 @@ def in_pieces(calls: Iterable[Call[R]]) -> tuple[list[list[Call[R]]], bool, bool
 
 
 def timeout_for(pieces: list[list[Call[R]]]) -> float:
-    """A server that is at work on a piece is as silent as one that has gone, so each one adds time."""
+    """Longer for each extra piece, as the time that the server spends inserting counts as waiting."""
     return DEFAULT_TIMEOUT + _PIECE_SECONDS * max(len(pieces) - 1, 0)
 
 

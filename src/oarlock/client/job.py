@@ -25,7 +25,8 @@ from oarlock.store.workflows import streams, wait_graph
 
 R = TypeVar("R", covariant=True)
 
-# A connection counts silence in ticks, and so may give up a little before the deadline.
+# A PostgreSQL connection measures its timeout in steps of 0.1 s, and so may raise DatabaseUnavailable
+# this long before the caller's deadline. `Job._waiting` reports that as a TimeoutError.
 LAST_MOMENT = 0.1
 
 

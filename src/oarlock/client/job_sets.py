@@ -43,7 +43,7 @@ class JobSet:
 
     def cancel(self) -> bool:
         """Cancel the set and its unfinished members. No callback runs. False if it had ended."""
-        self._client._database.run(job_sets.tenant_of(self.id))
+        self._client._database.run(job_sets.tenant_of(self.id))  # raises JobNotFound unless it is a set
         return bulk.cancel(self._client._database, {"ids": [self.id]}) > 0
 
     async def acancel(self) -> bool:
@@ -96,7 +96,7 @@ class JobSets(Manager):
         name = None if name is None else checks.name("a job set's name", name)
         callbacks = [(yield from self._callback(on_end)), (yield from self._callback(on_success))]
         if any(each and '"encrypt":true' in (each.spec.meta or "") for each in callbacks):
-            spec = spec.with_meta(encrypt=True)  # as its arguments hold those of the callbacks
+            spec = spec.with_meta(encrypt=True)  # the set's arguments contain the callbacks' arguments
         return (yield from job_sets.create(spec, Definition(name, *callbacks)))
 
     def _callback(self, target: Target | None) -> Op[Callback | None]:

@@ -183,9 +183,8 @@ class Schedules(Manager):
         self, name: str, rule: RuleLike, call: Target, options: Mapping[str, Any]
     ) -> Op[ScheduleInfo]:
         given = bound(call)
-        definition = define(
-            name, rule, given, options
-        )  # here, so that bad input is refused before any SQL runs
+        # Outside the generator, so that bad input is refused before any SQL runs.
+        definition = define(name, rule, given, options)
 
         def create() -> Op[ScheduleInfo]:
             declared = yield from self._client._declared.applied(given)

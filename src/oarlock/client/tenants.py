@@ -53,6 +53,7 @@ class Tenants(Manager):
         if dry_run:
             return stock
         run(erasure.stop_producing(tenant))
+        # When workers will have saved their counts of the tenant's last jobs, which must be deleted too.
         counted_at = time.monotonic()
         if stock.jobs.get("running") or run(
             rows("tenant_ended_lately", tenant=tenant, seconds=meter.INTERVAL)
@@ -64,11 +65,11 @@ class Tenants(Manager):
             time.sleep(_POLL_INTERVAL)
             counted_at = time.monotonic() + meter.INTERVAL + 0.5
         self._delete_all(partial(erasure.delete_live, tenant, running=True))
-        self._delete_all(partial(erasure.delete_live, tenant, running=False))  # what those had enqueued
+        self._delete_all(partial(erasure.delete_live, tenant, running=False))  # enqueued by running jobs
         self._delete_all(partial(erasure.delete_ended, tenant))
-        if run(rows("live_workers")):  # whose meters have yet to save their counts of the last jobs
+        if run(rows("live_workers")):
             time.sleep(max(counted_at - time.monotonic(), 0))
-        # Hints and tallies that name the tenant among others are acted on, rather than edited.
+        # A hint or a tally can name several tenants and so cannot be deleted. Processing it removes it.
         while run(limits.wake(0), single=True) or run(rollups.save({}, {})):
             pass
         run(erasure.delete_the_rest(tenant, _SPANS))

@@ -63,6 +63,7 @@ class Attempt:
     # The asyncio task that runs the attempt or awaits its isolated process, or else the thread that runs it.
     _handle: asyncio.Task[Any] | None = None
     _thread: int | None = None
+    # Secret values found in the results of steps, signals and children.
     _learnt_secrets: tuple[Any, ...] = ()
     _scrubber: redaction.Scrubber | None = None
 
@@ -95,7 +96,7 @@ class Attempt:
         return [*found, *self._learnt_secrets]
 
     def _learn_secrets(self, stored: str, *place: str, names: set[str] | None = None) -> None:
-        """For what a durable call gives, which may hold a secret that later errors and children repeat."""
+        """Note the secrets in a durable call's result, so that later errors and children hide them too."""
         names = names or redaction.names_of(self._claim.meta, self._signature.secret)
         if names and (found := redaction.values_in(codec.peek(stored), names, *place)):
             self._learnt_secrets, self._scrubber = (*self._learnt_secrets, *found), None

@@ -9,7 +9,7 @@ from oarlock.model.limits import Bound, Pause
 
 # Larger arguments are fetched apart from the claim, so that no batch is unbounded.
 INLINE_ARGUMENT_BYTES = 16384
-# A job that has crashed this often runs alone, and is failed after so many crashes alone.
+# After CRASHES_BEFORE_ISOLATION crashes a job runs in a process of its own. MAX_LONE_CRASHES there fail it.
 CRASHES_BEFORE_ISOLATION = 2
 MAX_LONE_CRASHES = 3
 # The last resort, for a job that takes its whole machine down or cannot be run apart.
@@ -35,7 +35,7 @@ class Claim(msgspec.Struct, array_like=True, gc=False, eq=False):
     timeout: float | None = None
     expires_at: float | None = None
     crashes: int = 0
-    # Its completion takes `settle`: it keeps no record, or another transaction has had it locked.
+    # Must be completed by `settle`, not `complete`: its retention is 0, or another transaction had it locked.
     needs_settling: bool = False
     parent_id: int | None = None
     meta: str | None = None
@@ -103,16 +103,16 @@ class LabelFilter(msgspec.Struct, frozen=True):
 class LaneRequest(msgspec.Struct):
     lease: int
     wanted: int
-    # How many jobs may be taken that have less than `ample_slack` to start in.
+    # How many of the jobs may have a start deadline sooner than `ample_slack`.
     prompt: int
     # How many lanes to look at.
     breadth: int
-    # No job of a worse rank may be taken, because another source offers this one.
+    # No job of a worse rank may be taken, because jobs of this rank are waiting elsewhere.
     rank_limit: int
     # The group whose turn it was, and how many more jobs it may have in that turn.
     after_group: str
     credit: int
-    # How long a job under a rate may take to start: at least, and where the rate is far from binding.
+    # Seconds that a job under a rate has to start in: when the rate is nearly used up, and when it is not.
     least_slack: float
     ample_slack: float
     inline_bytes: int = INLINE_ARGUMENT_BYTES

@@ -119,7 +119,7 @@ class Run:
 
     def advance(self) -> Conclusion | None:
         """Decide every step that can be decided. Gives how the workflow ends, if it does."""
-        self._launched = 0
+        self._launched = 0  # bytes of the jobs launched by this call
         if not self.is_halted:
             self._decide_steps()
         if self.is_halted:

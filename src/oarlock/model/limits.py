@@ -138,7 +138,7 @@ def dump_flow(flow: Flow) -> str | None:
 
 @lru_cache(maxsize=4096)
 def with_encryption_key(stored: str | None, key_id: str) -> str | None:
-    if stored and stored.startswith('{"workflow"'):  # which no worker claims
+    if stored and stored.startswith('{"workflow"'):  # a workflow's own job, which no worker claims
         return stored
     return dump_flow(msgspec.structs.replace(load_flow(stored), encryption_key=key_id))
 
@@ -156,7 +156,7 @@ def with_limits(stored: str | None, added: Iterable[Bound]) -> str | None:
 
 @lru_cache(maxsize=4096)
 def dump_bound(bound: Bound) -> str:
-    """As a row of `limiter` has it, which is without any one job's cost."""
+    """The JSON for `limiter.bound`. It leaves out `cost`, which differs from job to job."""
     return msgspec.json.encode(msgspec.structs.replace(bound, cost=1)).decode()
 
 

@@ -118,7 +118,8 @@ class Signature:
         """As `dump_call`, for a decorator that supplies the leading arguments."""
         for skip in range(1, len(self._positional) - len(args) + 1) if args else ():
             supplied, filled = self._positional[:skip], self._positional[skip : skip + len(args)]
-            # Or a wrong value for `order_id: int` would pass for the unannotated `session` after it.
+            # Without this check, a wrong value for `order_id: int` would be taken for the unannotated
+            # `session` that follows it.
             looks_mistaken = self._takes_json(supplied[-1]) and not self._takes_json(filled[-1])
             if self.named_by_options.isdisjoint(supplied) and (
                 not looks_mistaken or filled[-1] in self.named_by_options
@@ -241,7 +242,7 @@ class Signature:
                 raise InvalidJob(f"{name!r} of {self.task} is a dependency, which the worker supplies")
             if self.accepts(name):
                 arguments[name] = self._load_one(name, text)
-            elif not name.startswith("_"):  # which a schedule, a workflow or the HTTP protocol adds
+            elif not name.startswith("_"):  # schedules, workflows and the HTTP protocol add `_` names
                 raise InvalidJob(f"{self.task} has no parameter {reprlib.repr(name)}")
         if not self._is_wrapped and (missing := self.missing(arguments)):
             raise InvalidJob(f"argument {min(missing)!r} of {self.task} is missing")

@@ -24,7 +24,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     """A template's field. It has no `path` if only Python could spell it, as with a format or a datetime."""
 
     path: tuple[str | int, ...] | None = None
-    # The same as a JSON path, and that of the parameter whose `default` applies if it is not given.
+    # For SQL: `path` as a JSON path, and its first step. `default` applies if the arguments lack `root`.
     json_path: str | None = None
     root: str | None = None
     default: str | None = None
@@ -88,7 +88,7 @@ def split(value: Any, signature: Signature) -> list[str | Field]:
 
 def _field(name: str, signature: Signature, is_cost: bool) -> Field:
     path = tuple(int(step) if step.isdecimal() else step for step in re.findall(r"[^.\[\]]+", name))
-    # Python spells these otherwise than JSON does, so the same arguments would get two different keys.
+    # `format` and JSON spell times, bytes and enums differently, so equal arguments would get two keys.
     if _is_described_as_special(signature.json_schema, path) or _is_a_time(signature, path):
         return Field()
     try:

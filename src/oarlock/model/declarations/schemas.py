@@ -30,7 +30,7 @@ def types(part: dict[str, Any], schema: dict[str, Any]) -> list[str] | None:
 
 
 def complaint(schema: dict[str, Any], arguments: dict[str, Any]) -> str | None:
-    """It names arguments but never quotes their values, which may be secret."""
+    """Why the arguments do not fit, or None. It never quotes their values, which may be secret."""
     from jsonschema import Draft202012Validator, exceptions
     from referencing import Registry
     from referencing.exceptions import Unresolvable

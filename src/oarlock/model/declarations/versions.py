@@ -26,7 +26,7 @@ class Declaration(msgspec.Struct, frozen=True):
 
 
 class Published(msgspec.Struct, frozen=True):
-    """A row of the table `declaration`. All but the first two and the last are JSON."""
+    """A row of the table `declaration`. `options`, `schema`, `pieces` and `parameters` are JSON."""
 
     task: str
     version: str

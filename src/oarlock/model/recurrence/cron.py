@@ -82,7 +82,7 @@ def read_fields(fields: list[str]) -> CronSim:
     spelled[5] = re.sub(r"(?<!SUN)-SUN", "-7", spelled[5])
     try:
         return CronSim(" ".join(spelled), from_wall(0))
-    except (CronSimError, TypeError, AssertionError):  # the last two come of a step after L or #
+    except (CronSimError, TypeError, AssertionError):  # the last two are for a step after L or #
         pass
     for number, (name, values) in enumerate(_FIELDS.items()):
         try:

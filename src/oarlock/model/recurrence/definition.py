@@ -90,9 +90,9 @@ class Definition(msgspec.Struct, frozen=True):
             changes: dict[str, Any] = (
                 {"run_at": due_at + late} if spec.delay is None else {"delay": spec.delay + late}
             )
-            if spec.expires:  # which counts from the enqueue, and so could pass before the job is due
+            if spec.expires:  # it counts from the enqueue, so jitter could use it up
                 changes["expires"] = spec.expires + late
-            if spec.idempotency_key:  # or every occurrence would be a repeat of the first
+            if spec.idempotency_key:  # unchanged, it would make every later job a duplicate
                 changes["idempotency_key"] = f"{spec.idempotency_key}:{due_at:.15g}"
             args = self.args
             if policy.cron_argument:
