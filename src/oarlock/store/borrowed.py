@@ -1,6 +1,4 @@
-"""A `Database` that runs every operation on Django's or a test's connection, inside any transaction that has
-open.
-"""
+"""A `Database` that runs every operation on Django's or a test's connection, in its open transaction."""
 
 import time
 from collections.abc import Callable
@@ -25,7 +23,7 @@ class BorrowedDatabase(Database):
     calls that need one (waiting for a result, listening) are refused.
     """
 
-    # With `remote`, claims use other threads, and the connection may be bound to its own.
+    # False even on PostgreSQL: `remote` lets claims start threads, and the connection may be bound to one.
     remote = False
 
     def __init__(self, own: Database, connection: Any, *, reachable: bool) -> None:

@@ -171,8 +171,8 @@ def _sqlalchemy(connection: Any) -> Caller:
         return list(result) if result.returns_rows else []
 
     if not connection.in_transaction():
-        # As the first statement would.
-        # An event listener may send BEGIN here, which changes the state read below.
+        # Begin now, not at the first statement: an event listener may send BEGIN, which changes the state
+        # that is read below.
         connection.begin()
     pooled = connection.connection
     raw = pooled.driver_connection

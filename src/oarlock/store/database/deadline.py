@@ -1,4 +1,4 @@
-"""The one allowance of time that all the waits of a call share."""
+"""Deadlines. All the waits of one call, for a connection, locks and answers, share a single timeout."""
 
 import asyncio
 import time

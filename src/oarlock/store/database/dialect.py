@@ -89,7 +89,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def insert(self, jobs: Sequence[tuple[Spec, str]]) -> Op[list[tuple[int, bool]]]:
-        """`put`, for jobs that are as they are to be stored."""
+        """The database's own part of `put`. Jobs that need encrypting have been encrypted."""
 
     @abstractmethod
     def scan(self, since: float, scope: Scope | None, labels: LabelFilter) -> Op[Scan]:

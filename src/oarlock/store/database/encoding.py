@@ -11,7 +11,7 @@ from typing import Any
 
 from oarlock.model.errors import InvalidJob
 
-# The parameters that are an error's text, and `args`, which is several JSON values on end.
+# The parameters that are an error's text, and `args`, which is several JSON values joined.
 _ESCAPED = frozenset({"type", "message", "traceback", "last_error", "error", "args"})
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]")
 _PYTHON_NAMES = {"KOI8R": "koi8_r", "KOI8U": "koi8_u"}

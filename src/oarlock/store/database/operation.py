@@ -11,9 +11,10 @@ from oarlock.store.database.query import Rows as Rows
 from oarlock.store.database.query import T as T
 from oarlock.store.database.query import Topic as Topic
 
+# Not a statement: the runner answers it with the `Dialect`.
 DIALECT = Query("dialect", {})
-# Not a statement: the runner collects its parameters,
-# and passes them to `Dialect.on_events` after Oarlock commits.
+# Not a statement: the runner collects its parameters, and passes them to `Dialect.on_events` after Oarlock
+# commits.
 EVENTS = "events"
 
 

@@ -13,7 +13,7 @@ from oarlock.store.database.deadline import Deadline, Timeout
 
 class Pooled(Protocol):
     def usable(self) -> bool:
-        """What can be told without waiting."""
+        """Whether it can be reused, as far as that is known without a round trip."""
 
     def answers(self, deadline: Deadline) -> bool:
         """Whether it still reaches the database, if it has been idle for long enough to doubt that."""
@@ -42,7 +42,7 @@ class Pool(Generic[C]):
                 if connection.usable():
                     if connection.answers(deadline):
                         return connection
-                    self.close_idle()  # they are older still, and each would cost the same wait
+                    self.close_idle()  # the others have been idle longer, and each would time out too
                 connection.close()
             return self._connect(deadline)
         except BaseException:

@@ -5,7 +5,7 @@ A file holds statements, each under a line `-- name: NAME`. Besides `:parameters
     {job}                                 the table, view or function of that name
     {now}                                 the database's clock, in seconds since 1970
     {lock}, {lock_or_skip}                a row lock, on a database that has them
-    {lock_shared}                         one that keeps out only those two, and a delete
+    {lock_shared}                         a shared row lock, which blocks only those two and a delete
     x {among}(select ...){once}           membership in a subquery that is certain to run only once
     {@name}                               the text of another statement
     x in bigint[:ids], x in text[:names]  membership in a list parameter

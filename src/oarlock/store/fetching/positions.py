@@ -18,7 +18,7 @@ from oarlock.model.claims import LOWEST_RANK, Stream
 
 # How far a position stays behind the clock, to catch transactions that commit soon after they write.
 TRAIL = 0.1
-# A rescan is followed by this many times its own length of rest, up to the limit.
+# The wait after a rescan is REST_FACTOR times its duration, up to MAX_REST seconds.
 REST_FACTOR = 20
 MAX_REST = 6.0
 # An empty stream is still tried for this long, which spares its next job a scan.
@@ -145,7 +145,7 @@ class Positions:
                 if not (place and complete):
                     stream.run_at, stream.id, stream.last_rank = now - TRAIL, 0, stream.rank
         if self._deferred:
-            # Streams that gave nothing to a claim that passed a deferred one are empty, or have later jobs.
+            # If the claim read past the first deferred stream's head, those that gave it no job can wait.
             following = _place(self._deferred[0][-1])
             is_passed = not complete and any(place > following for place in places.values())
             self._refill({id(each) for n, each in enumerate(self._given) if is_passed and n not in places})

@@ -47,7 +47,7 @@ class Scanner:
 
     @property
     def deferred(self) -> int:
-        """How many streams with work it has found that claims have yet to come to."""
+        """How many streams with work are held back, as a claim reads only `MAX_STREAMS`."""
         return self.plain.deferred + self.lanes.deferred
 
     def look_again_in(self, seconds: float) -> None:
@@ -125,9 +125,8 @@ class Scanner:
                 more.append(maintenance.reconcile_singly(self._run, since))
         if scan.limit_hints_due:
             more.append(True)
-            with suppress_and_log(
-                "opening lanes"
-            ):  # a limit that stays locked must not keep plain jobs waiting
+            # A limit that stays locked must not keep plain jobs waiting.
+            with suppress_and_log("opening lanes"):
                 more[-1] = self._run(limits.wake(since), single=True)
         if not any(more):
             self._sweep.caught_up(scan.now)

@@ -11,7 +11,7 @@ from oarlock.model.records import moment
 from oarlock.store.database.operation import Op, column, for_each, query
 
 RENEWAL = 15.0
-# A version that no worker has renewed for this long gives way to one that is being renewed.
+# A version that no worker has renewed for this long is dropped by the workers of another version.
 LAPSE = 60.0
 # A task that no worker has at all is kept for longer, as its workers may only be scaled down.
 ABANDONED = 30 * 86400.0

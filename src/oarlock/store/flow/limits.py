@@ -86,13 +86,13 @@ def wake(since: float) -> Op[bool]:
 
 
 def forget_idle() -> Op[None]:
-    """Like `audit` it reads all of `limiter`, as an index for it would cost every claim and every finish."""
+    """Delete idle limits' rows. It reads all of `limiter`, as an index would slow every claim and finish."""
     if (yield query("any_idle_limit", linger=LINGER)):  # so that an idle SQLite worker takes no write lock
         yield query("forget_idle_limits", linger=LINGER, count=MAX_FORGOTTEN)
 
 
 def miscounts() -> Op[dict[str, int]]:
-    """By how much each limit's counter exceeds the jobs that it stands for."""
+    """For each miscounted limit, its counter less the cost of its running jobs and pending releases."""
     excess: Counter[str] = Counter()
     for kind, text, tenant, count in (yield query("limit_counts")):
         if kind == "counter":
@@ -143,7 +143,7 @@ def pause(limit_id: str, until: float | None) -> Op[bool]:
 
 
 def extend_pauses(ends: dict[str, float]) -> Op[None]:
-    """For tasks, which must not cut a longer pause short."""
+    """Pause each limit until its time in `ends`, unless it is already paused for longer."""
     for row in (yield from _lock(ends)).values() if ends else ():
         if ends[row.id] > row.paused_until:
             yield from _store(row._replace(paused_until=ends[row.id]), timed=True)
@@ -203,7 +203,7 @@ def _store(row: _Row, *, timed: bool = False) -> Op[None]:
 
 
 def _is_named_by_a_job(limit_id: str) -> Op[bool]:
-    """For a limit that no worker has met lately. Only the newest jobs are read."""
+    """Search the newest jobs for a limit whose row has no `bound`, as no recent claim has used it."""
     name = '{"name":' + msgspec.json.encode(limit_id.rpartition(SEPARATOR)[2]).decode() + ","
     pattern = "%" + re.sub(r"[!%_]", r"!\g<0>", name) + "%"
     found = yield query("flows_like", pattern=pattern, count=MAX_JOBS_SEARCHED)

@@ -1,1 +1,1 @@
-"""A job's life: claims, outcomes, leases, keys, cancelling and retrying."""
+"""A job's life once it is enqueued: outcomes, leases, keys, cancelling, retrying and dead letters."""

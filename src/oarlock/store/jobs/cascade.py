@@ -32,4 +32,5 @@ def _cancel_children(parents: list[int]) -> Op[bool]:
 
 
 def cancel_children(parents: set[str]) -> Op[set[str]]:
+    """The handler of `cancel_children` hints."""
     return set() if (yield from cancel_descendants([int(parent) for parent in parents])) else parents

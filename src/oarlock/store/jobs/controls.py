@@ -80,8 +80,8 @@ def retry(selection: Selection, ids: Collection[int]) -> Op[Changed]:
     ids = yield from selection.among(ids)
     found = [row for row in (yield query("finished_among", ids=list(ids))) if row[1] != "completed"]
     keyed = [(key, tenant, job_id) for job_id, _, tenant, key in found if key]
-    kept = yield from _take_keys(keyed)
-    # Only those whose keys were just taken, and none that was replayed in the meantime.
+    kept = yield from _take_keys(keyed)  # the jobs to leave as they are
+    # Lock only `found`: a job that has ended since then has not had its key taken.
     locked = yield query("lock_history", ids=[row[0] for row in found])
     # Checked again under the lock, or a scheduled job that has just been cancelled would be revived.
     kept |= {row[0] for row in found} - set((yield from selection.among([row[0] for row in found])))

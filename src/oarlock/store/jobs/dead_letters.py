@@ -1,4 +1,4 @@
-"""Giving failed jobs another life as new jobs, and failing the jobs of a task that is gone."""
+"""Replaying failed jobs as new ones, redriving dead-letter copies, and failing the jobs of unknown tasks."""
 
 from collections.abc import Collection
 from typing import Any
@@ -53,7 +53,7 @@ def hand_over_steps(workflow_id: int) -> Op[None]:
 
 
 def redrive(ids: Collection[int], to: str | None) -> Op[Changed]:
-    """Trade copies that wait in a dead-letter queue for replays of the jobs they were made from."""
+    """Cancel copies that wait in a dead-letter queue, and replay the jobs that they were made from."""
     copies = [job for job in (yield from finalize.lock(ids)).values() if job.lease is None]
     by_source = yield from _by_source({job.id: job.meta for job in copies})
     letters = sorted((yield query("lock_dead_letters", ids=list(by_source))))
@@ -84,7 +84,7 @@ def _flow_of_key(meta: str | None) -> str | None:
 
 
 def _by_source(metas: dict[int, str | None]) -> Op[dict[int, int]]:
-    """Copies by the failed jobs they stand for. One that was retried or replayed must not run twice."""
+    """Each copy's id by its failed job's id, unless that job has since been retried or replayed."""
     copies = {job_meta.read(meta)["dead_letter_of"]: copy for copy, meta in metas.items()}
     existing = set((yield from column("existing_jobs", ids=list(copies))))
     dealt_with = existing - set((yield from column("dead_letters_among", ids=list(copies))))
@@ -95,15 +95,12 @@ def _replay(letters: list[Any], to: str | None) -> Op[None]:
     if not letters:
         return
     jobs = []
-    statuses, contexts = (
-        (yield from remote_leases.statuses([letter[0] for letter in letters])),
-        shared_context.SharedContexts(),
-    )
+    statuses = yield from remote_leases.statuses([letter[0] for letter in letters])
+    contexts = shared_context.SharedContexts()
     for job_id, task, queue, tenant, rank, timeout, retention, retry, dead_letter, *rest in letters:
         flow, meta, args = rest
-        args = yield from contexts.add_to_stored(
-            args, statuses[job_id].parent_id, meta
-        )  # it will have no parent
+        # The new job has no parent workflow to read `_context` from, so its arguments must carry it.
+        args = yield from contexts.add_to_stored(args, statuses[job_id].parent_id, meta)
         flow = step_limits.own_flow(flow, meta)
         if to not in (None, queue) and DEAD_LETTER_LABEL in load_flow(flow).labels:
             flow = _flow_of_key(meta)  # its label would hide it from the workers of its new queue
@@ -133,7 +130,7 @@ def _replay(letters: list[Any], to: str | None) -> Op[None]:
 
 
 def _mark_replayed(jobs: list[Any]) -> Op[None]:
-    """Each is a failed job's id, that of the job which takes over, and its own tenant, flow and meta."""
+    """`jobs` has (failed job's id, its replacement's id, tenant, flow, meta) for each failed job."""
     if not jobs:
         return
     moment = yield from now()
@@ -146,14 +143,14 @@ def _mark_replayed(jobs: list[Any]) -> Op[None]:
     ]
     yield from for_each("set_history_meta", marks)
     places = finalize.places_in_lines((job_id, tenant, flow) for job_id, _, tenant, flow, _ in jobs)
-    # Or the failed job would hold up its own replay for ever.
+    # A failed job that stayed in its ordered line would hold up its own replay for ever.
     yield from for_each("leave_line", [{"limit_id": line, "job_id": job_id} for line, job_id in places])
     yield from hints.leave(*(("limit", line) for line, _ in places))
     yield from notify("work")
 
 
 def _enqueue_again(copies: list[Locked], to: str | None) -> Op[None]:
-    """The failed job was deleted, so its queue's defaults must stand in for its options."""
+    """Redrive copies whose failed job was deleted. Its options are lost, so the queue's defaults apply."""
     if copies:
         arguments = dict((yield query("arguments_of", ids=[job.id for job in copies])))
         jobs, contexts = [], shared_context.SharedContexts()

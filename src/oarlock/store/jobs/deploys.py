@@ -21,7 +21,7 @@ def defer_misfit(job: Locked, outcome: Outcome) -> Op[None]:
     ):
         outcome.kind, outcome.reason = "snoozed", None
         outcome.delay = min(max(waited / 4, MIN_DELAY), MAX_DELAY, misfit.deploy_window - waited)
-        if since:  # one entry among the job's errors says it all
+        if since:  # record the error only the first time
             outcome.failure = None
 
 
@@ -30,6 +30,6 @@ def marked(meta: str | None, moment: float) -> str | None:
 
 
 def _signatures(task: str) -> Op[set[str]]:
-    """Those that live workers have for the task."""
+    """The digests of the task's signature among live workers."""
     abouts = [codec.peek(about) for about in (yield from column("live_workers"))]
     return {about["signatures"][task] for about in abouts if task in about.get("signatures", ())}

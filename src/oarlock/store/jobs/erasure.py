@@ -51,7 +51,7 @@ def ask_to_stop(tenant: str) -> Op[bool]:
     locked = (yield from finalize.lock(running)).values()
     if untold := [job for job in locked if "erased" not in job_meta.read(job.meta)]:
         yield query("mark_cancelling", ids=[job.id for job in untold])
-        # Or the job's end would start its undos, including that of a step which is running now.
+        # `erased` keeps the cancellation from starting the job's undos.
         marked = [{"id": job.id, "meta": job_meta.changed(job.meta, erased=True)} for job in untold]
         yield from for_each("set_meta", marked)
         yield from notify("cancel")

@@ -1,6 +1,6 @@
-"""Failures, retries, cancellations and the ends of workflows, which any process may bring about.
+"""Recording failures, retries, cancellations and the ends of workflows, for metrics and subscribers.
 
-Each is counted in its own transaction, and told to this process's subscribers once that commits.
+Each is counted in the transaction that causes it, and sent to this process's subscribers once that commits.
 Completed attempts are far more common, and are counted in memory by whoever saves them.
 """
 

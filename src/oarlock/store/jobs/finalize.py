@@ -149,7 +149,7 @@ def purge(ids: list[int]) -> Op[int]:
 
 
 def adopt_orphans(subjects: set[str]) -> Op[set[str]]:
-    """A child that ends after its parent's record is gone has nobody to be kept for."""
+    """Start the retention of finished children whose parent's record has been deleted."""
     parents = set(map(int, subjects))
     if gone := parents - set((yield from column("existing_jobs", ids=list(parents)))):
         return (yield from _release_children(list(gone)))
@@ -157,7 +157,7 @@ def adopt_orphans(subjects: set[str]) -> Op[set[str]]:
 
 
 def _release_children(parents: list[int]) -> Op[set[str]]:
-    """A job set may have a million. Gives the parents that may have more, for `adopt_orphans`."""
+    """Start the retention of up to `RELEASE_BATCH` children. Gives the parents that may have more."""
     released = yield from column("release_children", ids=parents, count=RELEASE_BATCH)
     return set(map(str, parents)) if len(released) == RELEASE_BATCH else set()
 
@@ -207,7 +207,7 @@ def _copy_dead_letters(ids: list[int]) -> Op[None]:
         meta = {"dead_letter_of": job_id, "source_queue": queue}
         meta |= {name: marks[name] for name in job_meta.LASTING if name in marks}
         if marks.get("shared_context"):
-            # Left where it is: with each copy it could be megabytes, ten thousand times over.
+            # Point to the workflow's `_context`. Copying it could take megabytes for each of 10,000 jobs.
             meta |= {
                 "shared_context": True,
                 "workflow_step": marks["workflow_step"],

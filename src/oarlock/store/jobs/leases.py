@@ -48,7 +48,7 @@ def held_by(lease: int) -> Op[list[Claim]]:
 
 
 def close(lease: int, known: Sequence[Outcome] = (), death: Failure | None = None) -> Op[None]:
-    """Give a lease up. Its other jobs crashed if its process met a `death`, and are handed back if not."""
+    """Give a lease up, saving `known`. Its other jobs count a crash if `death` is set, or are released."""
     yield query("close_lease", id=lease)
     outcomes = {(outcome.claim.id, outcome.claim.number): outcome for outcome in known}
     rest = "crashed" if death else "released"

@@ -40,12 +40,12 @@ def save(database: Database, outcomes: Sequence[Outcome]) -> Iterator[tuple[list
     """Save outcomes, of which no two are for one job. Yields those of each commit, with their verdicts."""
     rest = list(outcomes)
     if pausing := [each for each in rest if each.pauses]:
-        # First, or the places that the others free could be taken before the pause begins.
+        # Pauses are saved first, or a claim could use a place that another outcome frees before they begin.
         yield pausing, database.run(settle(pausing), timeout=BACKGROUND_TIMEOUT)
         rest = [each for each in rest if not each.pauses]
     if simple := [each for each in rest if each.kind == "completed" and not each.claim.needs_settling]:
         ids: Collection[int] = ()
-        with suppress(DatabaseLocked):  # by an open transaction, whose jobs `settle` can pass over
+        with suppress(DatabaseLocked):  # an open transaction has locked a job, which `settle` will skip
             ids = database.run(complete(simple), single=True, timeout=BACKGROUND_TIMEOUT)
         if len(ids) == len(rest):
             rest = []
@@ -89,9 +89,8 @@ def settle(outcomes: Sequence[Outcome]) -> Op[list[Verdict]]:
                 yield from deploys.defer_misfit(job, outcome)
             verdicts.append(changes.apply(locked.pop(claim.id), outcome))
         elif (claim.id, claim.number) in elsewhere:
-            claim.needs_settling = (
-                True  # or its lock would fail `complete` for each batch that it is resent in
-            )
+            # Keep the locked job out of `complete`, which would time out on every batch that resends it.
+            claim.needs_settling = True
             verdicts.append(BUSY)
         else:
             verdicts.append(STALE)
@@ -204,7 +203,7 @@ class _Changes:
         blocked_on = outcome.reason if suspends else None
         state = "blocked" if blocked_on else "scheduled" if delay else "ready"
         if blocked_on:
-            # What it waits for may have happened while it was on its way here.
+            # The signal or ending that it waits for may have come before this suspension was saved.
             self._timers["suspended", str(job.id)] = 0.0
             if delay is not None:
                 self._timers["suspension_due", f"{job.id} {job.claim}"] = delay
@@ -250,10 +249,10 @@ class _Changes:
             # At once, or a job that has a successor could be claimed again before it is superseded.
             yield from keys.put_in_order({subject for kind, subject in freed if kind == "key"})
             yield from notify("work")
-        for hint in self._corrections:  # one by one, as two jobs' may be equal
+        for hint in self._corrections:  # one by one, as `leave` would merge two jobs' equal hints
             yield from hints.leave(hint)
             yield from notify("work")
-        if self._pauses:  # last, as it waits for limits, whose holders wait for nothing else
+        if self._pauses:  # last, as it locks limits, and nothing may wait while holding those locks
             yield from pauses.apply_requests(self._pauses)
 
 

@@ -35,7 +35,7 @@ class QueuePolicy(NamedTuple):
 
 
 def secret(name: str) -> Op[str]:
-    """A random value that the first server to ask makes up for all."""
+    """A random value that all servers share. The first to ask for it creates it."""
     if not (found := (yield from column("server_secret", name=name))):
         yield query("add_server_secret", name=name, value=secrets.token_hex(32))
         found = yield from column("server_secret", name=name)
@@ -43,7 +43,7 @@ def secret(name: str) -> Op[str]:
 
 
 def details(claims: list[Claim]) -> Op[dict[int, Details]]:
-    """Also completes the claims' arguments."""
+    """Also adds any shared `_context` to the claims' arguments, in place."""
     contexts, ids = SharedContexts(), [claim.id for claim in claims]
     keyring = (yield from dialect()).keyring
     for claim in claims:

@@ -61,8 +61,8 @@ class _Impatient(psycopg.Connection[Any]):
     patience = math.inf
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
-        # psycopg picks its own way to wait at import,
-        # and that would block every greenlet if gevent came later.
+        # psycopg picks its wait function at import. If gevent patches the process after that, the function
+        # blocks every greenlet.
         return psycopg.waiting.wait_poll(self._watched(gen), self.pgconn.socket, _TICK)
 
     def _watched(self, gen: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
@@ -207,7 +207,7 @@ class PostgresConnection:
     def usable(self) -> bool:
         if not self._idle() or self.is_demoted():
             return False
-        # An idle session has nothing to say, unless it is that the server has ended it.
+        # Input on an idle connection means that the server has ended the session.
         return not self._has_input(0)
 
     def _has_input(self, timeout: float) -> bool:

@@ -23,7 +23,7 @@ from oarlock.store.database.dialect import BETWEEN, Dialect, decode_claims, over
 from oarlock.store.database.encoding import NarrowEncoding
 from oarlock.store.database.operation import Op, Topic, query
 
-# Whoever was woken looks again this much later, so a second wake-up need not be asked for.
+# Single enqueues ask for NOTIFY at most this often. A woken worker polls again this soon, and finds the rest.
 NOTIFY_INTERVAL = 0.003
 
 _SIMPLE_OPTIONS = ("task", "queue", "tenant", "priority", "timeout", "retry", "meta")

@@ -110,8 +110,7 @@ def _count_plain_ready(depths: Depths, budget: int) -> Op[None]:
         return
     for queue, run_at in (yield query("oldest_ready", streams=streams, priorities=PRIORITIES)):
         depths.saw_ready(queue, run_at)
-    # A first pass with a tenth of the budget finishes the short streams,
-    # so that the long ones share the rest.
+    # A first pass with a tenth of the budget finishes the short streams, so the long ones share the rest.
     counts: dict[tuple[str, str], int] = {}
     most = 0
     for share in (0.1, 1.0):

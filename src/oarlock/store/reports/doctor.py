@@ -20,7 +20,7 @@ def examine(database: Database, old_after: float) -> list[Finding]:
         try:
             findings += database.run(check)
         except Exception as error:
-            if not (is_damaged or isinstance(error, ConfigurationError)):  # which is a missing privilege
+            if not (is_damaged or isinstance(error, ConfigurationError)):  # a privilege is missing
                 raise
             cause = str(error).strip().partition("\n")[0]
             remedy = "Put the schema right first." if is_damaged else "Run it as the workers' role."

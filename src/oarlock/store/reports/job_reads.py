@@ -75,9 +75,8 @@ def describe(rows: list[Any]) -> Op[list[JobInfo]]:
     for job_id, attempt, at, kind, *texts in (yield query("errors_of", ids=ids)):
         errors[job_id].append(JobError(attempt, moment(at), kind, *map(ciphers[job_id].decrypt_text, texts)))
     progress = dict((yield query("progress_of", ids=ids)))
-    places = {
-        row[0]: (row[2], row[3], row[17]) for row in rows if row[4] in WAITING_STATES
-    }  # queue, tenant, flow
+    # The queue, tenant and flow of each job whose state is a waiting one.
+    places = {row[0]: (row[2], row[3], row[17]) for row in rows if row[4] in WAITING_STATES}
     ends = yield from pauses.ends_for(set(places.values()))
     until = {job_id: ends.get(place) for job_id, place in places.items()}
     return [

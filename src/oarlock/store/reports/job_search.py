@@ -256,8 +256,7 @@ class _Scan:
         self._candidates = candidates
         self._index = _ordered_index(search) if candidates is None else _Index("id in bigint[:candidates]")
         self._stride = FIRST_STRIDE
-        # `coalesce` hides the filters from the planner,
-        # which could otherwise choose an index other than ours.
+        # `coalesce` hides the filters from the planner, which could otherwise choose another index.
         self._matches = f"coalesce({' and '.join(_conditions(table, search))}, false)"
         self._values = _values(search)
 
@@ -324,8 +323,7 @@ def _conditions(table: Table, search: Search) -> Iterator[str]:
 
 
 def _ordered_index(search: Search) -> _Index:
-    # `in` rather than `=`: with `=`,
-    # PostgreSQL sees that the primary key has the same order and may scan that.
+    # `in`, not `=`, or PostgreSQL sees that the primary key has the same order and may scan that instead.
     if search.parent is not None:
         return _Index("parent_id in bigint[:parents] and parent_id is not null", "parent_id desc, id desc")
     if search.workflows:

@@ -1,6 +1,6 @@
 """SQLite's hot procedures, each a few statements in one transaction.
 
-It leaves no dead rows to step over, so positions within a rank are ignored.
+SQLite leaves no dead rows to step over, so positions within a rank are ignored.
 """
 
 from collections import defaultdict

@@ -32,7 +32,7 @@ class _Defaults(NamedTuple):
 
 
 class _Draft(NamedTuple):
-    """The columns that a spec and its queue's defaults decide, but for those that often differ in a batch."""
+    """The columns that a spec and its queue's defaults decide, except `key`, `lane` and `flow`."""
 
     rank: int
     run_at: float

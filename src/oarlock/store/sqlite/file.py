@@ -38,7 +38,7 @@ class DatabaseFile:
         return id_of(self._log_name)
 
     def check(self, log_id: FileId | None = None) -> None:
-        """`log_id` is the write-ahead log that the asking connection has open, and so SQLite would keep."""
+        """Raise if the file is gone or replaced, or if the write-ahead log is no longer `log_id`."""
         if self._id and id_of(self._name) != self._id:
             raise self._gone(self._name)
         if self._log_was_lost or (log_id and self.log_id() != log_id):

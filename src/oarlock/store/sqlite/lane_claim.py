@@ -45,7 +45,7 @@ class _Lane(msgspec.Struct, array_like=True, gc=False):
     weight: int = 1
     room: int = 0
     slack: float | None = None
-    # Each of its limits, the amount below which that may still admit one of its jobs, and its bound.
+    # (_Limit, room, Bound) for each of its limits. A job fits while `_Limit.admitted` is below that room.
     uses: list[Any] = []
     line: str | None = None
     offered: bool = False
@@ -265,8 +265,7 @@ def _move_lanes(
     changed = []
     for n, lane in enumerate(lanes):
         gate = lane.line if n in headless else None
-        # Among many lanes one that has just been served stays open,
-        # because quick jobs will have ended by its next turn.
+        # Among many lanes, one that has just been served stays open: quick jobs end before its next turn.
         if not (lane.taken and crowded):
             for limit, room, declared in lane.uses:
                 if limit.admitted >= room:

@@ -68,8 +68,7 @@ def import_jobs(origin: str, jobs: Sequence[ImportedJob]) -> Op[BatchResult]:
     put = (yield from dialect()).put
     placed = yield from put([(_common_spec(each, keyed=not each.ended), each.args) for each in new])
     ids = {each.name: job_id for each, (job_id, created) in zip(new, placed, strict=True) if created}
-    # A key allows one waiting job.
-    # A job that lost to an existing one is enqueued without its key, not dropped.
+    # A key allows one waiting job. A job whose key is taken is enqueued without it, and not dropped.
     if refused := [each for each in new if each.name not in ids]:
         placed = yield from put([(_common_spec(each, keyed=False), each.args) for each in refused])
         ids |= {each.name: job_id for each, (job_id, _) in zip(refused, placed, strict=True)}
@@ -173,9 +172,8 @@ def _restore(jobs: Mapping[int, ImportedJob]) -> Op[None]:
     """Give jobs that were just enqueued their times, attempts, errors and endings."""
     histories = {job_id: _history(job_id, job) for job_id, job in jobs.items()}
     yield from for_each("restore_job", list(histories.values()))
-    yield from lanes.announce(
-        [job_id for job_id, job in jobs.items() if job.spec.flow]
-    )  # their `run_at` has moved
+    # `restore_job` has changed their `run_at`, so their lanes need new markers.
+    yield from lanes.announce([job_id for job_id, job in jobs.items() if job.spec.flow])
     yield from for_each("restore_error", [history for history in histories.values() if history["error"]])
     ended = yield from finalize.lock([job_id for job_id, job in jobs.items() if job.ended])
     # The other queue has made its own dead-letter copies.

@@ -46,7 +46,7 @@ def _break_behind(ids: Collection[int]) -> Op[None]:
         is_broken = len(locked) == len(members) and (yield from wait_graph.still_holds(cycle))
         if is_broken:
             yield from _break(cycle, locked)
-        # Even then its jobs may be in another cycle.
+        # Look again even if it is broken, as its jobs may be in another cycle.
         yield from hints.leave(
             *(("waiting", str(i)) for i in members), delay=0 if is_broken else LOCKED_DELAY
         )

@@ -55,7 +55,7 @@ def describe(cycle: Sequence[Wait]) -> str:
 def cycles_behind(ids: Collection[int], most: int = MAX_INTEGER) -> Op[list[Cycle]]:
     """Cycles that these jobs are in, or wait for. No two have a job in common.
 
-    At each remove, no more than `most` gathered jobs, steps or members are read.
+    At each level, no more than `most` gathered jobs, steps or members are read.
     They are read in several statements, so lock their jobs and check `still_holds` before acting on one.
     """
     return list(_cycles((yield from _explore(ids, None, most))))
