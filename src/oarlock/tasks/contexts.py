@@ -20,6 +20,7 @@ from oarlock.model.control_flow import Suspended, contents_of
 from oarlock.model.dependencies import Dependency, dependencies_of
 from oarlock.model.errors import ConfigurationError
 
+# Has `failures.describe` leave this module's frames out of a stored traceback.
 HIDDEN_FROM_TRACEBACKS = True
 
 # Yields context managers, receives what each gives on entry, and returns the arguments that it supplies.

@@ -41,7 +41,7 @@ class _Record(msgspec.Struct, omit_defaults=True):
     """The value of a "failed" checkpoint."""
 
     error: Any
-    # It is not certain that the task went on because of it: only a concurrent branch made another call.
+    # Only a concurrent branch has made a durable call since, so the task may not have caught the error.
     provisional: bool = False
 
 
@@ -175,7 +175,7 @@ class Journal:
         return saved and msgspec.json.decode(saved.value, type=_Record).error
 
     def note_failure(self, name: str, error: BaseException, saved_form: object) -> None:
-        """It is saved by the next durable call. If there is none, it ended the attempt, and is retried."""
+        """Have the next durable call save the failure. If none follows, the next attempt runs the call."""
         self._failure_counts[name] += 1
         self.used_names.discard(name)  # the task may try it again
         stored_name = checkpoints.failure_name(name, self._failure_counts[name])
@@ -188,6 +188,7 @@ class Journal:
             )
 
     def _save_what_was_passed(self) -> Plan[None]:
+        """Save the failures and `patched` answers that the task has gone on from, for replays to repeat."""
         named, self._unsaved_patches = self._unsaved_patches, []
         branch, handled, passed = current_branch(), sys.exception(), []
         is_main = branch is self.attempt._handle or getattr(branch, "ident", 0) == self.attempt._thread
@@ -217,6 +218,7 @@ class Journal:
         return any(leaf is each for leaf in (error, *contents_of(error)) for each in self._permanent_errors)
 
     def permanent(self, error: BaseException) -> Any:
+        """Mark the error for `would_recur`, so that it fails the job with no retry. Returns the error."""
         self._permanent_errors.append(error)
         return error
 

@@ -1,4 +1,4 @@
-"""The calls that run a step, which a running job has and `job.using(...)` gives with other options."""
+"""`step` and `astep`, shared by `RunningJob` and by the object that `job.using(...)` returns."""
 
 import inspect
 from collections.abc import Awaitable, Callable

@@ -1,4 +1,4 @@
-"""Saving a step's exception, and raising its like in a replay. No class is ever imported for it."""
+"""Saving a step's exception, and rebuilding it for a replay from classes that are already imported."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -53,7 +53,7 @@ def save(error: BaseException, depth: int = 0) -> SavedError:
 def rebuild(saved: SavedError) -> Exception:
     loaded = {_name(kind): kind for kind in _subclasses(Exception)} | {_name(Exception): Exception}
     for kind in [loaded[name] for name in saved.classes if name in loaded]:
-        with suppress(Exception):  # a class that cannot be made without its constructor gives way to its base
+        with suppress(Exception):  # if the class cannot be made without its constructor, try its base
             return cast(Exception, _instance_of(kind, saved))
     return Exception(saved.message)
 

@@ -47,7 +47,7 @@ class StepTransactions:
     def __init__(self, claim: Claim) -> None:
         self._claim = claim
         self._unended: list[Transaction] = []
-        # The one that was open when the job suspended, and so holds the wait's own checkpoint.
+        # The transaction that was open when the job suspended, and so holds the wait's own checkpoint.
         self._waited_in: Transaction | None = None
         # One token for each step whose transaction is taking the lock, and for each write that has none.
         self._locking: set[object] = set()
@@ -96,7 +96,7 @@ class StepTransactions:
         _of_branch.set(known)
 
     def open(self, unless: object = None) -> Plan[Transaction | None]:
-        """The open one that this branch is in, or that a finished branch has left, as in `asyncio.gather`."""
+        """The open transaction of this branch, or of a finished one, such as `asyncio.gather` leaves."""
         inherited = _of_branch.get()
         for each in self._unended[::-1]:
             is_ours = each is inherited or _has_finished(each.branch)
@@ -134,7 +134,10 @@ class StepTransactions:
         return Outcome(self._claim, "failed", failure=Failure("InvalidJob", message), reason="permanent")
 
     def _is_open(self, transaction: Transaction) -> Plan[bool]:
-        """It is if it alone sees a step's checkpoint. The last steps may have gone with a savepoint."""
+        """True if a step's checkpoint is visible in the transaction and not outside it.
+
+        Earlier steps are tried too, as rolling back to a savepoint may have removed the last ones.
+        """
         for step in transaction.steps[::-1]:
             read = partial(checkpoints.read, self._claim, step)
             if (yield RunOp(read)):

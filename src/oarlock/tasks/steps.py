@@ -34,10 +34,10 @@ from oarlock.telemetry.logs import log_fields
 T = TypeVar("T")
 log = logging.getLogger("oarlock")
 
-# A step waits this long for its next try in its slot. For any longer the job suspends.
+# A step keeps its slot through a backoff of up to this many seconds. For a longer one the job suspends.
 MAX_BACKOFF_IN_SLOT = 0.25
-# A step that its task once cancelled waits this long in a replay to be cancelled again, as the loser of a
-# race is. It then raises TimeoutError, which spares the replay the whole of an `asyncio.timeout`.
+# In a replay, a step that its task once cancelled (say, for losing a race) waits this long to be cancelled
+# again. It then raises TimeoutError, so that the replay need not wait out a whole `asyncio.timeout`.
 WAIT_FOR_CANCELLATION = 1.0
 
 
@@ -242,7 +242,7 @@ def _run(
         # transaction the pause would keep the limit locked.
         if (asked := pauses_of(raised)) and not (yield from journal.transactions.open()):
             yield RunOp(lambda: outcomes.pause(journal.claim, asked))
-    # An error that pauses a limit keeps it, or another job could take its place before the pause begins.
+    # If the error pauses a limit, keep the step's place, or another job could start before the pause does.
     if tx is None and not (journal.attempt._interruption or pauses_of(raised)):
         yield from journal.release_limits(name)
     return None, raised

@@ -180,7 +180,7 @@ class Workflow:
             spec = msgspec.structs.replace(spec, retention=retention).with_meta(has_undo=True)
         specs = [each.spec for node in graph.all_nodes() for each in (node, node.undo) if each]
         if any('"encrypt":true' in (each.meta or "") for each in specs):
-            spec = spec.with_meta(encrypt=True)  # as its arguments and context hold those of its steps
+            spec = spec.with_meta(encrypt=True)  # the workflow's job stores its steps' arguments
         stored = codec.encode(graph)
         if len(stored) > MAX_CONTEXT_BYTES:
             raise InvalidJob(

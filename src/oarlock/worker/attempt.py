@@ -76,7 +76,7 @@ def run_on_thread(job: RunningJob, loop: asyncio.AbstractEventLoop) -> Outcome:
 
 
 def _unconfirmed(job: RunningJob, outcome: Outcome) -> Outcome:
-    """It is not known whether a step's transaction committed, which a replay will find out."""
+    """Release a job whose step's transaction may not have committed, so that a replay finds out."""
     return Outcome(job._claim, "released") if outcome.kind in ("completed", "suspended") else outcome
 
 

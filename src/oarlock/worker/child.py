@@ -40,9 +40,7 @@ class Ready(msgspec.Struct, tag=True):
 
 
 class ReplacementRequest(msgspec.Struct, tag=True):
-    """The child has a stuck job or has reached a bound, and claims no more, so the supervisor should start
-    another now.
-    """
+    """Start another child now. This one has a stuck job or has spent its `Allowance`, and claims no more."""
 
 
 class Exiting(msgspec.Struct, tag=True):

@@ -19,6 +19,7 @@ MAX_BATCH = 4000
 MAX_BATCH_BYTES = 16 * 1024 * 1024
 # The `Fetcher` pauses while more outcomes than this are unsaved.
 MAX_PENDING = 2 * MAX_BATCH
+# A save is put off for up to MAX_LINGER seconds while more than PLENTY claims wait for a slot.
 MAX_LINGER = 0.05
 PLENTY = 100
 BUSY_PAUSE = 0.05

@@ -17,6 +17,7 @@ from oarlock.store.jobs import leases
 
 log = logging.getLogger("oarlock")
 
+# The value of `Lease.valid_until` once a reaper has taken the lease.
 LOST = -1.0
 # However short the lease, a handshake must have time to finish.
 MIN_CONNECT_TIMEOUT = 2.0

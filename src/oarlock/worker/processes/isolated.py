@@ -107,9 +107,8 @@ class _Runner:
     @contextmanager
     def _interruptible(self, job: RunningJob) -> Iterator[None]:
         def interrupt(*_: object) -> None:
-            job._interruption = (
-                "timeout" if job._claim.timeout else "cancel"
-            )  # the worker knows the real cause
+            # A guess. `Isolation._interrupt` knows the real cause, and makes the outcome from that.
+            job._interruption = "timeout" if job._claim.timeout else "cancel"
             if job._stop and asyncio.current_task(self._loop) is not (job._handle or False):
                 self._loop.call_soon_threadsafe(job._stop)
             else:  # a def task, or an async one that is blocking the loop

@@ -122,7 +122,7 @@ class Isolation:
     async def _interrupt(
         self, process: _Process, job: RunningJob, answer: asyncio.Future[Outcome | None]
     ) -> Outcome:
-        """Raise in the task, so that its `finally` blocks run, and then kill all that it started."""
+        """Raise CancelledError in the task, so that its `finally` blocks run, then kill its processes."""
         if job._timed_from:
             process.popen.send_signal(isolated.INTERRUPT)
             seconds = UNWIND_SECONDS[job._interruption or "release"]
