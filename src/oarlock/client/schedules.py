@@ -16,7 +16,7 @@ from oarlock.client.jobs import MAX_LISTED
 from oarlock.model import checks, codec, recurrence
 from oarlock.model.call import Call
 from oarlock.model.errors import InvalidJob
-from oarlock.model.limits import line_of
+from oarlock.model.graphs import in_tenant
 from oarlock.model.recurrence.definition import CatchUp, Definition, Overlap, Policy
 from oarlock.store.database.operation import Op, now
 from oarlock.store.reports import schedule_reads
@@ -277,8 +277,7 @@ def _stored_call(call: Call[Any], tenant: str) -> tuple[str, str]:
         raise InvalidJob("job_set has no meaning in a schedule")
     if spec.tenant not in ("", tenant):
         raise InvalidJob(f"the call is for tenant {spec.tenant!r}, but the schedule is not")
-    line = line_of(spec.flow, tenant)
-    return codec.encode(msgspec.structs.replace(spec, tenant=tenant, line=line)), call._args
+    return codec.encode(in_tenant(spec, tenant)), call._args
 
 
 def _page(filters: Mapping[str, Any], limit: int, offset: int, oldest_first: bool) -> Op[list[ScheduleInfo]]:

@@ -262,9 +262,7 @@ class RunningJob(Attempt, StepCalls):
     def _complete(self, result: Any) -> Op[None]:
         if self._outcome or self.id != self._claim.id:
             raise Suspended
-        try:
+        with codec.refusing("the result"):
             stored = self._signature.dump_result(result, self._client._max_payload_bytes)
-        except codec.Unstorable as error:
-            raise InvalidJob(f"the result cannot be stored: {error}") from None
         yield from outcomes.complete_now(self._claim, stored)
         self._completed_in_transaction = True

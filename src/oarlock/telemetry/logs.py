@@ -153,9 +153,8 @@ class _Json(logging.Formatter):
         }
         for name, value in vars(record).items():
             if name not in _NOT_EXTRA:
-                entry[f"extra_{name}" if name in ("time", "level", "logger", "pid") else name] = _extra_value(
-                    value
-                )
+                key = f"extra_{name}" if name in ("time", "level", "logger", "pid") else name
+                entry[key] = _extra_value(value)
         if traceback := _traceback(self, record):
             entry["traceback"] = printable(traceback, keep="\n")
         return json.dumps(entry, default=str)

@@ -38,7 +38,7 @@ class Exporter:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._census = QueueStats(database, depths.THOROUGH)
+        self._stats = QueueStats(database, depths.THOROUGH)
         self._rendering = threading.Lock()
 
     def render(self) -> bytes:
@@ -54,7 +54,7 @@ class Exporter:
     def _read(self) -> Iterator[Metric]:
         totals = self._database.run(rollups.totals(), timeout=BACKGROUND_TIMEOUT)
         # A queue that has emptied must show zeros, and not vanish.
-        queues = _bounded(self._census.queues(also=totals.keys() - {OTHER_QUEUES}))
+        queues = _bounded(self._stats.queues(also=totals.keys() - {OTHER_QUEUES}))
         yield from _gauges(queues)
         if len(totals) < MAX_TOTALLED_QUEUES:  # so that a queue's first outcome is seen as an increase
             totals = {queue.name: {} for queue in queues} | totals

@@ -118,10 +118,8 @@ class _BatchCollector:
         self._timer = self._loop.call_later(seconds, self.dispatch)
 
     async def _call(self, items: list[Any]) -> Sequence[Any]:
-        count, call = (
-            len(items),
-            partial(self._task._call_supplied, partial(self._task._batch_function, items)),
-        )
+        count = len(items)  # now, as the function may change the list
+        call = partial(self._task._call_supplied, partial(self._task._batch_function, items))
         try:
             if self._task._is_async:
                 returned = call()

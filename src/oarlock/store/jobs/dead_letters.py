@@ -5,7 +5,7 @@ from typing import Any
 
 from oarlock.model import codec, job_meta
 from oarlock.model.claims import Failure
-from oarlock.model.limits import DEAD_LETTER_LABEL, load_flow, with_encryption_key
+from oarlock.model.limits import DEAD_LETTER_LABEL, line_of, load_flow, with_encryption_key
 from oarlock.model.records import Spec
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, column, dialect, for_each, notify, now, query
@@ -104,7 +104,6 @@ def _replay(letters: list[Any], to: str | None) -> Op[None]:
         flow = step_limits.own_flow(flow, meta)
         if to not in (None, queue) and DEAD_LETTER_LABEL in load_flow(flow).labels:
             flow = _flow_of_key(meta)  # its label would hide it from the workers of its new queue
-        place = finalize.places_in_lines([(job_id, tenant, flow)])
         inherited = {name: value for name, value in job_meta.read(meta).items() if name not in _LINEAGE}
         spec = Spec(
             task=task,
@@ -116,7 +115,7 @@ def _replay(letters: list[Any], to: str | None) -> Op[None]:
             retry=retry,
             dead_letter=dead_letter,
             flow=flow,
-            line=place[0][0] if place else None,
+            line=line_of(flow, tenant),
             meta=codec.encode(inherited | {"replay_of": job_id}),
         )
         jobs.append((spec, args))

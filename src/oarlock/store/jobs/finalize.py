@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-import msgspec
-
 from oarlock.model import codec, job_meta
 from oarlock.model.claims import Failure
 from oarlock.model.graphs import WORKFLOW_MARK
@@ -220,7 +218,7 @@ def _copy_dead_letters(ids: list[int]) -> Op[None]:
             priority=-rank,
             dead_letter="",
             flow=dump_flow(Flow(encryption_key=marks.get("encrypted", ""), labels=(DEAD_LETTER_LABEL,))),
-            meta=msgspec.json.encode(meta).decode(),
+            meta=codec.encode(meta),
         )
         copies[job_id] = spec, args
     placed = yield from (yield from dialect()).put(list(copies.values()))

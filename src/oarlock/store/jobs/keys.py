@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from oarlock.model.codec import DEFAULT_MAX_BYTES
+from oarlock.model.codec import DEFAULT_MAX_BYTES, load_fields
 from oarlock.model.limits import SEPARATOR
 from oarlock.store.database import hints
 from oarlock.store.database.operation import Op, query
@@ -17,7 +17,6 @@ from oarlock.store.jobs.finalize import Ending, Locked
 # A tenant and a key.
 Key = tuple[str, str]
 
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
@@ -88,7 +87,7 @@ def _pass_items(job: Locked, successor: Locked) -> Op[bool]:
         return True
     arguments = dict((yield query("arguments_of", ids=[job.id, successor.id])))
     try:
-        earlier, later = _decode_fields(arguments[job.id]), _decode_fields(arguments[successor.id])
+        earlier, later = load_fields(arguments[job.id]), load_fields(arguments[successor.id])
         if field not in earlier or not (items := _decode_items(earlier[field])):
             return True
         merged = msgspec.json.encode(later | {field: items + _decode_items(later[field])})

@@ -31,9 +31,7 @@ class Selection:
             case "label":
                 condition, value = "{@has_label}", checks.name(field, value)
             case "replayed":
-                if not isinstance(value, bool):
-                    raise checks.refuse(field, "True or False", value)
-                condition = "{@is_replayed}" if value else "not {@is_replayed}"
+                condition = "{@is_replayed}" if checks.boolean(field, value) else "not {@is_replayed}"
             case "created_after":
                 condition, value = "created_at >= :created_after", checks.timestamp(field, value)
             case "created_before":

@@ -65,7 +65,7 @@ def _break(cycle: Cycle, jobs: dict[int, Locked]) -> Op[None]:
     # The newest gatherer has done the least, and those above it can catch its failure.
     victim = max(cycle, key=lambda wait: (wait.kind == "gather", wait.kind == "line", wait.job_id))
     at = cycle.index(victim)
-    story = wait_graph.describe(cycle[at:] + cycle[:at])
-    failure = Failure("Deadlock", f"this wait could never end: {story}")
+    waits = wait_graph.describe(cycle[at:] + cycle[:at])
+    failure = Failure("Deadlock", f"this wait could never end: {waits}")
     log.warning("Failing job %d, as %s", victim.job_id, failure.message)
     yield from finalize.end([Ending(jobs[victim.job_id], "failed", REASON, failure=failure)])
