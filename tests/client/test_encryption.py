@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 import oarlock
-from oarlock import App, ConfigurationError, Fail, Limit, Retry, Rotation, Workflow
+from oarlock import App, ConfigurationError, Fail, InvalidJob, Limit, Retry, Rotation, Workflow
 from oarlock.store.reports.doctor import examine_workers
 from tests.support.helpers import advance_clock, aeventually, drain, dump, sql
 
@@ -117,6 +117,45 @@ def test_after_a_rotation_the_old_key_can_be_dropped(make_app):
     assert both.encryption.rotate() == Rotation(0, 0, 0)
     assert old_id not in dump(both)
     check_everything(make_app(NEW), jobs, "t0psecret")
+
+
+APPENDING = {"key": "k", "append": "value", "on_conflict": "replace"}
+
+
+def test_a_rotation_reaches_items_that_were_appended_under_the_old_key(make_app):
+    job = make_app(OLD, encrypt=True).enqueue("echo", {"value": [1]}, **APPENDING)
+    both, new = make_app(NEW, OLD, encrypt=True), make_app(NEW)
+    both.enqueue("echo", {"value": [2]}, **APPENDING)
+    assert (new.encryption.rotate(), both.encryption.rotate()) == (Rotation(0, 0, 1), Rotation(1, 0, 0))
+    drain(new)
+    assert new.job(job.id).result == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [({}, {"encrypt": False}), ({"append": None}, {})], ids=["plain", "hidden list"]
+)
+def test_an_append_that_cannot_carry_encrypted_items_over_is_refused(make_app, first, second):
+    app = make_app(OLD, encrypt=True)
+    job = app.enqueue("echo", {"value": [1]}, **APPENDING | first)
+    with pytest.raises(InvalidJob, match="would drop the items"):
+        app.enqueue("echo", {"value": [2]}, **APPENDING | second)
+    drain(app)
+    assert job.result(0) == [1]
+
+
+def test_encrypted_items_are_not_passed_to_a_successor_that_is_not(make_app):
+    app, seen = make_app(OLD), []
+
+    @app.task(retry=Retry(2, 0), **APPENDING)
+    def collect(value: list[int]):
+        if value == [1] and oarlock.current().attempt == 1:
+            collect.using(encrypt=False).enqueue([2])
+            raise ValueError
+        seen.extend(value)
+
+    collect.using(encrypt=True).enqueue([1])
+    drain(app)
+    assert seen == [1, 2]
 
 
 async def test_a_worker_without_the_key_leaves_the_job_and_doctor_says_so(make_app):

@@ -150,5 +150,7 @@ def test_the_commands_print_the_stream_and_checkpoints_and_rerun_from_a_step(pro
     shown = project.cli("jobs", "show", job.id).stdout
     assert ("speak" in shown, "undo_id" in shown, "hunter2" in shown) == (True, True, False)
     assert "no step named" in project.cli("jobs", "retry", job.id, "--from-step", "typo", check=False).stderr
+    elsewhere = project.cli("jobs", "retry", job.id, "--from-step", "login", "--tenant", "x", check=False)
+    assert "does not match" in elsewhere.stderr
     project.cli("jobs", "retry", job.id, "--from-step", "login")
     assert len(project.cli("jobs", "stream", job.id, "--after", 1).stdout.splitlines()) == 1

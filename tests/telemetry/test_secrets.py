@@ -167,9 +167,13 @@ def test_the_worker_s_log_and_the_cli_hide_it(sqlite_url, make_project):
     """)
     job = project.app.enqueue("login", {"password": SECRET})
     project.app.schedules.create("nightly", "0 3 * * *", project.app.bind("login", {"password": SECRET}))
+    project.app.schedules.create(
+        "own", "0 3 * * *", project.app.bind("other", {"pin": SECRET}, secret=["pin"])
+    )
     worker = project.worker("--drain", ready=False)
     assert worker.wait() == 0
     commands = [("jobs", "show", job.id), ("jobs", "list", "--json"), ("schedules", "list", "--json")]
+    commands += [("schedules", "show", "own"), ("schedules", "delete", "nightly", "--json")]
     for text in [worker.log, *(project.cli(*command).stdout for command in commands)]:
         assert "[secret]" in text
         assert not leaks(text)

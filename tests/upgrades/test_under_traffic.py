@@ -1,6 +1,7 @@
 """Upgrading while the released version's producers and workers are running."""
 
 import io
+import socket
 import subprocess
 import tarfile
 from collections import Counter
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from oarlock import SchemaError
+from tests.support.cluster import free_port
 from tests.support.helpers import eventually, sql
 
 RELEASE = "fb2d061"
@@ -20,8 +22,21 @@ TASKS = """
         note("end", n=n, limit=limit)
 """
 PRODUCER = """
-    import itertools
+    import itertools, sqlite3, sys
+    import httpx, psycopg
     from tasks import app, work
+
+    def by_http(n):
+        job = {"task_name": "work", "payload": {"n": n}, "config": {"key": f"k{n}", "group": "http"}}
+        headers = {"Authorization": "Bearer dev"}
+        httpx.post(sys.argv[1], json=job, headers=headers, timeout=30).raise_for_status()
+
+    if (url := os.environ["OARLOCK_DATABASE_URL"]).startswith("sqlite"):
+        connection = sqlite3.connect(url.removeprefix("sqlite:///"), timeout=30, isolation_level=None)
+        IN_SQL = "insert into oarlock_enqueue (task, args, key) values ('work', ?, ?)"
+    else:
+        connection = psycopg.connect(url, autocommit=True)
+        IN_SQL = "select oarlock.enqueue('work', %s::json, key => %s)"
 
     KINDS = [
         lambda n: work.bind(n),
@@ -30,14 +45,17 @@ PRODUCER = """
         lambda n: work.using(limits=[Limit("line", ordered=True)], delay=0.1).bind(n, "line"),
         lambda n: work.using(limits=[Limit("rate", rate=1000)], idempotency_key=str(n)).bind(n),
     ]
-    for first in itertools.count(0, 2 * len(KINDS)):
+    for first in itertools.count(0, 2 * len(KINDS) + 2):
         if (HERE / "stop.gate").exists():
             break
         calls = [kind(first + k) for k, kind in enumerate(KINDS * 2)]
         app.enqueue_many(calls[:5])
         for call in calls[5:]:
             app.enqueue_many([call])
-        note("sent", count=first + len(calls))
+        n = first + len(calls)
+        by_http(n)
+        connection.execute(IN_SQL, [json.dumps({"n": n + 1}), f"k{n + 1}"]).fetchall()
+        note("sent", count=n + 2)
         time.sleep(0.1)
 """
 
@@ -56,6 +74,11 @@ def released(tmp_path_factory):
     return {"PYTHONPATH": str(folder / "src")}
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def most_at_once(notes, limit):
     running = most = 0
     for note in notes:
@@ -71,7 +94,10 @@ def test_released_producers_carry_on_and_released_workers_stop(project, released
     project.write(TASKS)
     project.write(PRODUCER, module="producer")
     old = project.worker(env=released)
-    producer = project.start(python=["producer.py"], env=released)
+    port = free_port()
+    project.start("serve", "--dev", "--port", port, env=released)
+    eventually(lambda: is_listening(port))
+    producer = project.start(python=["producer.py", f"http://127.0.0.1:{port}/api/v1/jobs"], env=released)
     project.await_notes("end", 60)
 
     project.worker()

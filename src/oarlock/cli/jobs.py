@@ -242,6 +242,8 @@ def retry(
     if not ids or len(ids) > 1 or dry_run:
         raise InvalidJob("--from-step takes the id of one job, and no --dry-run")
     app = App(database)
+    if any(value is not None for value in filters.values()) and not app.jobs.count(**filters, ids=ids):
+        raise OarlockError(f"job {ids[0]} does not match the filters, and was not retried")
     with _as_this_user():
         if not app.jobs.handle(ids[0]).retry(from_step=from_step):
             why = app.jobs.retry_obstacles(ids=ids).get(ids[0]) or f"it is {app.job(ids[0]).state}"

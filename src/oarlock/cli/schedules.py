@@ -4,7 +4,6 @@ import time
 from datetime import datetime
 from typing import Annotated, Any
 
-import msgspec
 import typer
 
 from oarlock.app import App
@@ -25,10 +24,9 @@ from oarlock.model import checks, codec, recurrence
 from oarlock.model.errors import InvalidJob
 from oarlock.model.recurrence.definition import Overlap
 from oarlock.model.recurrence.interval import parse_period
-from oarlock.model.secrets.redaction import hide_arguments
 from oarlock.model.unset import given
 from oarlock.store.reports import secret_arguments
-from oarlock.store.schedules.schedules import ScheduleInfo
+from oarlock.store.schedules.schedules import ScheduleInfo, ScheduleNotFound
 from oarlock.telemetry.logs import printable
 
 cli = command_group("Create, change and inspect recurring jobs.")
@@ -192,11 +190,12 @@ def delete(
     name: Name, database: DatabaseOption = None, tenant: Tenant = None, as_json: JsonOption = False
 ) -> None:
     """Delete a schedule. The jobs that it has enqueued stay."""
-    schedules = App(database).schedules
-    found = schedules.get(name, tenant=tenant)
-    schedules.delete(found.id)
+    app = App(database)
+    found = app.schedules.get(name, tenant=tenant)
+    shown = _without_secrets(app, [found])
+    app.schedules.delete(found.id)
     if as_json:
-        return print_json(found)
+        return print_json(*shown)
     returns = " A starting worker that declares it will create it again." if found.declared else ""
     return print(f"Deleted {printable(name)}.{returns}")
 
@@ -234,12 +233,13 @@ def _options(
 
 
 def _without_secrets(app: App, schedules: list[ScheduleInfo]) -> list[ScheduleInfo]:
-    marks = app._database.run(secret_arguments.stored())
-    return [msgspec.structs.replace(s, args=hide_arguments(s.task, s.args, marks)) for s in schedules]
+    return app._database.run(secret_arguments.hidden_schedules(schedules))
 
 
 def _show(app: App, stored: ScheduleInfo, as_json: bool) -> None:
-    [schedule] = _without_secrets(app, [stored])
+    if not (shown := _without_secrets(app, [stored])):
+        raise ScheduleNotFound(f"the schedule {printable(stored.name)} has just been deleted")
+    [schedule] = shown
     if as_json:
         return print_json(schedule)
     catch_up = (

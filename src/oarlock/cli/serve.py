@@ -15,6 +15,8 @@ from oarlock.telemetry.logs import configure_logging
 
 log = logging.getLogger("oarlock")
 
+MAX_SECRET_LENGTH = 16 * 1024 * 1024
+
 
 def _option(name: str, help: str, *aliases: str, **more: Any) -> Any:
     """A flag that can also be set by OARLOCK_NAME, or by QueueFlow's QUEUEFLOW_NAME."""
@@ -148,14 +150,17 @@ def _secret(name: str, given: str | None, file: Path | None) -> str | None:
     if given:
         raise ConfigurationError(f"give --{name} or --{name}-file, not both")
     try:
-        text = file.read_text("utf-8-sig").strip()
+        with file.open(encoding="utf-8-sig") as opened:
+            text = opened.read(MAX_SECRET_LENGTH + 1)
     except OSError as error:
         raise ConfigurationError(f"--{name}-file cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigurationError(f"--{name}-file is not UTF-8 text") from None
-    if not text:
+    if len(text) > MAX_SECRET_LENGTH:
+        raise ConfigurationError(f"--{name}-file is longer than {MAX_SECRET_LENGTH:,} characters")
+    if not text.strip():
         raise ConfigurationError(f"--{name}-file is empty")
-    return text
+    return text.strip()
 
 
 def _quota(name: str, text: str) -> dict[str, int]:

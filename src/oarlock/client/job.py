@@ -10,7 +10,7 @@ from oarlock.client.stream_reader import StreamReader
 from oarlock.model import checks, codec
 from oarlock.model.attempt import running_job
 from oarlock.model.claims import Claim
-from oarlock.model.errors import DatabaseUnavailable, InvalidJob, JobCancelled, JobFailed, JobNotFound
+from oarlock.model.errors import DatabaseUnavailable, JobCancelled, JobFailed, JobNotFound
 from oarlock.model.records import CheckpointInfo, JobInfo, StreamEntry
 from oarlock.model.secrets.encryption import MissingKey
 from oarlock.store.database.database import Database
@@ -121,12 +121,12 @@ class Job(Generic[R]):
         self, after: int = 0, *, timeout: checks.Duration | None = None
     ) -> Iterator[StreamEntry]:
         """As `stream`, with each value's offset, and the run of the task that wrote it."""
-        return StreamReader(self._client._database, self.id, after, _seconds(timeout)).entries()
+        return self._stream_reader(after, timeout).entries()
 
     def astream_entries(
         self, after: int = 0, *, timeout: checks.Duration | None = None
     ) -> AsyncIterator[StreamEntry]:
-        return StreamReader(self._client._database, self.id, after, _seconds(timeout)).aentries()
+        return self._stream_reader(after, timeout).aentries()
 
     def token(self, expires: checks.Duration = 3600) -> str:
         """A token with which a browser can read this job's stream, progress and result from the server."""
@@ -143,16 +143,24 @@ class Job(Generic[R]):
         return bool(count)
 
     def _first_look(self, timeout: object) -> Op[Ended | None]:
-        # Read here, as the operation may be driven on another thread.
-        attempt = running_job.get() if timeout is None else None
-        is_ours = attempt and attempt._database_url == self._client._database.url
-        return self._ending_unless_stuck(attempt._claim) if attempt and is_ours else self._ending()
+        return self._ending_unless_stuck(self._blocked_claim(timeout))
 
-    def _ending_unless_stuck(self, claim: Claim) -> Op[Ended | None]:
+    def _blocked_claim(self, timeout: object) -> Claim | None:
+        """The claim of the task that is about to wait for this job with no timeout, if there is one."""
+        # Read before the operation starts, as that may be driven on another thread.
+        attempt = running_job.get() if timeout is None else None
+        return attempt._claim if attempt and attempt._database_url == self._client._database.url else None
+
+    def _ending_unless_stuck(self, claim: Claim | None) -> Op[Ended | None]:
         ended = yield from self._ending()
-        if ended is None and (cycle := (yield from wait_graph.cycle_if_blocking(claim, self.id))):
-            raise InvalidJob(f"this wait could never end: {wait_graph.describe(cycle)}")
+        if ended is None:
+            yield from wait_graph.refuse_endless_wait(claim, self.id)
         return ended
+
+    def _stream_reader(self, after: int, timeout: checks.Duration | None) -> StreamReader:
+        return StreamReader(
+            self._client._database, self.id, after, _seconds(timeout), self._blocked_claim(timeout)
+        )
 
     def _ending(self) -> Op[Ended | None]:
         found = yield from results.endings_of([self.id])

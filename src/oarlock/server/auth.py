@@ -21,7 +21,7 @@ JWT_LEEWAY = 60
 
 UNKNOWN_TOKEN = "the token is unknown or has expired"
 
-_READ = re.compile(r"(?<![a-z])read(?:[_-]?only)?(?![a-z])")
+_READ = re.compile(r"(?<![a-z])(?:(?:read|view)(?:[_-]?(?:only|all))?|list|ro)(?![a-z])")
 _FITS_A_HEADER = re.compile(r"[!-~]+")
 
 

@@ -32,13 +32,14 @@ ADMIN_ROUTES = ("/limits/", "/tenants/erase")
     ("scope", "writes"),
     [
         *((each, False) for each in ("jobs:read", "read:jobs", "Jobs.Read", "jobs.readonly", ["jobs:read"])),
+        *((each, False) for each in ("jobs:view", "jobs:list", "jobs:ro", "jobs.readall")),
         *(
             (each, False)
             for each in ("jobs:read billing:write", "https://api.example/read_only", "read jobs:write")
         ),
         *(
             (each, True)
-            for each in ("jobs:read jobs:write", "read:q write:q", "Jobs.ReadWrite", "openid threads")
+            for each in ("jobs:read jobs:write", "read:q write:q", "Jobs.ReadWrite", "openid threads profile")
         ),
     ],
 )
@@ -260,6 +261,7 @@ def test_development_mode_takes_any_token_on_this_machine(make_project, sqlite_u
         ([], "has no credentials"),
         (["--dev", "--host", "0.0.0.0"], "loopback only"),
         (["--api-keys-file", "missing"], "No such file"),
+        (["--api-keys-file", "/dev/zero"], "longer than"),
     ],
 )
 def test_it_refuses_to_start(make_project, sqlite_url, flags, cause):

@@ -1,11 +1,12 @@
 """A job that is claimed and then not run, or not finished, loses nothing and keeps nothing."""
 
+import json
 from contextlib import closing
 
 import psycopg
 import pytest
 
-from oarlock import App, Limit, Retry
+from oarlock import App, InvalidJob, Limit, Retry
 from oarlock.model.claims import Failure, Outcome, Scope, unstarted
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.jobs import leases, outcomes
@@ -98,3 +99,21 @@ def test_ending_a_keyed_job_leaves_other_tenants_keys_alone(postgres_url, kind):
         # A row that was ever locked has the locker's id in `xmax`.
         assert rival.execute("select tenant, xmax::text from oarlock.job_key").fetchall() == [("zeta", "0")]
         assert sql(app, "select kind from {hint}") == []
+
+
+@pytest.mark.parametrize("args", [{}, {"items": 2}, {"items": None}, {"item": [2]}])
+def test_an_append_with_no_list_is_refused_if_it_would_drop_items(app, args):
+    app.enqueue("collect", args, **APPENDING)
+    job = app.enqueue("collect", {"items": [1]}, **APPENDING)
+    with pytest.raises(InvalidJob, match="would drop the items"):
+        app.enqueue_many([app.bind("other"), app.bind("collect", args, **APPENDING)])
+    in_sql = (
+        "select {enqueue}('collect', cast(:args as json), key => 'k', "
+        "on_conflict => 'replace', append => 'items')"
+        if app._database.remote
+        else "insert into {enqueue} (task, args, key, on_conflict, append) "
+        "values ('collect', :args, 'k', 'replace', 'items')"
+    )
+    with pytest.raises(Exception, match="would drop the items"):
+        sql(app, in_sql, args=json.dumps(args))
+    assert [(each.id, each.args) for each in app.jobs.list()] == [(job.id, {"items": [1]})]

@@ -87,6 +87,19 @@ def test_the_printed_migrations_and_the_sql_functions_do_not_depend_on_how_strin
         assert [job.args for job in app.jobs.list()] == [{"items": ["\0", "\\"]}, {"text": "\0"}]
 
 
+def test_every_function_with_a_backslash_fixes_how_strings_are_read(postgres_url):
+    with closing(App(postgres_url)) as app:
+        app.migrate()
+        found = sql(
+            app,
+            "select proname, prosrc, proconfig from pg_proc "
+            "where pronamespace = cast('oarlock' as regnamespace)",
+        )
+    escaping = {name: settings or [] for name, source, settings in found if "\\" in source}
+    assert escaping
+    assert [name for name in escaping if "standard_conforming_strings=on" not in escaping[name]] == []
+
+
 @pytest.mark.parametrize("code", ["serialization_failure", "deadlock_detected"])
 def test_a_conflict_is_no_outage(postgres_url, code):
     with psycopg.connect(postgres_url) as connection:

@@ -197,8 +197,20 @@ def test_a_cycle_with_a_locked_job_is_broken_once_the_lock_is_gone(postgres_url)
     app.close()
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-def test_a_task_cannot_block_on_a_job_that_needs_what_it_holds(app, tasks, is_async):
+async def read_stream(job):
+    return [value async for value in job.astream()]
+
+
+WAYS_TO_BLOCK = {
+    "result": lambda job: job.result(),
+    "aresult": lambda job: asyncio.run(job.aresult()),
+    "stream": lambda job: list(job.stream()),
+    "astream": lambda job: asyncio.run(read_stream(job)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_BLOCK)
+def test_a_task_cannot_block_on_a_job_that_needs_what_it_holds(app, tasks, way):
     cases = {
         "is behind job": {"limits": GOES_ON},
         "waits for its key": {"key": "k", "on_conflict": "replace"},
@@ -209,8 +221,7 @@ def test_a_task_cannot_block_on_a_job_that_needs_what_it_holds(app, tasks, is_as
 
     @app.task(retry=Retry(attempts=1))
     def blocking(case: str):
-        job = app.enqueue("noop", **cases[case])
-        return asyncio.run(job.aresult()) if is_async else job.result()
+        return WAYS_TO_BLOCK[way](app.enqueue("noop", **cases[case]))
 
     jobs = {case: blocking.using(**options).enqueue(case) for case, options in cases.items()}
     drain(app)

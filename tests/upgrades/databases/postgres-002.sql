@@ -2224,6 +2224,18 @@ begin
     return case when put_id = new_id then put_id else -put_id end;
 end $$;
 
+-- Whether appending would lose the waiting job's items, or leave them encrypted in a job that is not.
+create function "oarlock".drops_items(old "oarlock".job, new_args text, new_meta text, field text) returns boolean
+language sql immutable set standard_conforming_strings = on as $$
+    select coalesce(
+        old.meta like '%"encrypted":"%'
+            and (old.append is distinct from field or coalesce(new_meta, '') not like '%"encrypted":"%'),
+        false
+    ) or case when json_typeof(replace(new_args, '\u0000', '\ufffd')::json -> field) = 'array' then false
+        else coalesce(replace(old.args, '\u0000', '\ufffd')::jsonb -> field @? 'strict $[0]', false)
+    end
+$$;
+
 -- Overwrites a job that is still waiting, and says whether it was.
 create function "oarlock".replace_job(job_id bigint, s "oarlock".spec, j "oarlock".draft, new_args text) returns boolean
 language plpgsql as $$
@@ -2246,6 +2258,8 @@ begin
         delete from "oarlock".workflow_step where workflow_id = job_id;
     end if;
     if s.append is not null then
+        perform "oarlock".require(s.max_bytes is null or not "oarlock".drops_items(old, new_args, j.meta, s.append),
+            'append would drop the items of the waiting job: give a list, and the same append and encrypt as that job');
         new_args := "oarlock".append_list(old.args, new_args, s.append);
         if octet_length(new_args) > s.max_bytes then
             perform "oarlock".require(false, format('with what is appended, args exceed the limit of %s bytes', s.max_bytes));
@@ -2339,6 +2353,15 @@ begin
         array(select s from json_populate_recordset(null::"oarlock".spec, specs_json::json) s),
         picks::integer[], string_to_array(all_args, chr(30)), wake
     ));
+end $$;
+
+-- A refused append gives null if it was too large, as released producers expect, and '' if it would drop items.
+create or replace function "oarlock".put_appending(specs_json text, picks text, all_args text, wake boolean) returns text
+language plpgsql as $$
+begin
+    return "oarlock".put_many(specs_json, picks, all_args, wake);
+exception when invalid_parameter_value then
+    return case when sqlerrm like '%would drop%' then '' end;
 end $$;
 
 -- The checks of SQL producers that gain lists of delays, costs and `on_failure`.
@@ -3326,90 +3349,94 @@ create index spent_token_by_expiry on "oarlock".spent_token (expires_at);
 alter function "oarlock".append_list set standard_conforming_strings = on;
 alter function "oarlock".checked_name set standard_conforming_strings = on;
 alter function "oarlock".enqueue_many set standard_conforming_strings = on;
+alter function "oarlock".with_declaration set standard_conforming_strings = on;
 
 commit;
 
 insert into oarlock.awaited overriding system value select ('(16,18)'::oarlock.awaited).*;
-insert into oarlock.checkpoint overriding system value select ('(16,5c43cd9d0adb3c014f9d7ce845a81cb2,gather,null,4,1798593403.708078,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(16,create,step,"""ACCOUNT""",2,1798593403.688272,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(16,import,spawn,"[18,true]",3,1798593403.698458,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(17,before,step,"""BEFORE THE NAP""",2,1798593403.692235,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(17,nap,sleep,1798597003.70026,3,1798593403.703851,)'::oarlock.checkpoint).*;
-insert into oarlock.hint overriding system value select ('(4,1798679952,limit,daily)'::oarlock.hint).*;
-insert into oarlock.hint overriding system value select ('(7,1798679952,limit,daily)'::oarlock.hint).*;
-insert into oarlock.hint overriding system value select ('(9,1798593403.856385,key,overtaken)'::oarlock.hint).*;
-insert into oarlock.history overriding system value select ('(1,0,1798593403.553258,1798593403.553258,1798593403.695641,1,1,0,1798593403.675948,1799198203.695641,completed,default,do,acme,"{""name"":""completed"",""items"":null,""breaks"":null}","""COMPLETED""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(2,0,1798593403.561204,1798593403.561204,1798593403.695641,1,1,0,1798593403.675948,1884993403.695641,completed,default,do,"","{""name"":""throttled"",""items"":null,""breaks"":null}","""THROTTLED""",,,86400000,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,throttled,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(3,0,1798593403.56331,1798593403.56331,1798593403.572399,0,0,0,,1799198203.572399,cancelled,default,do,"","{""name"":""cancelled"",""items"":null,""breaks"":null}",,requested,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(4,0,1798593403.578566,1798593403.578566,1798593403.712186,1,1,0,1798593403.675948,,failed,default,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",dead,,,,,"{""copy_id"":19}","Fail: broken")'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(10,0,1798593403.585228,1798593403.585228,1798593403.679955,1,1,0,1798593403.652597,,failed,default,do,"","{""name"":""line 1"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,a0556d22805915c9914282c3e13d6bce,"{""limits"":[{""name"":""line"",""ordered"":true}]}",,,"Fail: broken")'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(12,0,1798593403.589557,1798593403.589557,1798593403.695641,1,1,0,1798593403.652597,1799198203.695641,completed,default,do,"","{""name"":""daily 1"",""items"":null,""breaks"":null}","""DAILY 1""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(15,0,1798593403.595843,1798593403.595843,1798593403.695641,1,1,0,1798593403.675948,,completed,default,do,"","{""name"":""paid""}","""PAID""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""paid""}",)'::oarlock.history).*;
-insert into oarlock.job overriding system value select ('(5,0,1798596691.786747,1798593403.580058,1,1,0,0,f,f,,1798593403.675948,scheduled,default,do,"","{""name"":""retrying"",""items"":null,""breaks"":""for now""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,"ValueError: broken",,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(6,0,1798597003.580775,1798593403.580775,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""delayed"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(7,0,1798593403.581731,1798593403.581731,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""expiring"",""items"":null,""breaks"":null}",,1798597003.581731,,,,,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(8,0,1798593403.582705,1798593403.582705,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""paused"",""items"":null,""breaks"":null}",,,,,,,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(9,0,1798597003.58347,1798593403.58347,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""debounced"",""items"":[1],""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,debounced,,,,,,items,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(11,-5,1798593403.588588,1798593403.588588,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""line 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,*c4082619085e36a5da7f6c281e41528c,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(13,0,1798593403.590488,1798593403.590488,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""daily 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(14,0,1798593403.591926,1798593403.591926,1,1,0,0,f,t,,1798593403.593556,blocked,oarlock.workflows,oarlock.workflow,"","{""name"":""order"",""steps"":[{""name"":""paid"",""spec"":{""task"":""do""},""args"":{""name"":""paid""}},{""name"":""packed"",""spec"":{""task"":""do"",""delay"":3600.0},""args"":{""name"":""packed""},""after"":[""paid""]},{""name"":""total"",""spec"":{""task"":""sum_up""},""after"":[""packed""]}]}",steps,,,,,,,63c1948d1c61fefc9811282f437c08ec,"{""workflow"":true}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(16,0,1798593403.598469,1798593403.598469,1,0,0,0,f,t,,1798593403.675948,blocked,default,onboard,"",{},children,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(17,0,1798597003.720013,1798593403.602343,1,0,0,0,f,t,,1798593403.675948,scheduled,default,nap,"",{},,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(18,0,1798597003.695663,1798593403.695663,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""child""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,16,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(19,0,1798593403.721317,1798593403.721317,0,0,0,0,f,f,,,ready,dead,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,,,,,,,b891fb30e6a1687ba4fe61bd6e974929,"{""labels"":[""oarlock.dead_letter""]}",,"{""dead_letter_of"":4,""source_queue"":""default""}",,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(20,0,1798597003.732106,1798593403.732106,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""packed"",""_context"":{""paid"":""PAID""}}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""packed""}",,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(21,0,1798593403.84211,1798593403.84211,1,1,0,0,f,f,2,1798593403.850413,running,last,do,"","{""name"":""running"",""items"":null,""breaks"":null}",,,,,,,,8d368b24a51e94039cb95c2b1270d438,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(22,0,1798593403.846493,1798593403.846493,1,1,0,0,f,f,2,1798593403.854536,running,last,do,"","{""name"":""overtaken"",""items"":null,""breaks"":null}",,,,,,,overtaken,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(23,0,1798593403.856385,1798593403.856385,0,0,0,0,f,f,,,blocked,default,do,"","{""name"":""successor"",""items"":null,""breaks"":null}",key,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,overtaken,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(24,0,1798593403.860139,1798593403.860139,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""limited"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,f56278002fcf4540143fae977a519c76,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(25,0,1798593403.861107,1798593403.861107,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""by SQL""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,8f53875703c95cae5343e5c5332847e6,"{""group"":""g""}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(26,0,1798593403.867705,1798593403.867705,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""ready"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job_error overriding system value select ('(4,1,1,1798593403.711664,Fail,broken,Traceback)'::oarlock.job_error).*;
-insert into oarlock.job_error overriding system value select ('(5,1,1,1798593403.711312,ValueError,broken,Traceback)'::oarlock.job_error).*;
-insert into oarlock.job_error overriding system value select ('(10,1,1,1798593403.679099,Fail,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.checkpoint overriding system value select ('(16,5c43cd9d0adb3c014f9d7ce845a81cb2,gather,null,4,1798595727.499235,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(16,create,step,"""ACCOUNT""",2,1798595727.098268,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(16,import,spawn,"[18,true]",3,1798595727.271644,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(17,before,step,"""BEFORE THE NAP""",2,1798595727.131605,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(17,nap,sleep,1798599327.222917,3,1798595727.22472,)'::oarlock.checkpoint).*;
+insert into oarlock.hint overriding system value select ('(4,1798682544,limit,daily)'::oarlock.hint).*;
+insert into oarlock.hint overriding system value select ('(5,1798682544,limit,daily)'::oarlock.hint).*;
+insert into oarlock.hint overriding system value select ('(9,1798595728.861346,key,overtaken)'::oarlock.hint).*;
+insert into oarlock.history overriding system value select ('(1,0,1798595725.017124,1798595725.017124,1798595727.315962,1,1,0,1798595726.847602,1799200527.315962,completed,default,do,acme,"{""name"":""completed"",""items"":null,""breaks"":null}","""COMPLETED""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(2,0,1798595725.101233,1798595725.101233,1798595727.315962,1,1,0,1798595726.847602,1884995727.315962,completed,default,do,"","{""name"":""throttled"",""items"":null,""breaks"":null}","""THROTTLED""",,,86400000,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,throttled,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(3,0,1798595725.157983,1798595725.157983,1798595725.240135,0,0,0,,1799200525.240135,cancelled,default,do,"","{""name"":""cancelled"",""items"":null,""breaks"":null}",,requested,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(4,0,1798595725.34417,1798595725.34417,1798595727.633986,1,1,0,1798595726.847602,,failed,default,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",dead,,,,,"{""copy_id"":19}","Fail: broken")'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(10,0,1798595725.422069,1798595725.422069,1798595727.075447,1,1,0,1798595726.458935,,failed,default,do,"","{""name"":""line 1"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,a0556d22805915c9914282c3e13d6bce,"{""limits"":[{""name"":""line"",""ordered"":true}]}",,,"Fail: broken")'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(12,0,1798595725.454259,1798595725.454259,1798595726.750623,1,1,0,1798595726.458935,1799200526.750623,completed,default,do,"","{""name"":""daily 1"",""items"":null,""breaks"":null}","""DAILY 1""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(15,0,1798595725.542136,1798595725.542136,1798595727.315962,1,1,0,1798595726.847602,,completed,default,do,"","{""name"":""paid""}","""PAID""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""paid""}",)'::oarlock.history).*;
+insert into oarlock.job overriding system value select ('(5,0,1798599402.8655436,1798595725.350619,1,1,0,0,f,f,,1798595726.847602,scheduled,default,do,"","{""name"":""retrying"",""items"":null,""breaks"":""for now""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,"ValueError: broken",,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(6,0,1798599325.357266,1798595725.357266,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""delayed"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(7,0,1798595725.369605,1798595725.369605,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""expiring"",""items"":null,""breaks"":null}",,1798599325.369605,,,,,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(8,0,1798595725.383127,1798595725.383127,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""paused"",""items"":null,""breaks"":null}",,,,,,,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(9,0,1798599325.408182,1798595725.408182,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""debounced"",""items"":[1],""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,debounced,,,,,,items,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(11,-5,1798595725.444701,1798595725.444701,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""line 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,*c4082619085e36a5da7f6c281e41528c,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(13,0,1798595725.478974,1798595725.478974,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""daily 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(14,0,1798595725.515871,1798595725.515871,1,1,0,0,f,t,,1798595725.531436,blocked,oarlock.workflows,oarlock.workflow,"","{""name"":""order"",""steps"":[{""name"":""paid"",""spec"":{""task"":""do""},""args"":{""name"":""paid""}},{""name"":""packed"",""spec"":{""task"":""do"",""delay"":3600.0},""args"":{""name"":""packed""},""after"":[""paid""]},{""name"":""total"",""spec"":{""task"":""sum_up""},""after"":[""packed""]}]}",steps,,,,,,,63c1948d1c61fefc9811282f437c08ec,"{""workflow"":true}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(16,0,1798595725.573224,1798595725.573224,1,0,0,0,f,t,,1798595726.847602,blocked,default,onboard,"",{},children,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(17,0,1798599327.964989,1798595725.642958,1,0,0,0,f,t,,1798595726.847602,scheduled,default,nap,"",{},,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(18,0,1798599327.246676,1798595727.246676,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""child""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,16,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(19,0,1798595727.746934,1798595727.746934,0,0,0,0,f,f,,,ready,dead,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,,,,,,,b891fb30e6a1687ba4fe61bd6e974929,"{""labels"":[""oarlock.dead_letter""]}",,"{""dead_letter_of"":4,""source_queue"":""default""}",,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(20,0,1798599327.884537,1798595727.884537,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""packed"",""_context"":{""paid"":""PAID""}}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""packed""}",,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(21,0,1798595728.820203,1798595728.820203,1,1,0,0,f,f,2,1798595728.841569,running,last,do,"","{""name"":""running"",""items"":null,""breaks"":null}",,,,,,,,8d368b24a51e94039cb95c2b1270d438,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(22,0,1798595728.829395,1798595728.829395,1,1,0,0,f,f,2,1798595728.857948,running,last,do,"","{""name"":""overtaken"",""items"":null,""breaks"":null}",,,,,,,overtaken,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(23,0,1798595728.861346,1798595728.861346,0,0,0,0,f,f,,,blocked,default,do,"","{""name"":""successor"",""items"":null,""breaks"":null}",key,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,overtaken,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(24,0,1798595728.869948,1798595728.869948,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""limited"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,f56278002fcf4540143fae977a519c76,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(25,0,1798595728.8769,1798595728.8769,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""by SQL""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,8f53875703c95cae5343e5c5332847e6,"{""group"":""g""}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(26,0,1798595728.90097,1798595728.90097,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""ready"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job_error overriding system value select ('(4,1,1,1798595727.626311,Fail,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.job_error overriding system value select ('(5,1,1,1798595727.62567,ValueError,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.job_error overriding system value select ('(10,1,1,1798595727.006778,Fail,broken,Traceback)'::oarlock.job_error).*;
 insert into oarlock.job_key overriding system value select ('("",key,debounced,9,)'::oarlock.job_key).*;
 insert into oarlock.job_key overriding system value select ('("",key,overtaken,23,)'::oarlock.job_key).*;
-insert into oarlock.job_key overriding system value select ('("",throttle,throttled,2,1884993403.561204)'::oarlock.job_key).*;
+insert into oarlock.job_key overriding system value select ('("",throttle,throttled,2,1884995725.101233)'::oarlock.job_key).*;
 insert into oarlock.job_key overriding system value select ('(acme,idempotency,once,1,)'::oarlock.job_key).*;
-insert into oarlock.lane overriding system value select ('(*c4082619085e36a5da7f6c281e41528c,-5,1798593403.588588,default,do,"",g,line,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",1798593403.588588,11,1798593403.748031,1798593403.74803)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(88a237c6d5c7304253e9f21f9299778a,0,1798593403.590488,default,do,"","",daily,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",1798593403.590488,13,1798593403.6526,1798593403.652597)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(8f53875703c95cae5343e5c5332847e6,0,1798593403.861107,default,do,"",g,,"{""group"":""g""}",1798593403.861107,25,1798593403.861107,1798593403.861107)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(b891fb30e6a1687ba4fe61bd6e974929,0,1798593403.721317,dead,do,"","",,"{""labels"":[""oarlock.dead_letter""]}",1798593403.721317,19,1798593403.721317,1798593403.721317)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(f56278002fcf4540143fae977a519c76,0,1798593403.860139,default,do,"","",,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",1798593403.860139,24,1798593403.860139,1798593403.860139)'::oarlock.lane).*;
-insert into oarlock.lease overriding system value select ('(2,worker,0.5,1798593403.848694,1798593403.848694,"{""host"":""gone"",""pid"":1,""queues"":null,""tasks"":[""do""],""concurrency"":2,""signatures"":{},""key_ids"":[]}",2)'::oarlock.lease).*;
-insert into oarlock.limiter overriding system value select ('(daily,"{""per"": 1.0, ""name"": ""daily"", ""rate"": 100}","{""per"": 86400.0, ""rate"": 1}","[[1798593552,1]]",3,0,1798593403.695641,1798679952,0,0,,,0,f)'::oarlock.limiter).*;
-insert into oarlock.limiter overriding system value select ('(line,"{""name"": ""line"", ""ordered"": true}",,,2,0,1798593403.74803,1798593403.74803,-5,1798593403.588588,10,767,0,f)'::oarlock.limiter).*;
-insert into oarlock.limiter overriding system value select ('(one,"{""name"": ""one"", ""concurrency"": 1}",,,0,1,1798593403.850413,1798593403.850413,,,,,0,f)'::oarlock.limiter).*;
+insert into oarlock.lane overriding system value select ('(*c4082619085e36a5da7f6c281e41528c,-5,1798595725.444701,default,do,"",g,line,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",1798595725.444701,11,1798595728.174375,1798595728.174374)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(88a237c6d5c7304253e9f21f9299778a,0,1798595725.478974,default,do,"","",daily,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",1798595725.478974,13,1798595726.4589381,1798595726.458935)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(8f53875703c95cae5343e5c5332847e6,0,1798595728.8769,default,do,"",g,,"{""group"":""g""}",1798595728.8769,25,1798595728.8769,1798595728.8769)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(b891fb30e6a1687ba4fe61bd6e974929,0,1798595727.746934,dead,do,"","",,"{""labels"":[""oarlock.dead_letter""]}",1798595727.746934,19,1798595727.746934,1798595727.746934)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(f56278002fcf4540143fae977a519c76,0,1798595728.869948,default,do,"","",,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",1798595728.869948,24,1798595728.869948,1798595728.869948)'::oarlock.lane).*;
+insert into oarlock.lease overriding system value select ('(2,worker,0.5,1798595728.834278,1798595728.834278,"{""host"":""gone"",""pid"":1,""queues"":null,""tasks"":[""do""],""concurrency"":2,""signatures"":{},""key_ids"":[]}",2)'::oarlock.lease).*;
+insert into oarlock.limiter overriding system value select ('(daily,"{""per"": 1.0, ""name"": ""daily"", ""rate"": 100}","{""per"": 86400.0, ""rate"": 1}","[[1798596144,1]]",3,0,1798595726.750623,1798682544,0,0,,,0,f)'::oarlock.limiter).*;
+insert into oarlock.limiter overriding system value select ('(line,"{""name"": ""line"", ""ordered"": true}",,,2,0,1798595728.174374,1798595728.174374,-5,1798595725.444701,10,771,0,f)'::oarlock.limiter).*;
+insert into oarlock.limiter overriding system value select ('(one,"{""name"": ""one"", ""concurrency"": 1}",,,0,1,1798595728.841569,1798595728.841569,,,,,0,f)'::oarlock.limiter).*;
 insert into oarlock.line overriding system value select ('(line,10,742)'::oarlock.line).*;
 insert into oarlock.line overriding system value select ('(line,11,743)'::oarlock.line).*;
 insert into oarlock.pause overriding system value select ('(paused,"",,f)'::oarlock.pause).*;
 insert into oarlock.queue overriding system value select ('(default,,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",)'::oarlock.queue).*;
-insert into oarlock.rollup overriding system value select ('(60,"",1798593360,default,4,2,1,1,9,0.7923030853271484,0.12268996238708496,0.04916024599879165,0.023950425000293762)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(60,acme,1798593360,default,1,0,0,0,1,0.12268996238708496,0.12268996238708496,0.00010388500049884897,0.00010388500049884897)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(900,"",1798593300,default,4,2,1,1,9,0.7923030853271484,0.12268996238708496,0.04916024599879165,0.023950425000293762)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(900,acme,1798593300,default,1,0,0,0,1,0.12268996238708496,0.12268996238708496,0.00010388500049884897,0.00010388500049884897)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(7200,"",1798588800,default,4,2,1,1,9,0.7923030853271484,0.12268996238708496,0.04916024599879165,0.023950425000293762)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(7200,acme,1798588800,default,1,0,0,0,1,0.12268996238708496,0.12268996238708496,0.00010388500049884897,0.00010388500049884897)'::oarlock.rollup).*;
-insert into oarlock.schedule overriding system value select ('(1,1798593403.549449,1798596960,1798596960,0,,,,0,,f,,"",,"",daily,"16 11 * * *",Asia/Tokyo,{},"{""task"":""do""}","{""name"":""scheduled""}")'::oarlock.schedule).*;
-insert into oarlock.signal overriding system value select ('(16,1,1798593403.59998,early,1)'::oarlock.signal).*;
+insert into oarlock.rollup overriding system value select ('(60,"",1798595700,default,4,2,1,1,9,12.40329122543335,1.8304779529571533,1.184024029000284,0.6752789970014419)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(60,acme,1798595700,default,1,0,0,0,1,1.8304779529571533,1.8304779529571533,0.00030202000016288366,0.00030202000016288366)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(900,"",1798595100,default,4,2,1,1,9,12.40329122543335,1.8304779529571533,1.184024029000284,0.6752789970014419)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(900,acme,1798595100,default,1,0,0,0,1,1.8304779529571533,1.8304779529571533,0.00030202000016288366,0.00030202000016288366)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(7200,"",1798588800,default,4,2,1,1,9,12.40329122543335,1.8304779529571533,1.184024029000284,0.6752789970014419)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(7200,acme,1798588800,default,1,0,0,0,1,1.8304779529571533,1.8304779529571533,0.00030202000016288366,0.00030202000016288366)'::oarlock.rollup).*;
+insert into oarlock.schedule overriding system value select ('(1,1798595724.923567,1798599300,1798599300,0,,,,0,,f,,"",,"",daily,"55 11 * * *",Asia/Tokyo,{},"{""task"":""do""}","{""name"":""scheduled""}")'::oarlock.schedule).*;
+insert into oarlock.signal overriding system value select ('(16,1,1798595725.616295,early,1)'::oarlock.signal).*;
 insert into oarlock.subscription overriding system value select ('(joined,do,"{""priority"":7}")'::oarlock.subscription).*;
-insert into oarlock.total overriding system value select ('(default,cancelled,1,1798593403.836827)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,completed,4,1798593403.836827)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay:0.1,7,1798593403.836827)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay:0.25,2,1798593403.836827)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay_sum,0.7923030853271484,1798593403.836827)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration:0.005,7,1798593403.836827)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration:0.025,2,1798593403.836827)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration_sum,0.04916024599879165,1798593403.836827)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,failed,2,1798593403.836827)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,retried,1,1798593403.836827)'::oarlock.total).*;
-insert into oarlock.workflow_step overriding system value select ('(14,15,15,1798593403.597267,1798593403.734725,1,t,paid,completed,,"""PAID""",,2602148494)'::oarlock.workflow_step).*;
-insert into oarlock.workflow_step overriding system value select ('(14,20,20,1798593403.734725,,1,t,packed,running,,,,2602148494)'::oarlock.workflow_step).*;
-select setval('oarlock.ended_rung_at', 1798593403714392);
+insert into oarlock.total overriding system value select ('(default,cancelled,1,1798595728.122561)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,completed,4,1798595728.122561)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay:2.5,9,1798595728.685134)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay_sum,12.40329122543335,1798595728.685134)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.005,4,1798595728.122561)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.025,1,1798595728.685134)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.1,1,1798595728.685134)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.25,1,1798595728.122561)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.5,1,1798595728.685134)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:1,1,1798595728.685134)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration_sum,1.184024029000284,1798595728.685134)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,failed,2,1798595728.122561)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,retried,1,1798595728.122561)'::oarlock.total).*;
+insert into oarlock.workflow_step overriding system value select ('(14,15,15,1798595725.562643,1798595727.942664,1,t,paid,completed,,"""PAID""",,2817977099)'::oarlock.workflow_step).*;
+insert into oarlock.workflow_step overriding system value select ('(14,20,20,1798595727.942664,,1,t,packed,running,,,,2817977099)'::oarlock.workflow_step).*;
+select setval('oarlock.ended_rung_at', 1798595727634506);
 select setval('oarlock.hint_id_seq', 9);
 select setval('oarlock.job_id', 26);
 select setval('oarlock.lease_id_seq', 2);
 select setval('oarlock.schedule_id_seq', 1);
 select setval('oarlock.signal_id_seq', 1);
 select setval('oarlock.tally_id_seq', 4);
-select setval('oarlock.work_rung_at', 1798593403866056);
+select setval('oarlock.work_rung_at', 1798595728901117);

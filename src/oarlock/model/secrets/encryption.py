@@ -72,6 +72,9 @@ class Keyring:
         notes = job_meta.read(spec.meta) if spec.meta and '"encrypt' in spec.meta else {}
         return "encrypted" not in notes and bool(notes.get("encrypt", self.by_default))
 
+    def can_read(self, stored: str) -> bool:
+        return all(token[1] in self._keys for token in TOKEN.finditer(stored))
+
     def encrypt_job(self, spec: Spec, args: str, *, repeatably: bool = False) -> tuple[Spec, str]:
         """`repeatably` gives the same ciphertext each time, so that two declarations can be compared."""
         if not self.wants(spec):
@@ -152,7 +155,7 @@ class Cipher:
             return self._keyring.encrypt(key_id, text, repeatably=repeatably)
 
         lists = {}
-        if append and append in (fields := codec.load_fields(args)):
+        if append and bytes((fields := codec.load_fields(args)).get(append, b"")).startswith(b"["):
             items = msgspec.json.decode(fields.pop(append), type=list[msgspec.Raw])
             args, lists = codec.encode(fields), {append: [token(bytes(item).decode()) for item in items]}
         return codec.encode({_ARGUMENTS: token(args), **lists})

@@ -24,9 +24,12 @@ BETWEEN = "\x1e"
 decode_claims = msgspec.json.Decoder(list[Claim]).decode
 
 
-def overgrown(spec: Spec) -> InvalidJob:
+def refused_append(spec: Spec, *, too_large: bool) -> InvalidJob:
     return InvalidJob(
         f"appending would take a waiting job's arguments over the limit of {spec.max_bytes:,} bytes"
+        if too_large
+        else "append would drop the items of the waiting job: give a list, "
+        "and the same append and encrypt as that job"
     )
 
 

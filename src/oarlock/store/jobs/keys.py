@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from oarlock.model import job_meta
 from oarlock.model.codec import DEFAULT_MAX_BYTES, load_fields
 from oarlock.model.limits import SEPARATOR
 from oarlock.store.database import hints
@@ -85,6 +86,10 @@ def _pass_items(job: Locked, successor: Locked) -> Op[bool]:
     """Put the items that were appended to `job` before its successor's. False if they cannot go there."""
     if not (field := successor.append or job.append):
         return True
+    if _is_encrypted(job) and (
+        job.append != field or successor.append != field or not _is_encrypted(successor)
+    ):
+        return False
     arguments = dict((yield query("arguments_of", ids=[job.id, successor.id])))
     try:
         earlier, later = load_fields(arguments[job.id]), load_fields(arguments[successor.id])
@@ -97,6 +102,10 @@ def _pass_items(job: Locked, successor: Locked) -> Op[bool]:
         return False
     yield query("set_arguments", id=successor.id, args=merged.decode())
     return True
+
+
+def _is_encrypted(job: Locked) -> bool:
+    return "encrypted" in job_meta.read(job.meta)
 
 
 def _forget(keys: set[Key]) -> Op[set[Key]]:

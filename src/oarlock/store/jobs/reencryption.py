@@ -25,6 +25,8 @@ _DATA = {
     "workflow_step": ("workflow_id", ["name"], ["error", "result", "shared_context"]),
 }
 _HAS_OLD_KEY = "{0} like :any_key and {0} not like :current_key"
+# An append takes the job to the producer's key, and leaves the earlier items under theirs.
+_HAS_OLD_ITEMS = "meta like :any_key and replace(args, :current_token, '') like '%$enc:%'"
 
 
 def _patterns(key_id: str) -> dict[str, str]:
@@ -33,12 +35,14 @@ def _patterns(key_id: str) -> dict[str, str]:
 
 def next_jobs(table: str, after: int) -> Op[tuple[list[int], int | None]]:
     """Jobs of `job` or `history` that have an old key, and where to go on from, if anywhere."""
-    window = f"(select id, meta from {{{table}}} where id > :after order by id limit :window) seen"
+    window = f"(select id, meta, args from {{{table}}} where id > :after order by id limit :window) seen"
     [(last,)] = yield query(f"select max(id) from {window}", after=after, window=WINDOW)
+    key_id = (yield from dialect()).keyring.current()
     ids = yield from column(
-        f"select id from {window} where id <= :last and {_HAS_OLD_KEY.format('meta')} "
+        f"select id from {window} where id <= :last and ({_HAS_OLD_KEY.format('meta')} or {_HAS_OLD_ITEMS}) "
         "order by id limit :count",
-        **_patterns((yield from dialect()).keyring.current()),
+        **_patterns(key_id),
+        current_token=f"$enc:{key_id}:",
         after=after,
         last=last or 0,
         window=WINDOW,
@@ -57,7 +61,7 @@ def reencrypt_jobs(table: str, ids: list[int]) -> Op[int]:
         ids=ids,
     )
     for job_id, queue, task, tenant, flow, lane, meta, *values in found:
-        if keyring.cipher(meta).has_key:
+        if keyring.cipher(meta).has_key and keyring.can_read(values[0]):
             if (rekeyed := with_encryption_key(flow, keyring.current())) != flow:
                 lane = lanes.lane_of(queue, task, tenant, rekeyed or "")
             fields = dict(zip(data, map(keyring.reencrypted, values), strict=True))

@@ -106,7 +106,7 @@ class PostgresConnection:
         overrides = [
             f"{name} = '{wanted}'"
             for (name, wanted), found in zip(_RELIED_ON.items(), defaults, strict=True)
-            if not found.startswith(wanted)
+            if found.partition(",")[0] != wanted
         ]
         # What each transaction must set, where the session cannot keep it.
         self._set_locally = "" if self.direct else "".join(f"; set local {each}" for each in overrides)

@@ -19,7 +19,7 @@ from oarlock.model.claims import (
     Stream,
 )
 from oarlock.model.records import Spec
-from oarlock.store.database.dialect import BETWEEN, Dialect, decode_claims, overgrown
+from oarlock.store.database.dialect import BETWEEN, Dialect, decode_claims, refused_append
 from oarlock.store.database.encoding import NarrowEncoding
 from oarlock.store.database.operation import Op, Topic, query
 
@@ -129,8 +129,8 @@ class PostgresDialect(Dialect):
             args=BETWEEN.join([args for _, args in jobs]),
             notify=self._notify,
         )
-        if appending and ids is None:
-            raise overgrown(appending)
+        if appending and not ids:
+            raise refused_append(appending, too_large=ids is None)
         return [(abs(signed), signed > 0) for signed in _decode(ids)]
 
     def _put_one(self, spec: Spec, args: str) -> Op[tuple[int, bool]]:

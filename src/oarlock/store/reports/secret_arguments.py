@@ -5,6 +5,7 @@ A name is never removed: older jobs still hold the values that were secret when 
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 
 import msgspec
 
@@ -17,6 +18,7 @@ from oarlock.model.secrets.redaction import Secrets
 from oarlock.store.database.operation import Op, cipher_of, dialect, query
 from oarlock.store.reports import job_reads
 from oarlock.store.reports.workflow_reads import WorkflowInfo
+from oarlock.store.schedules.schedules import ScheduleInfo, ScheduleNotFound, find
 
 # Bounds on the search for a job's secrets in its checkpoints, and in a list's ancestors.
 MAX_SEARCHED = 1000
@@ -42,6 +44,18 @@ def hidden(jobs: Iterable[JobInfo]) -> Op[list[JobInfo]]:
     ancestors: dict[int, Secrets | None] = {}
     for job in jobs:
         shown.append(redaction.hide(job, marks, (yield from _secrets(job, marks, ancestors))))
+    return shown
+
+
+def hidden_schedules(found: Iterable[ScheduleInfo]) -> Op[list[ScheduleInfo]]:
+    """The schedules with their secrets masked. One deleted meanwhile is left out, as they are unknown."""
+    marks, shown = (yield from stored()), []
+    for schedule in found:
+        with suppress(ScheduleNotFound):
+            definition = (yield from find(schedule.id, None)).definition
+            meta = codec.peek(definition.read_spec().meta) if schedule.task else None
+            args = redaction.hide_arguments(schedule.task, schedule.args, marks, meta)
+            shown.append(msgspec.structs.replace(schedule, args=args))
     return shown
 
 

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from oarlock.model.records import Spec
-from oarlock.store.database.dialect import overgrown
+from oarlock.store.database.dialect import refused_append
 from oarlock.store.database.operation import Op, now, query
 from oarlock.store.flow import lanes
 from oarlock.store.sqlite.batches import json_rows
@@ -139,11 +139,11 @@ def _put_keyed(runs: list[_Run], moment: float) -> Op[list[tuple[int, bool]]]:
         row = msgspec.structs.asdict(spec) | draft._asdict() | {"lane": _lane(spec)}
         for args in arguments:
             yield query("put_keyed", **row, created_at=moment, args=args)
-            [(job_id, created, too_large)] = yield query("placed", max_bytes=spec.max_bytes)
-            if too_large:
+            [(job_id, created, too_large, drops_items)] = yield query("placed", max_bytes=spec.max_bytes)
+            if too_large or drops_items:
                 yield query("undo_appending")
                 yield query("after_appending")
-                raise overgrown(spec)
+                raise refused_append(spec, too_large=too_large)
             results.append((job_id, bool(created)))
     return results
 

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from oarlock.model.checks import MAX_INTEGER
 from oarlock.model.claims import Claim
+from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import SEPARATOR, bounds_by_identity, line_of
 from oarlock.store.database.operation import Op, query
 from oarlock.store.jobs import keys
@@ -65,7 +66,12 @@ def still_holds(cycle: Cycle) -> Op[bool]:
     return set(cycle) <= set((yield from _waits_of([wait.job_id for wait in cycle], None, MAX_INTEGER)))
 
 
-def cycle_if_blocking(claim: Claim, awaited: int) -> Op[Cycle | None]:
+def refuse_endless_wait(claim: Claim | None, awaited: int) -> Op[None]:
+    if claim and (cycle := (yield from _cycle_if_blocking(claim, awaited))):
+        raise InvalidJob(f"this wait could never end: {describe(cycle)}")
+
+
+def _cycle_if_blocking(claim: Claim, awaited: int) -> Op[Cycle | None]:
     """The cycle that a running job would close, if it kept its key and limits until `awaited` had ended."""
     for flow, tenant in (yield query("flow_at_claim", id=claim.id, claim=claim.number)):
         blocker = _Blocker(claim.id, {i: bound.cost for i, bound in bounds_by_identity(flow, tenant).items()})

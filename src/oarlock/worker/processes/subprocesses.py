@@ -104,8 +104,9 @@ def signal_trees(roots: Iterable[psutil.Process], number: signal.Signals) -> tup
 
 
 def kill_tree(popen: subprocess.Popen[bytes]) -> None:
-    if popen.poll() is None:
-        signal_trees([psutil.Process(popen.pid)], signal.SIGKILL)
+    with suppress(psutil.Error):  # another thread may reap it after `poll`
+        if popen.poll() is None:
+            signal_trees([psutil.Process(popen.pid)], signal.SIGKILL)
 
 
 def kill_descendants(popen: subprocess.Popen[bytes]) -> None:

@@ -3,13 +3,12 @@
 from datetime import datetime
 from typing import Any
 
-from oarlock.model import codec, recurrence
-from oarlock.model.secrets import redaction
+from oarlock.model import recurrence
 from oarlock.server.dashboard import job_lists
 from oarlock.server.dashboard.http import Response
 from oarlock.server.dashboard.request_context import Outcome, RequestContext, Routes
 from oarlock.store.reports import secret_arguments
-from oarlock.store.schedules.schedules import ScheduleInfo, find
+from oarlock.store.schedules.schedules import ScheduleInfo
 
 PAGE = 50
 UPCOMING = 5
@@ -65,11 +64,7 @@ def delete_schedule(context: RequestContext, schedule_id: int) -> Outcome:
 
 
 def shown_arguments(context: RequestContext, schedule: ScheduleInfo) -> Any:
-    spec = context.run(find(schedule.id, None)).definition.read_spec() if schedule.task else None
-    marks = context.run(secret_arguments.stored())
-    return redaction.hide_arguments(
-        schedule.task, schedule.args, marks, codec.peek(spec.meta) if spec else None
-    )
+    return next((each.args for each in context.run(secret_arguments.hidden_schedules([schedule]))), {})
 
 
 def _upcoming(schedule: ScheduleInfo) -> list[datetime]:

@@ -47,7 +47,8 @@ insert into {put} values (
 
 -- name: placed
 select id, created, accepted and :max_bytes is not null
-    and (select length(cast(args as blob)) > :max_bytes from {job} where id = placed.id)
+    and (select length(cast(args as blob)) > :max_bytes from {job} where id = placed.id),
+    drops_items and :max_bytes is not null
 from {placed} placed
 
 -- name: before_appending

@@ -162,6 +162,18 @@ begin
     return case when put_id = new_id then put_id else -put_id end;
 end $$;
 
+-- Whether appending would lose the waiting job's items, or leave them encrypted in a job that is not.
+create function {drops_items}(old {job}, new_args text, new_meta text, field text) returns boolean
+language sql immutable set standard_conforming_strings = on as $$
+    select coalesce(
+        old.meta like '%"encrypted":"%'
+            and (old.append is distinct from field or coalesce(new_meta, '') not like '%"encrypted":"%'),
+        false
+    ) or case when json_typeof(replace(new_args, '\u0000', '\ufffd')::json -> field) = 'array' then false
+        else coalesce(replace(old.args, '\u0000', '\ufffd')::jsonb -> field @? 'strict $[0]', false)
+    end
+$$;
+
 -- Overwrites a job that is still waiting, and says whether it was.
 create function {replace_job}(job_id bigint, s {spec}, j {draft}, new_args text) returns boolean
 language plpgsql as $$
@@ -184,6 +196,8 @@ begin
         delete from {workflow_step} where workflow_id = job_id;
     end if;
     if s.append is not null then
+        perform {require}(s.max_bytes is null or not {drops_items}(old, new_args, j.meta, s.append),
+            'append would drop the items of the waiting job: give a list, and the same append and encrypt as that job');
         new_args := {append_list}(old.args, new_args, s.append);
         if octet_length(new_args) > s.max_bytes then
             perform {require}(false, format('with what is appended, args exceed the limit of %s bytes', s.max_bytes));
@@ -275,4 +289,13 @@ begin
         array(select s from json_populate_recordset(null::{spec}, specs_json::json) s),
         picks::integer[], string_to_array(all_args, chr(30)), wake
     ));
+end $$;
+
+-- A refused append gives null if it was too large, as released producers expect, and '' if it would drop items.
+create or replace function {put_appending}(specs_json text, picks text, all_args text, wake boolean) returns text
+language plpgsql as $$
+begin
+    return {put_many}(specs_json, picks, all_args, wake);
+exception when invalid_parameter_value then
+    return case when sqlerrm like '%would drop%' then '' end;
 end $$;

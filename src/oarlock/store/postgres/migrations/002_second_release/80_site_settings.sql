@@ -2,3 +2,4 @@
 alter function {append_list} set standard_conforming_strings = on;
 alter function {checked_name} set standard_conforming_strings = on;
 alter function {enqueue_many} set standard_conforming_strings = on;
+alter function {with_declaration} set standard_conforming_strings = on;

@@ -1,6 +1,9 @@
 -- The rules of keys, for Python and SQL producers alike. The PostgreSQL twin is `put_keyed`.
 -- The first migration explains the view `put`, whose body this is, and the table `placed`.
 
+-- Whether an append lost the waiting job's items, or left them encrypted in a job that is not. The caller undoes it.
+alter table {placed} add drops_items integer;
+
 drop trigger {put_job};
 create trigger {put_job} instead of insert on {put}
 begin
@@ -54,6 +57,14 @@ begin
     update {placed} set id = last_insert_rowid() where created;
     insert into {hint} (at, kind, subject)
     select new.created_at, 'key', new.tenant || char(31) || new.key from {placed} where created and behind;
+
+    update {placed} set drops_items = (
+        select meta like '%"encrypted":"%'
+                and (append is not new.append or coalesce(new.meta, '') not like '%"encrypted":"%')
+            or not exists (select 1 from json_each(new.args) where key = new.append and type = 'array')
+                and exists (select 1 from json_each(args) where key = new.append and type = 'array' and value <> '[]')
+        from {job} where id = {placed}.id
+    ) where accepted and not created and new.append is not null;
 
     -- A replacement. What earlier attempts saved belongs to the old arguments.
     delete from {checkpoint} where job_id = (select id from {placed} where accepted and not created);

@@ -177,6 +177,8 @@ begin
     ) given
     left join {queue} q on q.name = given.queue;
 
+    select raise(abort, 'oarlock: append would drop the items of the waiting job: give a list, and the same append and encrypt as that job')
+    from {placed} where drops_items;
     select raise(abort, 'oarlock: with what is appended, args exceed the limit of 1048576 bytes')
     from {job} where id = (select id from {placed} where accepted and new.append is not null)
         and length(cast(args as blob)) > 1048576;
