@@ -97,6 +97,7 @@ def test_the_whole_page_runs(reader, page):
 @pytest.mark.parametrize(
     "page",
     [
+        "databases",
         "declarations",
         "flow-control",
         "flow-recipes",
