@@ -169,7 +169,10 @@ language sql immutable set standard_conforming_strings = on as $$
         old.meta like '%"encrypted":"%'
             and (old.append is distinct from field or coalesce(new_meta, '') not like '%"encrypted":"%'),
         false
-    ) or case when json_typeof(replace(new_args, '\u0000', '\ufffd')::json -> field) = 'array' then false
+    ) or case
+        when json_typeof(replace(new_args, '\u0000', '\ufffd')::json -> field) = 'array' then false
+        -- In `add_job` of the graphile-worker interface, a payload that is no array replaces one that is.
+        when new_meta like '{"graphile":%' then false
         else coalesce(replace(old.args, '\u0000', '\ufffd')::jsonb -> field @? 'strict $[0]', false)
     end
 $$;
