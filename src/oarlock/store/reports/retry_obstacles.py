@@ -9,13 +9,16 @@ from oarlock.store.jobs import keys, undos
 from oarlock.store.jobs.selection import Selection
 
 MAX_NAMED = 3
+_MAY_HAVE_OBSTACLE = """
+    key is not null or task = :job_set or meta like '%"replay_id"%' or meta like '%"undo_job"%'
+"""
 
 
 def among(selection: Selection, count: int) -> Op[dict[int, str]]:
-    tail = "and finished_at is not null order by id limit :count"
-    jobs = yield from selection.select("id, task, tenant, key, meta", tail, count=count)
+    tail = f"and finished_at is not null and ({_MAY_HAVE_OBSTACLE}) order by id limit :count"
+    jobs = yield from selection.select("id, task, tenant, key, meta", tail, count=count, job_set=JOB_SET_TASK)
     holders = yield from keys.holders({(tenant, key) for _, _, tenant, key, _ in jobs if key})
-    being_undone = yield from undos.unfinished([job[0] for job in jobs])
+    being_undone = yield from undos.unfinished([job_id for job_id, *_, meta in jobs if meta])
     reasons = {}
     for job_id, task, tenant, key, meta in jobs:
         notes = job_meta.read(meta)

@@ -1,6 +1,9 @@
 -- name: announce
--- One job of each lane will do: the one with the best rank.
-insert into {announce} select id from (select id, min(rank) from {job} where id in bigint[:ids] and state = 'ready' group by lane)
+-- One job of each lane will do: the one with the best rank. The trigger would leave a lane that is open at that rank as it is.
+insert into {announce} select id from (
+    select id, lane, min(rank) as rank from {job} where id in bigint[:ids] and state = 'ready' group by lane
+) best
+where not exists (select 1 from {lane} where id = best.lane and gate is null and rank <= best.rank)
 
 -- name: has_labels
 case when instr(flow, '"labels":[') then
