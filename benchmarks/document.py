@@ -112,12 +112,7 @@ def _setting(entries: Entries) -> Iterable[str]:
     versions = {name: version for entry in entries.values() for name, version in entry["versions"].items()}
     spelled = PLATFORMS | {name: spelling for name, (spelling, _) in SYSTEMS.items()}
     used = [f"{spelling} {versions[name]}" for name, spelling in spelled.items() if name in versions]
-    rounds = sorted({entry["rounds"] for entry in entries.values()})
-    sampling = (
-        "Each figure is from a single round, so read small differences as noise."
-        if rounds == [1]
-        else f"Most figures are the median of {' or '.join(map(str, rounds))} rounds."
-    )
+    sampling = _sampling(entries)
     if any(entry["scale"] < 1 for entry in entries.values()):
         sampling += " Some scenarios ran at a reduced `--scale`, and the tables give their sizes."
     yield _paragraph(
@@ -126,6 +121,19 @@ def _setting(entries: Entries) -> Iterable[str]:
         f"{machine['filesystem']}. "
         f"The database, the worker and the producer share those cores. {sampling} The versions were "
         f"{_listed(used)}."
+    )
+
+
+def _sampling(entries: Entries) -> str:
+    repeated = {f"`{name}`": entry["rounds"] for name, entry in entries.items() if entry["rounds"] > 1}
+    if not repeated:
+        return "Each figure is from a single round, so read small differences as noise."
+    medians = f"of {' or '.join(map(str, sorted(set(repeated.values()))))} rounds"
+    if len(repeated) == len(entries):
+        return f"Most figures are the median {medians}."
+    return (
+        f"The scenarios {_listed(sorted(repeated))} give medians {medians}. The others ran once, so read "
+        "small differences there as noise."
     )
 
 
