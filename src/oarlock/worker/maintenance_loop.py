@@ -61,7 +61,8 @@ class MaintenanceLoop:
         self._scheduler = scheduler or Scheduler(database)
         self._tasks: list[_MaintenanceTask | _FullScan] = [
             *map(_MaintenanceTask, (maintenance.expire, maintenance.prune)),
-            *map(_FullScan, (limits.audit, limits.forget_idle, deadlocks.break_stalled_lines)),
+            *map(_FullScan, (limits.audit, limits.wake_stalled, limits.forget_idle)),
+            _FullScan(deadlocks.break_stalled_lines),
         ]
         if published:
             self._tasks.append(_FullScan(lambda: declarations.publish(published)))

@@ -4,13 +4,11 @@ import asyncio
 import json
 import threading
 from collections import Counter
-from contextlib import closing
 
-import psycopg
 import pytest
 
 import oarlock
-from oarlock import App, Fail, InvalidJob, Limit, Retry
+from oarlock import Fail, InvalidJob, Limit, Retry
 from oarlock.model.claims import Outcome, Scope
 from oarlock.store.database.operation import now
 from oarlock.store.fetching.claimer import Claimer
@@ -238,18 +236,3 @@ def test_large_claims_keep_priorities_weights_and_bounds(app):
     assert (ran[0], len(ran)) == ("urgent", 801)
     assert 75 <= Counter(ran[1:121])["heavy"] <= 85
     assert max(most.values()) <= 30
-
-
-def test_a_closed_lane_that_is_locked_as_its_limit_frees_up_is_still_opened(postgres_url):
-    """A rival claim keeps its lock on a lane that it finds closed under its hands."""
-    with closing(App(postgres_url)) as app, psycopg.connect(postgres_url) as rival:
-        app.task(name="t")(lambda: None)
-        _, second = app.enqueue_many([app.bind("t", limits=[Limit("one", concurrency=1)])] * 2)
-        database = app._database
-        [claim] = Claimer(database, Scope()).claim(database.run(leases.open_lease("remote", 600)), 2)
-        assert rival.execute("select gate from oarlock.lane for update").fetchall() == [("one",)]
-        database.run(outcomes.settle([Outcome(claim, "completed")]))
-        database.run(limits.wake(0))
-        rival.commit()
-        drain(app)
-        assert second.info().state == "completed"

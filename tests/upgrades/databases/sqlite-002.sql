@@ -21,11 +21,11 @@ CREATE TABLE oarlock_checkpoint (
     value text not null, position integer, saved_at real, undo text,
     primary key (job_id, name)
 );
-INSERT INTO "oarlock_checkpoint" VALUES(16,'create','step','"ACCOUNT"',2,1798608501.242,NULL);
-INSERT INTO "oarlock_checkpoint" VALUES(17,'before','step','"BEFORE THE NAP"',2,1798608501.243,NULL);
-INSERT INTO "oarlock_checkpoint" VALUES(16,'import','spawn','[18,true]',3,1798608501.248,NULL);
-INSERT INTO "oarlock_checkpoint" VALUES(17,'nap','sleep','1798612101.247',3,1798608501.249,NULL);
-INSERT INTO "oarlock_checkpoint" VALUES(16,'5c43cd9d0adb3c014f9d7ce845a81cb2','gather','null',4,1798608501.255,NULL);
+INSERT INTO "oarlock_checkpoint" VALUES(16,'create','step','"ACCOUNT"',2,1798671315.135,NULL);
+INSERT INTO "oarlock_checkpoint" VALUES(17,'before','step','"BEFORE THE NAP"',2,1798671315.138,NULL);
+INSERT INTO "oarlock_checkpoint" VALUES(16,'import','spawn','[18,true]',3,1798671315.14,NULL);
+INSERT INTO "oarlock_checkpoint" VALUES(17,'nap','sleep','1798674915.142',3,1798671315.144,NULL);
+INSERT INTO "oarlock_checkpoint" VALUES(16,'5c43cd9d0adb3c014f9d7ce845a81cb2','gather','null',4,1798671315.149,NULL);
 CREATE TABLE oarlock_declaration (
     task text not null,
     version text not null,
@@ -39,9 +39,9 @@ CREATE TABLE oarlock_declaration (
     primary key (task, version)
 );
 CREATE TABLE oarlock_hint (id integer primary key, at real not null, kind text not null, subject text not null);
-INSERT INTO "oarlock_hint" VALUES(1,1798695072.003,'limit','daily');
-INSERT INTO "oarlock_hint" VALUES(2,1798695072.001,'limit','daily');
-INSERT INTO "oarlock_hint" VALUES(3,1798608501.292,'key','overtaken');
+INSERT INTO "oarlock_hint" VALUES(1,1798758144.003,'limit','daily');
+INSERT INTO "oarlock_hint" VALUES(3,1798758144.0,'limit','daily');
+INSERT INTO "oarlock_hint" VALUES(4,1798671315.181,'key','overtaken');
 CREATE TABLE oarlock_history (
     id integer primary key,
     rank integer not null,
@@ -71,13 +71,13 @@ CREATE TABLE oarlock_history (
     args text not null,
     result text
 );
-INSERT INTO "oarlock_history" VALUES(1,0,1798608501.159,1798608501.159,1798608501.245,1,1,0,1798608501.234,1799213301.245,'completed','default','do','acme',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"completed","items":null,"breaks":null}','"COMPLETED"');
-INSERT INTO "oarlock_history" VALUES(2,0,1798608501.163,1798608501.163,1798608501.245,1,1,0,1798608501.234,1885008501.245,'completed','default','do','',NULL,NULL,86400000.0,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,'throttled',NULL,NULL,NULL,NULL,NULL,'{"name":"throttled","items":null,"breaks":null}','"THROTTLED"');
-INSERT INTO "oarlock_history" VALUES(3,0,1798608501.164,1798608501.164,1798608501.167,0,0,0,NULL,1799213301.167,'cancelled','default','do','','requested',NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"cancelled","items":null,"breaks":null}',NULL);
-INSERT INTO "oarlock_history" VALUES(4,0,1798608501.168,1798608501.168,1798608501.25,1,1,0,1798608501.234,NULL,'failed','default','do','','permanent',NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}','dead',NULL,NULL,NULL,NULL,'{"copy_id":19}','Fail: broken','{"name":"failed","items":null,"breaks":"for good"}',NULL);
-INSERT INTO "oarlock_history" VALUES(10,0,1798608501.173,1798608501.173,1798608501.25,1,1,0,1798608501.226,NULL,'failed','default','do','','permanent',NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'a0556d22805915c9914282c3e13d6bce','{"limits":[{"name":"line","ordered":true}]}',NULL,NULL,'Fail: broken','{"name":"line 1","items":null,"breaks":"for good"}',NULL);
-INSERT INTO "oarlock_history" VALUES(12,0,1798608501.176,1798608501.176,1798608501.239,1,1,0,1798608501.226,1799213301.239,'completed','default','do','',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'88a237c6d5c7304253e9f21f9299778a','{"limits":[{"name":"daily","rate":100,"per":1.0}]}',NULL,NULL,NULL,'{"name":"daily 1","items":null,"breaks":null}','"DAILY 1"');
-INSERT INTO "oarlock_history" VALUES(15,0,1798608501.179,1798608501.179,1798608501.245,1,1,0,1798608501.234,NULL,'completed','default','do','',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,14,'{"workflow_step":"paid"}',NULL,'{"name":"paid"}','"PAID"');
+INSERT INTO "oarlock_history" VALUES(1,0,1798671315.052,1798671315.052,1798671315.136,1,1,0,1798671315.13,1799276115.136,'completed','default','do','acme',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"completed","items":null,"breaks":null}','"COMPLETED"');
+INSERT INTO "oarlock_history" VALUES(2,0,1798671315.055,1798671315.055,1798671315.136,1,1,0,1798671315.13,1885071315.136,'completed','default','do','',NULL,NULL,86400000.0,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,'throttled',NULL,NULL,NULL,NULL,NULL,'{"name":"throttled","items":null,"breaks":null}','"THROTTLED"');
+INSERT INTO "oarlock_history" VALUES(3,0,1798671315.057,1798671315.057,1798671315.061,0,0,0,NULL,1799276115.061,'cancelled','default','do','','requested',NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"cancelled","items":null,"breaks":null}',NULL);
+INSERT INTO "oarlock_history" VALUES(4,0,1798671315.063,1798671315.063,1798671315.141,1,1,0,1798671315.13,NULL,'failed','default','do','','permanent',NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}','dead',NULL,NULL,NULL,NULL,'{"copy_id":19}','Fail: broken','{"name":"failed","items":null,"breaks":"for good"}',NULL);
+INSERT INTO "oarlock_history" VALUES(10,0,1798671315.068,1798671315.068,1798671315.127,1,1,0,1798671315.12,NULL,'failed','default','do','','permanent',NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'a0556d22805915c9914282c3e13d6bce','{"limits":[{"name":"line","ordered":true}]}',NULL,NULL,'Fail: broken','{"name":"line 1","items":null,"breaks":"for good"}',NULL);
+INSERT INTO "oarlock_history" VALUES(12,0,1798671315.072,1798671315.072,1798671315.129,1,1,0,1798671315.12,1799276115.129,'completed','default','do','',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'88a237c6d5c7304253e9f21f9299778a','{"limits":[{"name":"daily","rate":100,"per":1.0}]}',NULL,NULL,NULL,'{"name":"daily 1","items":null,"breaks":null}','"DAILY 1"');
+INSERT INTO "oarlock_history" VALUES(15,0,1798671315.076,1798671315.076,1798671315.136,1,1,0,1798671315.13,NULL,'completed','default','do','',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,14,'{"workflow_step":"paid"}',NULL,'{"name":"paid"}','"PAID"');
 CREATE TABLE oarlock_imported (
     origin text not null,
     name text not null,
@@ -85,7 +85,7 @@ CREATE TABLE oarlock_imported (
     job_id integer,
     primary key (origin, name)
 ) without rowid;
-INSERT INTO "oarlock_imported" VALUES('sqlite','68a896597e0c824e0144449000a193ea','',NULL);
+INSERT INTO "oarlock_imported" VALUES('sqlite','176ec4456cbd178a620b697ee9cb8a7b','',NULL);
 CREATE TABLE oarlock_job (
     id integer primary key autoincrement,
     rank integer not null,
@@ -117,25 +117,25 @@ CREATE TABLE oarlock_job (
     last_error text,
     args text not null
 , append text, handed_back integer);
-INSERT INTO "oarlock_job" VALUES(5,0,1.79861246067025828355e+09,1798608501.169,1,1,0,0,0,0,NULL,1798608501.234,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,'ValueError: broken','{"name":"retrying","items":null,"breaks":"for now"}',NULL,0);
-INSERT INTO "oarlock_job" VALUES(6,0,1798612101.17,1798608501.17,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"delayed","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(7,0,1798608501.171,1798608501.171,0,0,0,0,0,0,NULL,NULL,'ready','paused','do','',NULL,1798612101.171,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"expiring","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(8,0,1798608501.171,1798608501.171,0,0,0,0,0,0,NULL,NULL,'ready','paused','do','',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"paused","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(9,0,1798612101.172,1798608501.172,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,'debounced',NULL,NULL,NULL,NULL,NULL,'{"name":"debounced","items":[1],"breaks":null}','items',NULL);
-INSERT INTO "oarlock_job" VALUES(11,-5,1798608501.175,1798608501.175,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'*c4082619085e36a5da7f6c281e41528c','{"limits":[{"name":"line","ordered":true}],"group":"g","labels":["x"]}',NULL,NULL,NULL,'{"name":"line 2","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(13,0,1798608501.177,1798608501.177,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'88a237c6d5c7304253e9f21f9299778a','{"limits":[{"name":"daily","rate":100,"per":1.0}]}',NULL,NULL,NULL,'{"name":"daily 2","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(14,0,1798608501.178,1798608501.178,1,1,0,0,0,1,NULL,1798608501.179,'blocked','oarlock.workflows','oarlock.workflow','','steps',NULL,NULL,NULL,NULL,NULL,NULL,'63c1948d1c61fefc9811282f437c08ec','{"workflow":true}',NULL,NULL,NULL,'{"name":"order","steps":[{"name":"paid","spec":{"task":"do"},"args":{"name":"paid"}},{"name":"packed","spec":{"task":"do","delay":3600.0},"args":{"name":"packed"},"after":["paid"]},{"name":"total","spec":{"task":"sum_up"},"after":["packed"]}]}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(16,0,1798608501.181,1798608501.181,1,0,0,0,0,1,NULL,1798608501.234,'blocked','default','onboard','','children',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{}',NULL,0);
-INSERT INTO "oarlock_job" VALUES(17,0,1798612101.251,1798608501.182,1,0,0,0,0,1,NULL,1798608501.234,'scheduled','default','nap','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{}',NULL,0);
-INSERT INTO "oarlock_job" VALUES(18,0,1798612101.247,1798608501.247,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,16,NULL,NULL,'{"name":"child"}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(19,0,1798608501.251,1798608501.251,0,0,0,0,0,0,NULL,NULL,'ready','dead','do','',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'b891fb30e6a1687ba4fe61bd6e974929','{"labels":["oarlock.dead_letter"]}',NULL,'{"dead_letter_of":4,"source_queue":"default"}',NULL,'{"name":"failed","items":null,"breaks":"for good"}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(20,0,1798612101.259,1798608501.259,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,14,'{"workflow_step":"packed"}',NULL,'{"name":"packed","_context":{"paid":"PAID"}}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(21,0,1798608501.283,1798608501.283,1,1,0,0,0,0,2,1798608501.289,'running','last','do','',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'8d368b24a51e94039cb95c2b1270d438','{"limits":[{"name":"one","concurrency":1}]}',NULL,NULL,NULL,'{"name":"running","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(22,0,1798608501.285,1798608501.285,1,1,0,0,0,0,2,1798608501.29,'running','last','do','',NULL,NULL,NULL,NULL,NULL,NULL,'overtaken',NULL,NULL,NULL,NULL,NULL,'{"name":"overtaken","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(23,0,1798608501.292,1798608501.292,0,0,0,0,0,0,NULL,NULL,'blocked','default','do','','key',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,'overtaken',NULL,NULL,NULL,NULL,NULL,'{"name":"successor","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(24,0,1798608501.293,1798608501.293,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'f56278002fcf4540143fae977a519c76','{"limits":[{"name":"one","concurrency":1}]}',NULL,NULL,NULL,'{"name":"limited","items":null,"breaks":null}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(25,0,1798608501.296,1798608501.296,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'defaultdo{"group":"g"}','{"group":"g"}',NULL,NULL,NULL,'{"name": "by SQL"}',NULL,NULL);
-INSERT INTO "oarlock_job" VALUES(26,0,1798608501.297,1798608501.297,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"ready","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(5,0,1.79867488694751477239e+09,1798671315.064,1,1,0,0,0,0,NULL,1798671315.13,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,'ValueError: broken','{"name":"retrying","items":null,"breaks":"for now"}',NULL,0);
+INSERT INTO "oarlock_job" VALUES(6,0,1798674915.065,1798671315.065,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"delayed","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(7,0,1798671315.065,1798671315.065,0,0,0,0,0,0,NULL,NULL,'ready','paused','do','',NULL,1798674915.065,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"expiring","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(8,0,1798671315.066,1798671315.066,0,0,0,0,0,0,NULL,NULL,'ready','paused','do','',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"paused","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(9,0,1798674915.067,1798671315.067,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,'debounced',NULL,NULL,NULL,NULL,NULL,'{"name":"debounced","items":[1],"breaks":null}','items',NULL);
+INSERT INTO "oarlock_job" VALUES(11,-5,1798671315.07,1798671315.07,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'*c4082619085e36a5da7f6c281e41528c','{"limits":[{"name":"line","ordered":true}],"group":"g","labels":["x"]}',NULL,NULL,NULL,'{"name":"line 2","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(13,0,1798671315.073,1798671315.073,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'88a237c6d5c7304253e9f21f9299778a','{"limits":[{"name":"daily","rate":100,"per":1.0}]}',NULL,NULL,NULL,'{"name":"daily 2","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(14,0,1798671315.075,1798671315.075,1,1,0,0,0,1,NULL,1798671315.076,'blocked','oarlock.workflows','oarlock.workflow','','steps',NULL,NULL,NULL,NULL,NULL,NULL,'63c1948d1c61fefc9811282f437c08ec','{"workflow":true}',NULL,NULL,NULL,'{"name":"order","steps":[{"name":"paid","spec":{"task":"do"},"args":{"name":"paid"}},{"name":"packed","spec":{"task":"do","delay":3600.0},"args":{"name":"packed"},"after":["paid"]},{"name":"total","spec":{"task":"sum_up"},"after":["packed"]}]}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(16,0,1798671315.079,1798671315.079,1,0,0,0,0,1,NULL,1798671315.13,'blocked','default','onboard','','children',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{}',NULL,0);
+INSERT INTO "oarlock_job" VALUES(17,0,1.79867491514399981504e+09,1798671315.08,1,0,0,0,0,1,NULL,1798671315.13,'scheduled','default','nap','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{}',NULL,0);
+INSERT INTO "oarlock_job" VALUES(18,0,1798674915.139,1798671315.139,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,16,NULL,NULL,'{"name":"child"}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(19,0,1798671315.141,1798671315.141,0,0,0,0,0,0,NULL,NULL,'ready','dead','do','',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'b891fb30e6a1687ba4fe61bd6e974929','{"labels":["oarlock.dead_letter"]}',NULL,'{"dead_letter_of":4,"source_queue":"default"}',NULL,'{"name":"failed","items":null,"breaks":"for good"}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(20,0,1798674915.147,1798671315.147,0,0,0,0,0,0,NULL,NULL,'scheduled','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,14,'{"workflow_step":"packed"}',NULL,'{"name":"packed","_context":{"paid":"PAID"}}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(21,0,1798671315.173,1798671315.173,1,1,0,0,0,0,2,1798671315.178,'running','last','do','',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'8d368b24a51e94039cb95c2b1270d438','{"limits":[{"name":"one","concurrency":1}]}',NULL,NULL,NULL,'{"name":"running","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(22,0,1798671315.174,1798671315.174,1,1,0,0,0,0,2,1798671315.179,'running','last','do','',NULL,NULL,NULL,NULL,NULL,NULL,'overtaken',NULL,NULL,NULL,NULL,NULL,'{"name":"overtaken","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(23,0,1798671315.181,1798671315.181,0,0,0,0,0,0,NULL,NULL,'blocked','default','do','','key',NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,'overtaken',NULL,NULL,NULL,NULL,NULL,'{"name":"successor","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(24,0,1798671315.182,1798671315.182,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'f56278002fcf4540143fae977a519c76','{"limits":[{"name":"one","concurrency":1}]}',NULL,NULL,NULL,'{"name":"limited","items":null,"breaks":null}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(25,0,1798671315.186,1798671315.186,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,'defaultdo{"group":"g"}','{"group":"g"}',NULL,NULL,NULL,'{"name": "by SQL"}',NULL,NULL);
+INSERT INTO "oarlock_job" VALUES(26,0,1798671315.187,1798671315.187,0,0,0,0,0,0,NULL,NULL,'ready','default','do','',NULL,NULL,NULL,NULL,'{"attempts":3,"delay":3600.0,"backoff":"fixed","factor":2.0,"max_delay":21600.0,"jitter":0.1}',NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"name":"ready","items":null,"breaks":null}',NULL,NULL);
 CREATE TABLE oarlock_job_error (
     job_id integer not null,
     claim integer not null,
@@ -146,9 +146,9 @@ CREATE TABLE oarlock_job_error (
     traceback text,
     primary key (job_id, claim)
 );
-INSERT INTO "oarlock_job_error" VALUES(10,1,1,1798608501.25,'Fail','broken','Traceback');
-INSERT INTO "oarlock_job_error" VALUES(5,1,1,1798608501.25,'ValueError','broken','Traceback');
-INSERT INTO "oarlock_job_error" VALUES(4,1,1,1798608501.25,'Fail','broken','Traceback');
+INSERT INTO "oarlock_job_error" VALUES(10,1,1,1798671315.126,'Fail','broken','Traceback');
+INSERT INTO "oarlock_job_error" VALUES(5,1,1,1798671315.141,'ValueError','broken','Traceback');
+INSERT INTO "oarlock_job_error" VALUES(4,1,1,1798671315.141,'Fail','broken','Traceback');
 CREATE TABLE oarlock_job_key (
     tenant text not null,
     kind text not null,
@@ -158,7 +158,7 @@ CREATE TABLE oarlock_job_key (
     primary key (key, kind, tenant)
 ) without rowid;
 INSERT INTO "oarlock_job_key" VALUES('acme','idempotency','once',1,NULL);
-INSERT INTO "oarlock_job_key" VALUES('','throttle','throttled',2,1885008501.163);
+INSERT INTO "oarlock_job_key" VALUES('','throttle','throttled',2,1885071315.055);
 CREATE TABLE oarlock_job_progress (job_id integer primary key, value text not null);
 CREATE TABLE oarlock_lane (
     id text primary key,
@@ -173,11 +173,11 @@ CREATE TABLE oarlock_lane (
     flow text,
     job_id integer not null default 0
 );
-INSERT INTO "oarlock_lane" VALUES('*c4082619085e36a5da7f6c281e41528c',-5,1798608501.175,1798608501.267,'default','do','','g','line','{"limits":[{"name":"line","ordered":true}],"group":"g","labels":["x"]}',11);
-INSERT INTO "oarlock_lane" VALUES('88a237c6d5c7304253e9f21f9299778a',0,1798608501.177,1.7986085012260019779e+09,'default','do','','','daily','{"limits":[{"name":"daily","rate":100,"per":1.0}]}',13);
-INSERT INTO "oarlock_lane" VALUES('b891fb30e6a1687ba4fe61bd6e974929',0,1798608501.251,1798608501.252,'dead','do','','',NULL,'{"labels":["oarlock.dead_letter"]}',19);
-INSERT INTO "oarlock_lane" VALUES('f56278002fcf4540143fae977a519c76',0,1798608501.293,1798608501.293,'default','do','','',NULL,'{"limits":[{"name":"one","concurrency":1}]}',24);
-INSERT INTO "oarlock_lane" VALUES('defaultdo{"group":"g"}',0,1798608501.296,1798608501.296,'default','do','','g',NULL,'{"group":"g"}',25);
+INSERT INTO "oarlock_lane" VALUES('*c4082619085e36a5da7f6c281e41528c',-5,1798671315.071,1798671315.155,'default','do','','g','line','{"limits":[{"name":"line","ordered":true}],"group":"g","labels":["x"]}',11);
+INSERT INTO "oarlock_lane" VALUES('88a237c6d5c7304253e9f21f9299778a',0,1798671315.073,1.79867131512000179294e+09,'default','do','','','daily','{"limits":[{"name":"daily","rate":100,"per":1.0}]}',13);
+INSERT INTO "oarlock_lane" VALUES('b891fb30e6a1687ba4fe61bd6e974929',0,1798671315.141,1798671315.142,'dead','do','','',NULL,'{"labels":["oarlock.dead_letter"]}',19);
+INSERT INTO "oarlock_lane" VALUES('f56278002fcf4540143fae977a519c76',0,1798671315.182,1798671315.183,'default','do','','',NULL,'{"limits":[{"name":"one","concurrency":1}]}',24);
+INSERT INTO "oarlock_lane" VALUES('defaultdo{"group":"g"}',0,1798671315.186,1798671315.186,'default','do','','g',NULL,'{"group":"g"}',25);
 CREATE TABLE oarlock_lease (
     id integer primary key autoincrement,
     kind text not null,
@@ -186,7 +186,7 @@ CREATE TABLE oarlock_lease (
     renewed_at real not null,
     about text
 , schema_version integer);
-INSERT INTO "oarlock_lease" VALUES(2,'worker',0.5,1798608501.287,1798608501.287,'{"host":"gone","pid":1,"queues":null,"tasks":["do"],"concurrency":2,"signatures":{},"key_ids":[]}',2);
+INSERT INTO "oarlock_lease" VALUES(2,'worker',0.5,1798671315.176,1798671315.176,'{"host":"gone","pid":1,"queues":null,"tasks":["do"],"concurrency":2,"signatures":{},"key_ids":[]}',2);
 CREATE TABLE oarlock_limiter (
     id text primary key,
     bound text,
@@ -200,9 +200,9 @@ CREATE TABLE oarlock_limiter (
     paused_until real not null default 0,
     has_costs integer not null default 0
 ) without rowid;
-INSERT INTO "oarlock_limiter" VALUES('daily','{"name":"daily","rate":100,"per":1.0}','{"rate":1,"per":86400.0}','[[1798608672.0,1.0]]',0,1798608501.239,1798695072.0,-2147483648,0.0,0);
-INSERT INTO "oarlock_limiter" VALUES('line','{"name":"line","ordered":true}',NULL,NULL,0,1798608501.267,1798608501.267,-2147483648,0.0,0);
-INSERT INTO "oarlock_limiter" VALUES('one','{"name":"one","concurrency":1}',NULL,NULL,1,1798608501.289,1798608501.289,NULL,0.0,0);
+INSERT INTO "oarlock_limiter" VALUES('daily','{"name":"daily","rate":100,"per":1.0}','{"rate":1,"per":86400.0}','[[1798671744.0,1.0]]',0,1798671315.13,1798758144.0,-2147483648,0.0,0);
+INSERT INTO "oarlock_limiter" VALUES('line','{"name":"line","ordered":true}',NULL,NULL,0,1798671315.155,1798671315.155,-2147483648,0.0,0);
+INSERT INTO "oarlock_limiter" VALUES('one','{"name":"one","concurrency":1}',NULL,NULL,1,1798671315.178,1798671315.178,NULL,0.0,0);
 CREATE TABLE oarlock_line (limit_id text not null, job_id integer not null, primary key (limit_id, job_id)) without rowid;
 INSERT INTO "oarlock_line" VALUES('line',10);
 INSERT INTO "oarlock_line" VALUES('line',11);
@@ -211,8 +211,8 @@ CREATE TABLE oarlock_migration (
     oldest_reader integer not null,
     applied_at text not null default current_timestamp
 );
-INSERT INTO "oarlock_migration" VALUES(1,1,'2026-12-30 05:28:21');
-INSERT INTO "oarlock_migration" VALUES(2,1,'2026-12-30 05:28:21');
+INSERT INTO "oarlock_migration" VALUES(1,1,'2026-12-30 22:55:14');
+INSERT INTO "oarlock_migration" VALUES(2,1,'2026-12-30 22:55:14');
 CREATE TABLE oarlock_pause (queue text not null, tenant text not null, until real, by_tenant integer not null default 0, primary key (queue, tenant)) without rowid;
 INSERT INTO "oarlock_pause" VALUES('paused','',NULL,0);
 CREATE TABLE oarlock_placed (id integer, created integer not null, accepted integer not null, behind integer not null, drops_items integer);
@@ -243,12 +243,12 @@ CREATE TABLE oarlock_rollup (
     duration_max real not null,
     primary key (span, tenant, at, queue)
 ) without rowid;
-INSERT INTO "oarlock_rollup" VALUES(60,'',1798608480,'default',4,2,1,1,9,5.3999996185302734375e-01,7.50000476837158203125e-02,4.21446139994259283412e-02,2.0121997999922314193e-02);
-INSERT INTO "oarlock_rollup" VALUES(60,'acme',1798608480,'default',1,0,0,0,1,7.50000476837158203125e-02,7.50000476837158203125e-02,6.71109996801533270627e-05,6.71109996801533270627e-05);
-INSERT INTO "oarlock_rollup" VALUES(900,'',1798607700,'default',4,2,1,1,9,5.3999996185302734375e-01,7.50000476837158203125e-02,4.21446139994259283412e-02,2.0121997999922314193e-02);
-INSERT INTO "oarlock_rollup" VALUES(900,'acme',1798607700,'default',1,0,0,0,1,7.50000476837158203125e-02,7.50000476837158203125e-02,6.71109996801533270627e-05,6.71109996801533270627e-05);
-INSERT INTO "oarlock_rollup" VALUES(7200,'',1798603200,'default',4,2,1,1,9,5.3999996185302734375e-01,7.50000476837158203125e-02,4.21446139994259283412e-02,2.0121997999922314193e-02);
-INSERT INTO "oarlock_rollup" VALUES(7200,'acme',1798603200,'default',1,0,0,0,1,7.50000476837158203125e-02,7.50000476837158203125e-02,6.71109996801533270627e-05,6.71109996801533270627e-05);
+INSERT INTO "oarlock_rollup" VALUES(60,'',1798671300,'default',4,2,1,1,9,5.41000604629516601562e-01,7.800006866455078125e-02,3.61900709999929404148e-02,1.74585960000115392176e-02);
+INSERT INTO "oarlock_rollup" VALUES(60,'acme',1798671300,'default',1,0,0,0,1,7.800006866455078125e-02,7.800006866455078125e-02,8.60209999871131e-05,8.60209999871131e-05);
+INSERT INTO "oarlock_rollup" VALUES(900,'',1798670700,'default',4,2,1,1,9,5.41000604629516601562e-01,7.800006866455078125e-02,3.61900709999929404148e-02,1.74585960000115392176e-02);
+INSERT INTO "oarlock_rollup" VALUES(900,'acme',1798670700,'default',1,0,0,0,1,7.800006866455078125e-02,7.800006866455078125e-02,8.60209999871131e-05,8.60209999871131e-05);
+INSERT INTO "oarlock_rollup" VALUES(7200,'',1798668000,'default',4,2,1,1,9,5.41000604629516601562e-01,7.800006866455078125e-02,3.61900709999929404148e-02,1.74585960000115392176e-02);
+INSERT INTO "oarlock_rollup" VALUES(7200,'acme',1798668000,'default',1,0,0,0,1,7.800006866455078125e-02,7.800006866455078125e-02,8.60209999871131e-05,8.60209999871131e-05);
 CREATE TABLE oarlock_schedule (
     id integer primary key autoincrement,
     created_at real not null,
@@ -273,7 +273,7 @@ CREATE TABLE oarlock_schedule (
     args text not null,
     unique (name, tenant)
 );
-INSERT INTO "oarlock_schedule" VALUES(1,1798608501.154,1798612080.0,1798612080.0,0.0,NULL,NULL,NULL,0,NULL,0,NULL,'',NULL,'','daily','28 15 * * *','Asia/Tokyo','{}','{"task":"do"}','{"name":"scheduled"}');
+INSERT INTO "oarlock_schedule" VALUES(1,1798671315.046,1798674900.0,1798674900.0,0.0,NULL,NULL,NULL,0,NULL,0,NULL,'',NULL,'','daily','55 08 * * *','Asia/Tokyo','{}','{"task":"do"}','{"name":"scheduled"}');
 CREATE TABLE oarlock_secret_argument (task text not null, name text not null, primary key (task, name)) without rowid;
 CREATE TABLE oarlock_server_secret (name text primary key, value text not null) without rowid;
 CREATE TABLE oarlock_signal (
@@ -283,7 +283,7 @@ CREATE TABLE oarlock_signal (
     name text not null,
     value text not null
 );
-INSERT INTO "oarlock_signal" VALUES(1,16,1798608501.182,'early','1');
+INSERT INTO "oarlock_signal" VALUES(1,16,1798671315.08,'early','1');
 CREATE TABLE oarlock_spent_token (id text primary key, expires_at real not null, outcome text) without rowid;
 CREATE TABLE oarlock_stream_value (
     job_id integer not null,
@@ -309,16 +309,16 @@ CREATE TABLE oarlock_total (
     changed_at real not null,
     primary key (queue, measure)
 ) without rowid;
-INSERT INTO "oarlock_total" VALUES('default','cancelled',1.0,1798608501.28);
-INSERT INTO "oarlock_total" VALUES('default','completed',4.0,1798608501.28);
-INSERT INTO "oarlock_total" VALUES('default','delay:0.05',1.0,1798608501.28);
-INSERT INTO "oarlock_total" VALUES('default','delay:0.1',8.0,1798608501.28);
-INSERT INTO "oarlock_total" VALUES('default','delay_sum',5.3999996185302734375e-01,1798608501.28);
-INSERT INTO "oarlock_total" VALUES('default','duration:0.005',7.0,1798608501.28);
-INSERT INTO "oarlock_total" VALUES('default','duration:0.025',2.0,1798608501.28);
-INSERT INTO "oarlock_total" VALUES('default','duration_sum',4.21446139994259283412e-02,1798608501.28);
-INSERT INTO "oarlock_total" VALUES('default','failed',2.0,1798608501.28);
-INSERT INTO "oarlock_total" VALUES('default','retried',1.0,1798608501.28);
+INSERT INTO "oarlock_total" VALUES('default','cancelled',1.0,1798671315.17);
+INSERT INTO "oarlock_total" VALUES('default','completed',4.0,1798671315.17);
+INSERT INTO "oarlock_total" VALUES('default','delay:0.05',1.0,1798671315.17);
+INSERT INTO "oarlock_total" VALUES('default','delay:0.1',8.0,1798671315.17);
+INSERT INTO "oarlock_total" VALUES('default','delay_sum',5.41000604629516601562e-01,1798671315.17);
+INSERT INTO "oarlock_total" VALUES('default','duration:0.005',7.0,1798671315.17);
+INSERT INTO "oarlock_total" VALUES('default','duration:0.025',2.0,1798671315.17);
+INSERT INTO "oarlock_total" VALUES('default','duration_sum',3.61900709999929404148e-02,1798671315.17);
+INSERT INTO "oarlock_total" VALUES('default','failed',2.0,1798671315.17);
+INSERT INTO "oarlock_total" VALUES('default','retried',1.0,1798671315.17);
 CREATE TABLE oarlock_workflow_step (
     workflow_id integer not null,
     first_job integer,
@@ -334,8 +334,8 @@ CREATE TABLE oarlock_workflow_step (
     shared_context text, revision integer not null default 0,
     primary key (workflow_id, name)
 );
-INSERT INTO "oarlock_workflow_step" VALUES(14,15,15,1798608501.18,1798608501.259,1,1,'paid','completed',NULL,'"PAID"',NULL,2217459462);
-INSERT INTO "oarlock_workflow_step" VALUES(14,20,20,1798608501.259,NULL,1,1,'packed','running',NULL,NULL,NULL,2217459462);
+INSERT INTO "oarlock_workflow_step" VALUES(14,15,15,1798671315.077,1798671315.147,1,1,'paid','completed',NULL,'"PAID"',NULL,3133701772);
+INSERT INTO "oarlock_workflow_step" VALUES(14,20,20,1798671315.147,NULL,1,1,'packed','running',NULL,NULL,NULL,3133701772);
 CREATE VIEW oarlock_clock as select round((julianday('now') - 2440587.5) * 86400000) / 1000 as now;
 CREATE INDEX oarlock_job_ready on oarlock_job (queue, task, rank, run_at) where state = 'ready' and lane is null;
 CREATE INDEX oarlock_job_in_lane on oarlock_job (lane, rank, run_at) where state = 'ready' and lane is not null;

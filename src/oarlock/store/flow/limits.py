@@ -17,7 +17,7 @@ from oarlock.model.errors import InvalidJob
 from oarlock.model.limits import SEPARATOR, Bound, Override, bounds_by_identity, load_bound
 from oarlock.model.records import LimitInfo, moment
 from oarlock.store.database import hints
-from oarlock.store.database.operation import Op, dialect, notify, now, query
+from oarlock.store.database.operation import Op, column, dialect, notify, now, query
 
 log = logging.getLogger("oarlock")
 
@@ -25,6 +25,8 @@ BATCH = 1000
 # An idle limit keeps its row this long. Under an old snapshot, looking for a row that is gone would read
 # every version that it ever had.
 LINGER = 10.0
+# By then the hint that should have opened a limit's lanes is overdue.
+STALLED_AFTER = 5.0
 MAX_FORGOTTEN = 500_000
 MAX_JOBS_SEARCHED = 50_000
 # The `paused_until` of a pause that has no end.
@@ -89,6 +91,14 @@ def forget_idle() -> Op[None]:
     """Delete idle limits' rows. It reads all of `limiter`, as an index would slow every claim and finish."""
     if (yield query("any_idle_limit", linger=LINGER)):  # so that an idle SQLite worker takes no write lock
         yield query("forget_idle_limits", linger=LINGER, count=MAX_FORGOTTEN)
+
+
+def wake_stalled() -> Op[None]:
+    """Wake unused limits that still hold lanes closed, as when the database's clock has stepped back."""
+    if stalled := (yield from column("stalled_limits", grace=STALLED_AFTER, count=BATCH)):
+        log.info("Waking %d limits that have room and still hold jobs back", len(stalled))
+        yield from hints.leave(*(("limit", limit_id) for limit_id in stalled))
+        yield from notify("work")
 
 
 def miscounts() -> Op[dict[str, int]]:

@@ -19,6 +19,11 @@ create type {held_limit} as (
     paused_until double precision, has_costs boolean
 );
 
+-- `now` is when the statement began, and a limit may have changed since. Whoever has locked one judges it by this
+-- time, or a pause whose hint has already been acted on would still seem to hold, and keep lanes closed for good.
+create function {clock_now}() returns double precision language sql volatile
+as $$ select {now} + date_part('epoch', clock_timestamp() - statement_timestamp()) $$;
+
 -- `ids` must be sorted, so that no two callers deadlock. Gives one for each, in that order.
 create function {lock_limits}(ids text[]) returns {held_limit}[] language plpgsql as $$
 declare
@@ -238,8 +243,8 @@ $$;
 create function {release_limits}(ids text[], freed bigint[], unstarted json[] default null) returns boolean
 language plpgsql set lock_timeout = '1s' set extra_float_digits = 1 as $$
 declare
-    moment double precision := {now};
     limits {held_limit}[] := {lock_limits}(ids);
+    moment double precision := {clock_now}();
     l {held_limit};
     bound jsonb;
     room bigint;

@@ -182,7 +182,7 @@ begin
     into use_lane, use_limit, use_bound, use_cost, limit_ids from (select * from uses order by uses.n) each_use;
     limits := case when use_lane is not null then {lock_limits}(limit_ids) else '{}' end;
     -- A job's slack counts from here, so that a wait for a limit's lock does not use it up.
-    locked_at := {now};
+    locked_at := {clock_now}();
 
     admitted := array_fill(0, array[cardinality(limits)]);
     last_room := admitted;
