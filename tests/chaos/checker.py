@@ -287,7 +287,8 @@ def schedules(evidence: Evidence) -> Verdicts:
 
 
 def stuck(evidence: Evidence) -> Verdicts:
-    """Every job has ended."""
+    """Every job has ended, and none needed maintenance to make up for a lost wake-up."""
+    yield from evidence.rescues
     for job in evidence.jobs.values():
         yield None if job.state in FINAL else f"{job} never ended"
 

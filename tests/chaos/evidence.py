@@ -19,6 +19,8 @@ from tests.chaos.log import REFUSAL, AnyRecord, Began, Cancelled, Ended, Guard, 
 
 # A job's id and the number of a claim on it.
 Attempt = tuple[int, int]
+# In the warning of `limits.wake_stalled`.
+RESCUE = "hold jobs back for no reason"
 
 
 class Stored(msgspec.Struct, gc=False):
@@ -51,6 +53,8 @@ class Evidence:
     deaths: list[str] = field(default_factory=list)
     # The offset and value of each entry, by job.
     streams: dict[int, list[tuple[int, tuple[int, int]]]] = field(default_factory=dict)
+    # What workers logged on making up for a lost wake-up.
+    rescues: list[str] = field(default_factory=list)
 
     def of_type(self, kind: type) -> list[Any]:
         return self._by_type[kind]
@@ -169,4 +173,7 @@ def collect(app: App, url: str, folder: Path, occurrences: dict[str, range], dea
         }
         orders = Counter(tag for (tag,) in connection.execute("select tag from orders"))
         effects = Counter(tag for (tag,) in connection.execute("select tag from effects"))
-    return Evidence(list(log.read(folder)), jobs, errors, orders, effects, occurrences, deaths, streams)
+    output = (line for path in folder.glob("*.log") for line in path.read_text(errors="replace").splitlines())
+    rescues = [line for line in output if RESCUE in line]
+    records = list(log.read(folder))
+    return Evidence(records, jobs, errors, orders, effects, occurrences, deaths, streams, rescues)

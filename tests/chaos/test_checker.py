@@ -290,6 +290,10 @@ def left_waiting(broken):
     return history([offer("plain", 1), *ran(1)], Stored(1, 1, "", "blocked") if broken else done(1))
 
 
+def woken_by_maintenance(broken):
+    return history([offer("plain", 1), *ran(1)], done(1), rescues=["Waking 1 limits"] if broken else [])
+
+
 def server_error(broken):
     return history([Misanswered("500")] if broken else [])
 
@@ -323,7 +327,7 @@ CAUGHT_BY = {
     "streams": [value_lost, value_repeated, value_of_a_stale_claim, value_skipped_by_a_reader],
     "secrets": [stored_in_the_clear],
     "schedules": [occurrence_twice, occurrence_missed, occurrence_invented],
-    "stuck": [left_waiting],
+    "stuck": [left_waiting, woken_by_maintenance],
     "processes": [server_error],
 }
 

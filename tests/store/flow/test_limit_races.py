@@ -12,6 +12,7 @@ from oarlock.model.claims import Outcome, Scope
 from oarlock.store.fetching.claimer import Claimer
 from oarlock.store.flow import limits
 from oarlock.store.jobs import leases, outcomes
+from tests.chaos.evidence import RESCUE
 from tests.support.helpers import advance_clock, drain, eventually, sql
 
 BOUNDS = {
@@ -103,7 +104,7 @@ def test_a_closed_lane_that_is_locked_as_its_limit_frees_up_is_still_opened(post
 
 
 @each_bound
-def test_maintenance_opens_the_lanes_of_a_limit_whose_hint_was_lost(app, bound):
+def test_maintenance_opens_the_lanes_of_a_limit_whose_hint_was_lost(app, bound, caplog):
     [job] = app.enqueue_many([app.bind("t", limits=[Limit("api", **bound)])])
     app.limits.pause("api", duration=600)
     assert claim(app) == []
@@ -115,7 +116,9 @@ def test_maintenance_opens_the_lanes_of_a_limit_whose_hint_was_lost(app, bound):
     advance_clock(app, 400)
     assert claim(app) == []
     app._database.run(limits.wake_stalled())
+    app._database.run(limits.wake_stalled())  # which finds the hint of the first
     assert [each.id for each in claim(app)] == [job.id]
+    assert caplog.text.count(f"{RESCUE}, such as 'api'") == 1
 
 
 @pytest.mark.parametrize(

@@ -94,9 +94,11 @@ def forget_idle() -> Op[None]:
 
 
 def wake_stalled() -> Op[None]:
-    """Wake unused limits that still hold lanes closed, as when the database's clock has stepped back."""
+    """Wake unused limits that keep lanes closed with no hint due, as a step back of the clock may cause."""
     if stalled := (yield from column("stalled_limits", grace=STALLED_AFTER, count=BATCH)):
-        log.info("Waking %d limits that have room and still hold jobs back", len(stalled))
+        log.warning(
+            "Waking %d limits that hold jobs back for no reason, such as %r", len(stalled), stalled[0]
+        )
         yield from hints.leave(*(("limit", limit_id) for limit_id in stalled))
         yield from notify("work")
 

@@ -9,13 +9,16 @@ select 1 from {limiter} where running <> 0 limit 1
 
 -- name: stalled_limits
 -- A line is rightly held while its head is delayed, has failed, or waits for something else.
-select id from {limiter} idle
-where waiting_rank is not null and running = 0 and paused_until <= {now} - :grace and idle_at <= {now} - :grace
-    and (not exists (select 1 from {line} where limit_id = idle.id) or idle.id = (
-        select {@gate_of_sample} from {job} sample
-        where id = (select min(job_id) from {line} where limit_id = idle.id) and state = 'ready'
-    ))
-limit :count
+select id from (
+    select id from {limiter} idle
+    where waiting_rank is not null and running = 0 and paused_until <= {now} - :grace and idle_at <= {now} - :grace
+        and (not exists (select 1 from {line} where limit_id = idle.id) or idle.id = (
+            select {@gate_of_sample} from {job} sample
+            where id = (select min(job_id) from {line} where limit_id = idle.id) and state = 'ready'
+        ))
+    limit :count
+) unused
+where id not in (select subject from {hint} where at <= {now} and kind = 'limit')
 
 -- name: limit_counts
 -- One statement, so that the counters, the running jobs and the releases on their way are of one moment.
