@@ -2684,19 +2684,30 @@ create function "oarlock".claim_header(j "oarlock".job, source bigint) returns t
 $$;
 
 -- Marks locked jobs as running. Their headers and arguments travel as two long strings, in the order given.
+-- With no `sources`, each job's is 0 and they come in any order, which spares a join that costs a tenth of a claim.
 create function "oarlock".start_jobs(
     lease_id bigint, jobs tid[], sources integer[], inline_bytes integer, out headers text, out arguments text
 ) language plpgsql as $$
 declare
     moment double precision := "oarlock".now();
 begin
-    with claimed as (
-        update "oarlock".job j
-        set state = 'running', lease = lease_id, claim = claim + 1, attempts = attempts + 1, started_at = moment
-        from (select unnest(jobs) as tid, unnest(sources) as source) given where j.ctid = given.tid
-        returning "oarlock".claim_header(j, source) as header, case when octet_length(args) <= inline_bytes then args else '' end as args
-    )
-    select '[[' || string_agg(header, '],[') || ']]', string_agg(args, chr(30)) into headers, arguments from claimed;
+    if sources is null then
+        with claimed as (
+            update "oarlock".job j
+            set state = 'running', lease = lease_id, claim = claim + 1, attempts = attempts + 1, started_at = moment
+            where ctid = any(jobs)
+            returning "oarlock".claim_header(j, 0) as header, case when octet_length(args) <= inline_bytes then args else '' end as args
+        )
+        select '[[' || string_agg(header, '],[') || ']]', string_agg(args, chr(30)) into headers, arguments from claimed;
+    else
+        with claimed as (
+            update "oarlock".job j
+            set state = 'running', lease = lease_id, claim = claim + 1, attempts = attempts + 1, started_at = moment
+            from (select unnest(jobs) as tid, unnest(sources) as source) given where j.ctid = given.tid
+            returning "oarlock".claim_header(j, source) as header, case when octet_length(args) <= inline_bytes then args else '' end as args
+        )
+        select '[[' || string_agg(header, '],[') || ']]', string_agg(args, chr(30)) into headers, arguments from claimed;
+    end if;
     perform "oarlock".hold_lease(lease_id);
 end $$;
 
@@ -2759,7 +2770,7 @@ begin
     has_more := has_more or coalesce(cardinality(jobs) = wanted, false);
     tenants_paused := false;
     if jobs is not null then
-        select * into headers, arguments from "oarlock".start_jobs(lease_id, jobs, sources, inline_bytes);
+        select * into headers, arguments from "oarlock".start_jobs(lease_id, jobs, case when 0 < any(sources) then sources end, inline_bytes);
         tenants_paused := exists (select from "oarlock".pause where tenant <> '');
     end if;
 end $$;
@@ -3362,86 +3373,86 @@ alter function "oarlock".with_declaration set standard_conforming_strings = on;
 commit;
 
 insert into oarlock.awaited overriding system value select ('(16,18)'::oarlock.awaited).*;
-insert into oarlock.checkpoint overriding system value select ('(16,5c43cd9d0adb3c014f9d7ce845a81cb2,gather,null,4,1798671315.588087,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(16,create,step,"""ACCOUNT""",2,1798671315.569939,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(16,import,spawn,"[18,true]",3,1798671315.584397,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(17,before,step,"""BEFORE THE NAP""",2,1798671315.571952,)'::oarlock.checkpoint).*;
-insert into oarlock.checkpoint overriding system value select ('(17,nap,sleep,1798674915.583329,3,1798671315.584313,)'::oarlock.checkpoint).*;
-insert into oarlock.hint overriding system value select ('(4,1798758144,limit,daily)'::oarlock.hint).*;
-insert into oarlock.hint overriding system value select ('(6,1798758144,limit,daily)'::oarlock.hint).*;
-insert into oarlock.hint overriding system value select ('(9,1798671315.681494,key,overtaken)'::oarlock.hint).*;
-insert into oarlock.history overriding system value select ('(1,0,1798671315.415601,1798671315.415601,1798671315.574046,1,1,0,1798671315.55868,1799276115.574046,completed,default,do,acme,"{""name"":""completed"",""items"":null,""breaks"":null}","""COMPLETED""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(2,0,1798671315.423396,1798671315.423396,1798671315.574046,1,1,0,1798671315.55868,1885071315.574046,completed,default,do,"","{""name"":""throttled"",""items"":null,""breaks"":null}","""THROTTLED""",,,86400000,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,throttled,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(3,0,1798671315.425522,1798671315.425522,1798671315.434701,0,0,0,,1799276115.434701,cancelled,default,do,"","{""name"":""cancelled"",""items"":null,""breaks"":null}",,requested,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(4,0,1798671315.441116,1798671315.441116,1798671315.596662,1,1,0,1798671315.55868,,failed,default,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",dead,,,,,"{""copy_id"":20}","Fail: broken")'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(10,0,1798671315.448697,1798671315.448697,1798671315.555211,1,1,0,1798671315.522385,,failed,default,do,"","{""name"":""line 1"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,a0556d22805915c9914282c3e13d6bce,"{""limits"":[{""name"":""line"",""ordered"":true}]}",,,"Fail: broken")'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(12,0,1798671315.454577,1798671315.454577,1798671315.564451,1,1,0,1798671315.522385,1799276115.564451,completed,default,do,"","{""name"":""daily 1"",""items"":null,""breaks"":null}","""DAILY 1""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,)'::oarlock.history).*;
-insert into oarlock.history overriding system value select ('(15,0,1798671315.462076,1798671315.462076,1798671315.574046,1,1,0,1798671315.55868,,completed,default,do,"","{""name"":""paid""}","""PAID""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""paid""}",)'::oarlock.history).*;
-insert into oarlock.job overriding system value select ('(5,0,1798675100.1625183,1798671315.443174,1,1,0,0,f,f,,1798671315.55868,scheduled,default,do,"","{""name"":""retrying"",""items"":null,""breaks"":""for now""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,"ValueError: broken",,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(6,0,1798674915.443972,1798671315.443972,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""delayed"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(7,0,1798671315.445017,1798671315.445017,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""expiring"",""items"":null,""breaks"":null}",,1798674915.445017,,,,,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(8,0,1798671315.446166,1798671315.446166,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""paused"",""items"":null,""breaks"":null}",,,,,,,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(9,0,1798674915.447015,1798671315.447015,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""debounced"",""items"":[1],""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,debounced,,,,,,items,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(11,-5,1798671315.453137,1798671315.453137,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""line 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,*c4082619085e36a5da7f6c281e41528c,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(13,0,1798671315.455812,1798671315.455812,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""daily 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(14,0,1798671315.457649,1798671315.457649,1,1,0,0,f,t,,1798671315.459533,blocked,oarlock.workflows,oarlock.workflow,"","{""name"":""order"",""steps"":[{""name"":""paid"",""spec"":{""task"":""do""},""args"":{""name"":""paid""}},{""name"":""packed"",""spec"":{""task"":""do"",""delay"":3600.0},""args"":{""name"":""packed""},""after"":[""paid""]},{""name"":""total"",""spec"":{""task"":""sum_up""},""after"":[""packed""]}]}",steps,,,,,,,63c1948d1c61fefc9811282f437c08ec,"{""workflow"":true}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(16,0,1798671315.465361,1798671315.465361,1,0,0,0,f,t,,1798671315.55868,blocked,default,onboard,"",{},children,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(17,0,1798674915.59251,1798671315.470062,1,0,0,0,f,t,,1798671315.55868,scheduled,default,nap,"",{},,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(18,0,1798674915.580529,1798671315.580529,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""child""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,16,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(19,0,1798674915.602112,1798671315.602112,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""packed"",""_context"":{""paid"":""PAID""}}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""packed""}",,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(20,0,1798671315.600465,1798671315.600465,0,0,0,0,f,f,,,ready,dead,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,,,,,,,b891fb30e6a1687ba4fe61bd6e974929,"{""labels"":[""oarlock.dead_letter""]}",,"{""dead_letter_of"":4,""source_queue"":""default""}",,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(21,0,1798671315.646657,1798671315.646657,1,1,0,0,f,f,2,1798671315.65785,running,last,do,"","{""name"":""running"",""items"":null,""breaks"":null}",,,,,,,,8d368b24a51e94039cb95c2b1270d438,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(22,0,1798671315.649367,1798671315.649367,1,1,0,0,f,f,2,1798671315.679683,running,last,do,"","{""name"":""overtaken"",""items"":null,""breaks"":null}",,,,,,,overtaken,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(23,0,1798671315.681494,1798671315.681494,0,0,0,0,f,f,,,blocked,default,do,"","{""name"":""successor"",""items"":null,""breaks"":null}",key,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,overtaken,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(24,0,1798671315.686597,1798671315.686597,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""limited"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,f56278002fcf4540143fae977a519c76,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(25,0,1798671315.688376,1798671315.688376,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""by SQL""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,8f53875703c95cae5343e5c5332847e6,"{""group"":""g""}",,,,,)'::oarlock.job).*;
-insert into oarlock.job overriding system value select ('(26,0,1798671315.696931,1798671315.696931,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""ready"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
-insert into oarlock.job_error overriding system value select ('(4,1,1,1798671315.596202,Fail,broken,Traceback)'::oarlock.job_error).*;
-insert into oarlock.job_error overriding system value select ('(5,1,1,1798671315.590206,ValueError,broken,Traceback)'::oarlock.job_error).*;
-insert into oarlock.job_error overriding system value select ('(10,1,1,1798671315.554235,Fail,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.checkpoint overriding system value select ('(16,5c43cd9d0adb3c014f9d7ce845a81cb2,gather,null,4,1798678326.611713,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(16,create,step,"""ACCOUNT""",2,1798678326.602268,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(16,import,spawn,"[18,true]",3,1798678326.608588,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(17,before,step,"""BEFORE THE NAP""",2,1798678326.605115,)'::oarlock.checkpoint).*;
+insert into oarlock.checkpoint overriding system value select ('(17,nap,sleep,1798681926.609877,3,1798678326.610441,)'::oarlock.checkpoint).*;
+insert into oarlock.hint overriding system value select ('(4,1798765056,limit,daily)'::oarlock.hint).*;
+insert into oarlock.hint overriding system value select ('(7,1798765056,limit,daily)'::oarlock.hint).*;
+insert into oarlock.hint overriding system value select ('(9,1798678326.719089,key,overtaken)'::oarlock.hint).*;
+insert into oarlock.history overriding system value select ('(1,0,1798678326.534458,1798678326.534458,1798678326.613223,1,1,0,1798678326.599315,1799283126.613223,completed,default,do,acme,"{""name"":""completed"",""items"":null,""breaks"":null}","""COMPLETED""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(2,0,1798678326.538055,1798678326.538055,1798678326.613223,1,1,0,1798678326.599315,1885078326.613223,completed,default,do,"","{""name"":""throttled"",""items"":null,""breaks"":null}","""THROTTLED""",,,86400000,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,throttled,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(3,0,1798678326.53913,1798678326.53913,1798678326.543164,0,0,0,,1799283126.543164,cancelled,default,do,"","{""name"":""cancelled"",""items"":null,""breaks"":null}",,requested,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(4,0,1798678326.545926,1798678326.545926,1798678326.618453,1,1,0,1798678326.599315,,failed,default,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",dead,,,,,"{""copy_id"":19}","Fail: broken")'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(10,0,1798678326.549136,1798678326.549136,1798678326.60499,1,1,0,1798678326.584463,,failed,default,do,"","{""name"":""line 1"",""items"":null,""breaks"":""for good""}",,permanent,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,a0556d22805915c9914282c3e13d6bce,"{""limits"":[{""name"":""line"",""ordered"":true}]}",,,"Fail: broken")'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(12,0,1798678326.551657,1798678326.551657,1798678326.613223,1,1,0,1798678326.584463,1799283126.613223,completed,default,do,"","{""name"":""daily 1"",""items"":null,""breaks"":null}","""DAILY 1""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,)'::oarlock.history).*;
+insert into oarlock.history overriding system value select ('(15,0,1798678326.555135,1798678326.555135,1798678326.613223,1,1,0,1798678326.599315,,completed,default,do,"","{""name"":""paid""}","""PAID""",,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""paid""}",)'::oarlock.history).*;
+insert into oarlock.job overriding system value select ('(5,0,1798682082.1556416,1798678326.546724,1,1,0,0,f,f,,1798678326.599315,scheduled,default,do,"","{""name"":""retrying"",""items"":null,""breaks"":""for now""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,"ValueError: broken",,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(6,0,1798681926.547021,1798678326.547021,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""delayed"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(7,0,1798678326.547416,1798678326.547416,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""expiring"",""items"":null,""breaks"":null}",,1798681926.547416,,,,,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(8,0,1798678326.54787,1798678326.54787,0,0,0,0,f,f,,,ready,paused,do,"","{""name"":""paused"",""items"":null,""breaks"":null}",,,,,,,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(9,0,1798681926.548251,1798678326.548251,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""debounced"",""items"":[1],""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,debounced,,,,,,items,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(11,-5,1798678326.551132,1798678326.551132,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""line 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,*c4082619085e36a5da7f6c281e41528c,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(13,0,1798678326.552111,1798678326.552111,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""daily 2"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,88a237c6d5c7304253e9f21f9299778a,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(14,0,1798678326.553172,1798678326.553172,1,1,0,0,f,t,,1798678326.553996,blocked,oarlock.workflows,oarlock.workflow,"","{""name"":""order"",""steps"":[{""name"":""paid"",""spec"":{""task"":""do""},""args"":{""name"":""paid""}},{""name"":""packed"",""spec"":{""task"":""do"",""delay"":3600.0},""args"":{""name"":""packed""},""after"":[""paid""]},{""name"":""total"",""spec"":{""task"":""sum_up""},""after"":[""packed""]}]}",steps,,,,,,,63c1948d1c61fefc9811282f437c08ec,"{""workflow"":true}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(16,0,1798678326.556474,1798678326.556474,1,0,0,0,f,t,,1798678326.599315,blocked,default,onboard,"",{},children,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(17,0,1798681926.6203222,1798678326.55849,1,0,0,0,f,t,,1798678326.599315,scheduled,default,nap,"",{},,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,f)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(18,0,1798681926.606909,1798678326.606909,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""child""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,16,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(19,0,1798678326.619939,1798678326.619939,0,0,0,0,f,f,,,ready,dead,do,"","{""name"":""failed"",""items"":null,""breaks"":""for good""}",,,,,,,,b891fb30e6a1687ba4fe61bd6e974929,"{""labels"":[""oarlock.dead_letter""]}",,"{""dead_letter_of"":4,""source_queue"":""default""}",,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(20,0,1798681926.627097,1798678326.627097,0,0,0,0,f,f,,,scheduled,default,do,"","{""name"":""packed"",""_context"":{""paid"":""PAID""}}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,14,"{""workflow_step"":""packed""}",,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(21,0,1798678326.708957,1798678326.708957,1,1,0,0,f,f,2,1798678326.715244,running,last,do,"","{""name"":""running"",""items"":null,""breaks"":null}",,,,,,,,8d368b24a51e94039cb95c2b1270d438,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(22,0,1798678326.712415,1798678326.712415,1,1,0,0,f,f,2,1798678326.718016,running,last,do,"","{""name"":""overtaken"",""items"":null,""breaks"":null}",,,,,,,overtaken,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(23,0,1798678326.719089,1798678326.719089,0,0,0,0,f,f,,,blocked,default,do,"","{""name"":""successor"",""items"":null,""breaks"":null}",key,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,overtaken,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(24,0,1798678326.721352,1798678326.721352,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""limited"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,f56278002fcf4540143fae977a519c76,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(25,0,1798678326.721955,1798678326.721955,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""by SQL""}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,8f53875703c95cae5343e5c5332847e6,"{""group"":""g""}",,,,,)'::oarlock.job).*;
+insert into oarlock.job overriding system value select ('(26,0,1798678326.725818,1798678326.725818,0,0,0,0,f,f,,,ready,default,do,"","{""name"":""ready"",""items"":null,""breaks"":null}",,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",,,,,,,,,)'::oarlock.job).*;
+insert into oarlock.job_error overriding system value select ('(4,1,1,1798678326.618067,Fail,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.job_error overriding system value select ('(5,1,1,1798678326.618196,ValueError,broken,Traceback)'::oarlock.job_error).*;
+insert into oarlock.job_error overriding system value select ('(10,1,1,1798678326.604331,Fail,broken,Traceback)'::oarlock.job_error).*;
 insert into oarlock.job_key overriding system value select ('("",key,debounced,9,)'::oarlock.job_key).*;
 insert into oarlock.job_key overriding system value select ('("",key,overtaken,23,)'::oarlock.job_key).*;
-insert into oarlock.job_key overriding system value select ('("",throttle,throttled,2,1885071315.423396)'::oarlock.job_key).*;
+insert into oarlock.job_key overriding system value select ('("",throttle,throttled,2,1885078326.538055)'::oarlock.job_key).*;
 insert into oarlock.job_key overriding system value select ('(acme,idempotency,once,1,)'::oarlock.job_key).*;
-insert into oarlock.lane overriding system value select ('(*c4082619085e36a5da7f6c281e41528c,-5,1798671315.453137,default,do,"",g,line,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",1798671315.453137,11,1798671315.6124198,1798671315.612419)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(88a237c6d5c7304253e9f21f9299778a,0,1798671315.455812,default,do,"","",daily,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",1798671315.455812,13,1798671315.522388,1798671315.522385)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(8f53875703c95cae5343e5c5332847e6,0,1798671315.688376,default,do,"",g,,"{""group"":""g""}",1798671315.688376,25,1798671315.688376,1798671315.688376)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(b891fb30e6a1687ba4fe61bd6e974929,0,1798671315.600465,dead,do,"","",,"{""labels"":[""oarlock.dead_letter""]}",1798671315.600465,20,1798671315.600465,1798671315.600465)'::oarlock.lane).*;
-insert into oarlock.lane overriding system value select ('(f56278002fcf4540143fae977a519c76,0,1798671315.686597,default,do,"","",,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",1798671315.686597,24,1798671315.686597,1798671315.686597)'::oarlock.lane).*;
-insert into oarlock.lease overriding system value select ('(2,worker,0.5,1798671315.653037,1798671315.653037,"{""host"":""gone"",""pid"":1,""queues"":null,""tasks"":[""do""],""concurrency"":2,""signatures"":{},""key_ids"":[]}",2)'::oarlock.lease).*;
-insert into oarlock.limiter overriding system value select ('(daily,"{""per"": 1.0, ""name"": ""daily"", ""rate"": 100}","{""per"": 86400.0, ""rate"": 1}","[[1798671744,1]]",3,0,1798671315.564451,1798758144,0,0,,,0,f)'::oarlock.limiter).*;
-insert into oarlock.limiter overriding system value select ('(line,"{""name"": ""line"", ""ordered"": true}",,,2,0,1798671315.612419,1798671315.612419,-5,1798671315.453137,10,765,0,f)'::oarlock.limiter).*;
-insert into oarlock.limiter overriding system value select ('(one,"{""name"": ""one"", ""concurrency"": 1}",,,0,1,1798671315.65785,1798671315.65785,,,,,0,f)'::oarlock.limiter).*;
+insert into oarlock.lane overriding system value select ('(*c4082619085e36a5da7f6c281e41528c,-5,1798678326.551132,default,do,"",g,line,"{""limits"":[{""name"":""line"",""ordered"":true}],""group"":""g"",""labels"":[""x""]}",1798678326.551132,11,1798678326.63449,1798678326.634489)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(88a237c6d5c7304253e9f21f9299778a,0,1798678326.552111,default,do,"","",daily,"{""limits"":[{""name"":""daily"",""rate"":100,""per"":1.0}]}",1798678326.552111,13,1798678326.584466,1798678326.584463)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(8f53875703c95cae5343e5c5332847e6,0,1798678326.721955,default,do,"",g,,"{""group"":""g""}",1798678326.721955,25,1798678326.721955,1798678326.721955)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(b891fb30e6a1687ba4fe61bd6e974929,0,1798678326.619939,dead,do,"","",,"{""labels"":[""oarlock.dead_letter""]}",1798678326.619939,19,1798678326.619939,1798678326.619939)'::oarlock.lane).*;
+insert into oarlock.lane overriding system value select ('(f56278002fcf4540143fae977a519c76,0,1798678326.721352,default,do,"","",,"{""limits"":[{""name"":""one"",""concurrency"":1}]}",1798678326.721352,24,1798678326.721352,1798678326.721352)'::oarlock.lane).*;
+insert into oarlock.lease overriding system value select ('(2,worker,0.5,1798678326.714052,1798678326.714052,"{""host"":""gone"",""pid"":1,""queues"":null,""tasks"":[""do""],""concurrency"":2,""signatures"":{},""key_ids"":[]}",2)'::oarlock.lease).*;
+insert into oarlock.limiter overriding system value select ('(daily,"{""per"": 1.0, ""name"": ""daily"", ""rate"": 100}","{""per"": 86400.0, ""rate"": 1}","[[1798678656,1]]",3,0,1798678326.613223,1798765056,0,0,,,0,f)'::oarlock.limiter).*;
+insert into oarlock.limiter overriding system value select ('(line,"{""name"": ""line"", ""ordered"": true}",,,2,0,1798678326.634489,1798678326.634489,-5,1798678326.551132,10,767,0,f)'::oarlock.limiter).*;
+insert into oarlock.limiter overriding system value select ('(one,"{""name"": ""one"", ""concurrency"": 1}",,,0,1,1798678326.715244,1798678326.715244,,,,,0,f)'::oarlock.limiter).*;
 insert into oarlock.line overriding system value select ('(line,10,742)'::oarlock.line).*;
 insert into oarlock.line overriding system value select ('(line,11,743)'::oarlock.line).*;
 insert into oarlock.pause overriding system value select ('(paused,"",,f)'::oarlock.pause).*;
 insert into oarlock.queue overriding system value select ('(default,,,,,"{""attempts"":3,""delay"":3600.0,""backoff"":""fixed"",""factor"":2.0,""max_delay"":21600.0,""jitter"":0.1}",)'::oarlock.queue).*;
-insert into oarlock.rollup overriding system value select ('(60,"",1798671300,default,4,2,1,1,9,0.9314699172973633,0.14307904243469238,0.04051756900000214,0.021569861000017454)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(60,acme,1798671300,default,1,0,0,0,1,0.14307904243469238,0.14307904243469238,8.692399998722067e-05,8.692399998722067e-05)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(900,"",1798670700,default,4,2,1,1,9,0.9314699172973633,0.14307904243469238,0.04051756900000214,0.021569861000017454)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(900,acme,1798670700,default,1,0,0,0,1,0.14307904243469238,0.14307904243469238,8.692399998722067e-05,8.692399998722067e-05)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(7200,"",1798668000,default,4,2,1,1,9,0.9314699172973633,0.14307904243469238,0.04051756900000214,0.021569861000017454)'::oarlock.rollup).*;
-insert into oarlock.rollup overriding system value select ('(7200,acme,1798668000,default,1,0,0,0,1,0.14307904243469238,0.14307904243469238,8.692399998722067e-05,8.692399998722067e-05)'::oarlock.rollup).*;
-insert into oarlock.schedule overriding system value select ('(1,1798671315.412106,1798674900,1798674900,0,,,,0,,f,,"",,"",daily,"55 08 * * *",Asia/Tokyo,{},"{""task"":""do""}","{""name"":""scheduled""}")'::oarlock.schedule).*;
-insert into oarlock.signal overriding system value select ('(16,1,1798671315.467635,early,1)'::oarlock.signal).*;
+insert into oarlock.rollup overriding system value select ('(60,"",1798678320,default,4,2,1,1,9,0.42807531356811523,0.06485700607299805,0.026795891999427113,0.012813360999643919)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(60,acme,1798678320,default,1,0,0,0,1,0.06485700607299805,0.06485700607299805,3.3770999834814575e-05,3.3770999834814575e-05)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(900,"",1798677900,default,4,2,1,1,9,0.42807531356811523,0.06485700607299805,0.026795891999427113,0.012813360999643919)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(900,acme,1798677900,default,1,0,0,0,1,0.06485700607299805,0.06485700607299805,3.3770999834814575e-05,3.3770999834814575e-05)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(7200,"",1798675200,default,4,2,1,1,9,0.42807531356811523,0.06485700607299805,0.026795891999427113,0.012813360999643919)'::oarlock.rollup).*;
+insert into oarlock.rollup overriding system value select ('(7200,acme,1798675200,default,1,0,0,0,1,0.06485700607299805,0.06485700607299805,3.3770999834814575e-05,3.3770999834814575e-05)'::oarlock.rollup).*;
+insert into oarlock.schedule overriding system value select ('(1,1798678326.532992,1798681920,1798681920,0,,,,0,,f,,"",,"",daily,"52 10 * * *",Asia/Tokyo,{},"{""task"":""do""}","{""name"":""scheduled""}")'::oarlock.schedule).*;
+insert into oarlock.signal overriding system value select ('(16,1,1798678326.557419,early,1)'::oarlock.signal).*;
 insert into oarlock.subscription overriding system value select ('(joined,do,"{""priority"":7}")'::oarlock.subscription).*;
-insert into oarlock.total overriding system value select ('(default,cancelled,1,1798671315.640766)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,completed,4,1798671315.640766)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay:0.1,5,1798671315.640766)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay:0.25,4,1798671315.640766)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,delay_sum,0.9314699172973633,1798671315.640766)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration:0.005,7,1798671315.640766)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration:0.025,2,1798671315.640766)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,duration_sum,0.04051756900000214,1798671315.640766)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,failed,2,1798671315.640766)'::oarlock.total).*;
-insert into oarlock.total overriding system value select ('(default,retried,1,1798671315.640766)'::oarlock.total).*;
-insert into oarlock.workflow_step overriding system value select ('(14,15,15,1798671315.463742,1798671315.603319,1,t,paid,completed,,"""PAID""",,2750184104)'::oarlock.workflow_step).*;
-insert into oarlock.workflow_step overriding system value select ('(14,19,19,1798671315.603319,,1,t,packed,running,,,,2750184104)'::oarlock.workflow_step).*;
-select setval('oarlock.ended_rung_at', 1798671315597017);
+insert into oarlock.total overriding system value select ('(default,cancelled,1,1798678326.707181)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,completed,4,1798678326.707181)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay:0.05,5,1798678326.707181)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay:0.1,4,1798678326.707181)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,delay_sum,0.42807531356811523,1798678326.707181)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.005,7,1798678326.707181)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration:0.025,2,1798678326.707181)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,duration_sum,0.026795891999427113,1798678326.707181)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,failed,2,1798678326.707181)'::oarlock.total).*;
+insert into oarlock.total overriding system value select ('(default,retried,1,1798678326.707181)'::oarlock.total).*;
+insert into oarlock.workflow_step overriding system value select ('(14,15,15,1798678326.55581,1798678326.628801,1,t,paid,completed,,"""PAID""",,2423629970)'::oarlock.workflow_step).*;
+insert into oarlock.workflow_step overriding system value select ('(14,20,20,1798678326.628801,,1,t,packed,running,,,,2423629970)'::oarlock.workflow_step).*;
+select setval('oarlock.ended_rung_at', 1798678326616648);
 select setval('oarlock.hint_id_seq', 9);
 select setval('oarlock.job_id', 26);
 select setval('oarlock.lease_id_seq', 2);
 select setval('oarlock.schedule_id_seq', 1);
 select setval('oarlock.signal_id_seq', 1);
 select setval('oarlock.tally_id_seq', 4);
-select setval('oarlock.work_rung_at', 1798671315695274);
+select setval('oarlock.work_rung_at', 1798678326725198);

@@ -90,19 +90,30 @@ create function {claim_header}(j {job}, source bigint) returns text language sql
 $$;
 
 -- Marks locked jobs as running. Their headers and arguments travel as two long strings, in the order given.
+-- With no `sources`, each job's is 0 and they come in any order, which spares a join that costs a tenth of a claim.
 create function {start_jobs}(
     lease_id bigint, jobs tid[], sources integer[], inline_bytes integer, out headers text, out arguments text
 ) language plpgsql as $$
 declare
     moment double precision := {now};
 begin
-    with claimed as (
-        update {job} j
-        set state = 'running', lease = lease_id, claim = claim + 1, attempts = attempts + 1, started_at = moment
-        from (select unnest(jobs) as tid, unnest(sources) as source) given where j.ctid = given.tid
-        returning {claim_header}(j, source) as header, case when octet_length(args) <= inline_bytes then args else '' end as args
-    )
-    select '[[' || string_agg(header, '],[') || ']]', string_agg(args, chr(30)) into headers, arguments from claimed;
+    if sources is null then
+        with claimed as (
+            update {job} j
+            set state = 'running', lease = lease_id, claim = claim + 1, attempts = attempts + 1, started_at = moment
+            where ctid = any(jobs)
+            returning {claim_header}(j, 0) as header, case when octet_length(args) <= inline_bytes then args else '' end as args
+        )
+        select '[[' || string_agg(header, '],[') || ']]', string_agg(args, chr(30)) into headers, arguments from claimed;
+    else
+        with claimed as (
+            update {job} j
+            set state = 'running', lease = lease_id, claim = claim + 1, attempts = attempts + 1, started_at = moment
+            from (select unnest(jobs) as tid, unnest(sources) as source) given where j.ctid = given.tid
+            returning {claim_header}(j, source) as header, case when octet_length(args) <= inline_bytes then args else '' end as args
+        )
+        select '[[' || string_agg(header, '],[') || ']]', string_agg(args, chr(30)) into headers, arguments from claimed;
+    end if;
     perform {hold_lease}(lease_id);
 end $$;
 
@@ -163,7 +174,7 @@ begin
     has_more := has_more or coalesce(cardinality(jobs) = wanted, false);
     tenants_paused := false;
     if jobs is not null then
-        select * into headers, arguments from {start_jobs}(lease_id, jobs, sources, inline_bytes);
+        select * into headers, arguments from {start_jobs}(lease_id, jobs, case when 0 < any(sources) then sources end, inline_bytes);
         tenants_paused := exists (select from {pause} where tenant <> '');
     end if;
 end $$;
